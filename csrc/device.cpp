@@ -1,0 +1,101 @@
+#include "device.h"
+
+#include <atomic>
+#include <stdexcept>
+
+#include "dispatch.h"
+
+namespace reprise {
+namespace {
+
+constexpr size_t kMaxSide = 1 << 24;
+
+const Kernels& find_kernels(const std::string& name, Precision precision) {
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    if (set.name == name) return set.kernels(precision);
+  }
+  throw std::invalid_argument("this processor has no instruction set named " + name);
+}
+
+int positive(int threads) {
+  require(threads > 0, "a device needs a thread");
+  return threads;
+}
+
+Encoding encoding_of(const Source& source) {
+  constexpr nb::dlpack::dtype kFloat16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  if (source.dtype() == nb::dtype<float>()) return Encoding::kFloat32;
+  if (source.dtype() == kFloat16) return Encoding::kFloat16;
+  require(source.dtype() == nb::dtype<uint16_t>(), "weights must be float32, float16 or uint16");
+  return Encoding::kBFloat16;
+}
+
+std::byte* aligned(const Memory& memory) {
+  require(reinterpret_cast<uintptr_t>(memory.data()) % 64 == 0, "memory must be 64-byte aligned");
+  return reinterpret_cast<std::byte*>(memory.data());
+}
+
+}  // namespace
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+Device::Device(const std::string& instruction_set, Precision precision, int threads)
+    : kernels(find_kernels(instruction_set, precision)), pool(positive(threads)) {}
+
+size_t Device::block_bytes(int block_size, int layers, int heads, int head_dim) const {
+  require(block_size > 0 && block_size % kPageTokens == 0, "block size must be a multiple of 16");
+  require(layers > 0 && heads > 0, "a cache needs a layer and a head");
+  require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
+          "head_dim must be even and at most 256");
+  require(double(block_size) * layers * heads < 1e12, "the block is too large");
+  return kernels.block_bytes({nullptr, 0, block_size, layers, heads, head_dim});
+}
+
+int64_t Device::spin(int rounds) {
+  std::atomic<int64_t> done = 0;
+  const std::lock_guard lock(busy);
+  pool.run(16 * pool.threads(), [&](int) { done += kernels.spin(rounds); });
+  return done;
+}
+
+PackedMatrix::PackedMatrix(Device& device, const std::vector<Source>& sources,
+                           const std::optional<Array<const float, 1>>& bias, bool gated,
+                           const Allocate& allocate)
+    : kernels(&device.kernels) {
+  std::vector<Neuron> neurons;
+  for (const Source& source : sources) {
+    require(source.shape(1) == sources[0].shape(1), "stacked weights must have the same inputs");
+    const Encoding encoding = encoding_of(source);
+    const auto* row = static_cast<const std::byte*>(source.data());
+    for (size_t i = 0; i < source.shape(0); ++i, row += source.shape(1) * source.itemsize()) {
+      neurons.push_back({row, encoding, 0});
+    }
+  }
+  require(!neurons.empty() && sources[0].shape(1) > 0, "a matrix cannot be empty");
+  require(neurons.size() < kMaxSide && sources[0].shape(1) < kMaxSide, "the matrix is too large");
+  require(!gated || neurons.size() % 2 == 0, "a gated matrix needs as many ups as gates");
+  require(!bias || bias->size() == neurons.size(), "the bias must have one value for each row");
+  for (size_t i = 0; bias && i < neurons.size(); ++i) neurons[i].bias = (*bias)(i);
+
+  matrix = {nullptr, int(sources[0].shape(1)), int(neurons.size()) / (gated ? 2 : 1), gated};
+  const size_t bytes = kernels->matrix_bytes(matrix);
+  memory = allocate(bytes);
+  require(memory.size() >= bytes, "the allocator gave too little memory");
+  matrix.panels = aligned(memory);
+
+  const nb::gil_scoped_release released;
+  const std::lock_guard lock(device.busy);
+  kernels->pack(device.pool, matrix, neurons.data());
+}
+
+PagedCache::PagedCache(const Device& device, Memory memory, int block_size, int layers, int heads,
+                       int head_dim)
+    : kernels(&device.kernels), memory(memory) {
+  const size_t blocks = memory.size() / device.block_bytes(block_size, layers, heads, head_dim);
+  require(blocks <= INT32_MAX, "the cache has too many blocks");
+  cache = {aligned(memory), int(blocks), block_size, layers, heads, head_dim};
+}
+
+}  // namespace reprise

@@ -1,0 +1,65 @@
+// A set of kernels with its threads, and the weights and caches laid out for it.
+//
+// This file and program.h check every shape and index that comes from Python, so that the kernels
+// need not. Python owns all the memory.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace reprise {
+
+namespace nb = nanobind;
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Memory = Array<uint8_t, 1>;
+using Allocate = std::function<Memory(size_t)>;
+// Weights as float32, as float16, or as the bits of bfloat16 in uint16.
+using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// Raises ValueError.
+void require(bool condition, const char* message);
+
+struct Device {
+  Device(const std::string& instruction_set, Precision precision, int threads);
+
+  size_t block_bytes(int block_size, int layers, int heads, int head_dim) const;
+  // Keeps every thread multiplying for a while. Returns the multiply-adds done.
+  int64_t spin(int rounds);
+
+  const Kernels& kernels;
+  Pool pool;
+  std::mutex busy;  // Held while the pool works.
+};
+
+struct PackedMatrix {
+  // Stacks the sources' rows. A gated matrix has the gates in its first half.
+  PackedMatrix(Device& device, const std::vector<Source>& sources,
+               const std::optional<Array<const float, 1>>& bias, bool gated,
+               const Allocate& allocate);
+
+  const Kernels* kernels;
+  Matrix matrix;
+  Memory memory;
+};
+
+struct PagedCache {
+  PagedCache(const Device& device, Memory memory, int block_size, int layers, int heads,
+             int head_dim);
+
+  const Kernels* kernels;
+  Cache cache;
+  Memory memory;
+};
+
+}  // namespace reprise

@@ -1,0 +1,38 @@
+#include "dispatch.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace reprise {
+
+// clang-format off
+namespace avx512_bf16 { const Kernels& kernels(Precision); }
+namespace avx512_vnni { const Kernels& kernels(Precision); }
+namespace avx2 { const Kernels& kernels(Precision); }
+namespace neon { const Kernels& kernels(Precision); }
+namespace portable { const Kernels& kernels(Precision); }
+// clang-format on
+
+std::vector<InstructionSet> supported_instruction_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_vnni = has_avx2 && __builtin_cpu_supports("avx512vnni") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
+    sets.push_back({"avx512_bf16", avx512_bf16::kernels});
+  }
+  if (has_vnni) sets.push_back({"avx512_vnni", avx512_vnni::kernels});
+  if (has_avx2) sets.push_back({"avx2", avx2::kernels});
+#elif defined(__aarch64__) && defined(__APPLE__)
+  sets.push_back({"neon", neon::kernels});
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back({"neon", neon::kernels});
+#endif
+  sets.push_back({"portable", portable::kernels});
+  return sets;
+}
+
+}  // namespace reprise

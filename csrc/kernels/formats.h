@@ -1,0 +1,105 @@
+// The number formats that products are computed in.
+//
+// A format packs one, two or four values into a 32-bit lane, and `dot` adds the products of two
+// lanes to a sum. A run of floats is narrowed together: divided by the run's `scale`, then stored.
+#pragma once
+
+#include <cmath>
+
+#include "../simd/simd.h"
+
+namespace reprise::REPRISE_ISA {
+
+struct Floating {
+  using Sums = Floats;
+  static constexpr bool kFixedPoint = false;
+  static float scale(const float*, int) { return 1; }
+  static Floats total(Floats sums) { return sums; }
+};
+
+struct Float32 : Floating {
+  using Value = float;
+  static void narrow(Value* to, Floats x, float) { store(to, x); }
+  static float widen(Value x) { return x; }
+  static Floats dot(Floats sums, Ints a, Ints b) { return fma(Floats(a), Floats(b), sums); }
+};
+
+struct BFloat16 : Floating {
+  using Value = uint16_t;
+
+  static void narrow(Value* to, Floats x, float) {
+    const Words nearest_even = Words(x) + 0x7fff + (Words(x) >> 16 & 1);
+    store(to, __builtin_convertvector(nearest_even >> 16, Shorts));
+  }
+
+  static float widen(Value x) { return __builtin_bit_cast(float, uint32_t{x} << 16); }
+
+  static Floats dot(Floats sums, Ints a, Ints b) {
+#ifdef REPRISE_HAS_BF16_DOT
+    return dot_bf16(sums, a, b);
+#else
+    sums = fma(Floats(Words(a) & 0xffff0000), Floats(Words(b) & 0xffff0000), sums);
+    return fma(Floats(Words(a) << 16), Floats(Words(b) << 16), sums);
+#endif
+  }
+};
+
+struct FixedPoint {
+  using Sums = Ints;
+  static constexpr bool kFixedPoint = true;
+  static Floats total(Ints sums) { return __builtin_convertvector(sums, Floats); }
+  static Ints round(Floats x, float factor) { return Ints(fma(x, splat(factor), splat(kRounder))); }
+};
+
+#ifdef REPRISE_HAS_INT16_DOT
+// For processors that multiply 16-bit integers twice as fast as floats, but have no bfloat16.
+// A run is scaled to a Euclidean length just under 2^15, so by Cauchy-Schwarz no value and no dot
+// product overflows. Over 128 values the rounding error is about a tenth of bfloat16's.
+struct Fixed16 : FixedPoint {
+  using Value = int16_t;
+  static constexpr float kLength = 32700;
+
+  static float scale(const float* x, int count) {
+    return std::sqrt(sum_of_squares(x, count)) / kLength;
+  }
+  static void narrow(Value* to, Floats x, float factor) {
+    store(to, __builtin_convertvector(round(x, factor), Shorts));
+  }
+  static float widen(Value x) { return x; }
+  static Ints dot(Ints sums, Ints a, Ints b) { return dot_int16(sums, a, b); }
+};
+using Half = Fixed16;
+#else
+using Half = BFloat16;
+#endif
+
+struct Fixed8 : FixedPoint {
+  using Value = int8_t;
+
+  static float scale(const float* x, int count) {
+    Floats peak{}, poison{};
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats value = load(x + i);
+      peak = max(peak, max(value, -value));
+      poison += value * 0;  // A maximum may drop a NaN, which must reach the logits.
+    }
+    return max_of(peak) / 127 + sum_of(poison);
+  }
+  static void narrow(Value* to, Floats x, float factor) {
+    store(to, __builtin_convertvector(__builtin_convertvector(round(x, factor), Shorts), Bytes));
+  }
+  static float widen(Value x) { return x; }
+  static Ints dot(Ints sums, Ints a, Ints b) { return dot_int8(sums, a, b); }
+};
+
+template <class Format>
+constexpr int kPerLane = 4 / sizeof(typename Format::Value);
+
+// Narrows `count` floats, a whole number of vectors, by a scale that suits them.
+template <class Format>
+REPRISE_INLINE void narrow(const float* x, int count, float scale, typename Format::Value* to) {
+  const float factor = scale > 1e-30f ? 1 / scale : 0;
+  for (int i = 0; i < count; i += kLanes) Format::narrow(to + i, load(x + i), factor);
+}
+
+}  // namespace reprise::REPRISE_ISA

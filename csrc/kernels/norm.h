@@ -1,0 +1,34 @@
+// RMS normalisation.
+#pragma once
+
+#include <cmath>
+
+#include "../kernels.h"
+#include "../simd/simd.h"
+
+namespace reprise::REPRISE_ISA {
+
+// A row of floats as seen through its norm, followed by any number of zeros.
+class Normed {
+ public:
+  Normed(const float* row, int width, Norm norm) : row_(row), gain_(norm.gain), width_(width) {
+    if (gain_) factor_ = 1 / std::sqrt(sum_of_squares(row, width) / width + norm.epsilon);
+  }
+
+  // Copies `count` values, a whole number of vectors, starting at `first`.
+  REPRISE_INLINE void read(int first, int count, float* to) const {
+    for (int i = 0; i < count; i += kLanes) {
+      const int at = min(first + i, width_), left = width_ - at;
+      const Floats x = load_first(row_ + at, left);
+      store(to + i, gain_ ? x * factor_ * load_first(gain_ + at, left) : x);
+    }
+  }
+
+ private:
+  const float* row_;
+  const float* gain_;
+  int width_;
+  float factor_ = 1;
+};
+
+}  // namespace reprise::REPRISE_ISA

@@ -1,0 +1,108 @@
+// How the KV cache is laid out, and the kernel that writes a token into it.
+//
+// A page holds 16 tokens of one head: keys as [dim / per lane][token] lanes, values as
+// [token / per lane][dim] lanes, then a scale for each key and each value. Both products of
+// attention are then ordinary tiles that read the page where it lies.
+#pragma once
+
+#include "norm.h"
+#include "tile.h"
+
+namespace reprise::REPRISE_ISA {
+
+template <class Format>
+struct Pages {
+  using Value = typename Format::Value;
+
+  explicit Pages(const Cache& cache)
+      : cache(cache),
+        dim(round_up(cache.head_dim, 16)),
+        values_at(kPageTokens * dim * sizeof(Value)),
+        key_scales_at(2 * values_at),
+        value_scales_at(key_scales_at + kPageTokens * sizeof(float)),
+        bytes_each(value_scales_at + kPageTokens * sizeof(float)),
+        per_block(cache.block_size / kPageTokens),
+        block_bytes(size_t(cache.layers) * cache.heads * per_block * bytes_each) {}
+
+  // The page that holds `position` of the sequence with this block table.
+  std::byte* find(const int32_t* table, int position, int layer, int head) const {
+    const size_t page = (size_t(layer) * cache.heads + head) * per_block +
+                        position % cache.block_size / kPageTokens;
+    return cache.pages + table[position / cache.block_size] * block_bytes + page * bytes_each;
+  }
+
+  const Cache cache;
+  const int dim, values_at, key_scales_at, value_scales_at, bytes_each, per_block;
+  const size_t block_bytes;
+};
+
+template <class Format>
+size_t block_bytes(const Cache& cache) {
+  return Pages<Format>(cache).block_bytes;
+}
+
+// Reads one head through its norm and turns it by the row's angles.
+inline void read_rotated(const float* head, int dim, Norm norm, const float* angles, float* to) {
+  float x[kMaxHeadDim];
+  Normed(head, dim, norm).read(0, round_up(dim, kLanes), x);
+  for (int half = dim / 2, i = 0; i < half; ++i) {
+    const float cos = angles[i], sin = angles[half + i];
+    to[i] = x[i] * cos - x[half + i] * sin;
+    to[half + i] = x[half + i] * cos + x[i] * sin;
+  }
+}
+
+template <class Format>
+void write_token(const Pages<Format>& pages, std::byte* page, int slot, const float* key,
+                 float* value) {
+  constexpr int kGroup = kPerLane<Format>;
+  typename Format::Value narrowed[kMaxHeadDim];
+
+  float key_scale = Format::scale(key, pages.dim);
+  narrow<Format>(key, pages.dim, key_scale, narrowed);
+  for (int i = 0; i < pages.dim; i += kGroup) {
+    store(page + (i / kGroup * kPageTokens + slot) * 4, load<int32_t>(narrowed + i));
+  }
+
+  // A block's next user multiplies what is left in it by zero, so values must stay finite.
+  // The key takes the blame instead, and spoils only the rows that really attend to it.
+  if (!(sum_of_squares(value, pages.dim) < INFINITY)) {
+    std::memset(value, 0, pages.dim * sizeof(float));
+    key_scale = NAN;
+  }
+  const float value_scale = Format::scale(value, pages.dim);
+  narrow<Format>(value, pages.dim, value_scale, narrowed);
+  std::byte* to =
+      page + pages.values_at + slot / kGroup * pages.dim * 4 + slot % kGroup * sizeof narrowed[0];
+  for (int i = 0; i < pages.dim; ++i) store(to + 4 * i, narrowed[i]);
+
+  store(page + pages.key_scales_at + 4 * slot, key_scale);
+  store(page + pages.value_scales_at + 4 * slot, value_scale);
+}
+
+template <class Format>
+void store_tokens(Pool& pool, const Store& op, const Place* places, int rows) {
+  constexpr int kTaskRows = 8;
+  const Pages<Format> pages(op.cache);
+  const int dim = op.cache.head_dim, heads = op.cache.heads;
+  pool.run(ceil_div(rows, kTaskRows), [&](int task) {
+    float key[kMaxHeadDim] = {}, value[kMaxHeadDim] = {};
+    for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {
+      const float* in = op.qkv + size_t(row) * (op.query_heads + 2 * heads) * dim;
+      const float* angles = op.angles + size_t(row) * dim;
+      float* query = op.queries + size_t(row) * op.query_heads * dim;
+      for (int head = 0; head < op.query_heads; ++head, in += dim, query += dim) {
+        read_rotated(in, dim, op.query_norm, angles, query);
+      }
+      const auto [table, position] = places[row];
+      for (int head = 0; head < heads; ++head, in += dim) {
+        read_rotated(in, dim, op.key_norm, angles, key);
+        std::memcpy(value, in + heads * dim, dim * sizeof(float));
+        std::byte* page = pages.find(table, position, op.layer, head);
+        write_token(pages, page, position % kPageTokens, key, value);
+      }
+    }
+  });
+}
+
+}  // namespace reprise::REPRISE_ISA

@@ -1,0 +1,203 @@
+#include "program.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+namespace reprise {
+namespace {
+
+// Calls `body(row)` for each row, a few rows to a task.
+template <class Body>
+void for_each_row(Pool& pool, int rows, const Body& body) {
+  constexpr int kTaskRows = 16;
+  pool.run((rows + kTaskRows - 1) / kTaskRows, [&](int task) {
+    for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
+      body(size_t(row));
+    }
+  });
+}
+
+bool all_below(const std::vector<int32_t>& ids, int limit) {
+  return std::all_of(ids.begin(), ids.end(), [&](int32_t id) { return id >= 0 && id < limit; });
+}
+
+}  // namespace
+
+void Program::record(const char* kind, bool scored, decltype(Call::run) run) {
+  calls_.push_back({&seconds[kind], scored, std::move(run)});
+}
+
+float* Program::use(Buffer& buffer, size_t width, bool scored) {
+  require(buffer.shape(1) == width, "a buffer has the wrong width");
+  max_rows_[scored] = std::min(max_rows_[scored], buffer.shape(0));
+  kept_.emplace_back(buffer);
+  return buffer.data();
+}
+
+Norm Program::use(const Gain& gain, size_t width, float epsilon) {
+  if (!gain) return {};
+  require(gain->size() == width, "a norm has the wrong width");
+  kept_.emplace_back(*gain);
+  return {gain->data(), epsilon};
+}
+
+Matrix Program::use(const PackedMatrix& matrix) {
+  require(matrix.kernels == &device_.kernels, "the matrix was packed for other kernels");
+  kept_.emplace_back(matrix.memory);
+  return matrix.matrix;
+}
+
+Cache Program::use(const PagedCache& paged, int layer) {
+  const Cache& cache = paged.cache;
+  require(paged.kernels == &device_.kernels, "the cache was laid out for other kernels");
+  require(layer >= 0 && layer < cache.layers, "the cache has no such layer");
+  require(!block_size_ || block_size_ == cache.block_size, "a program has one block size");
+  block_size_ = cache.block_size;
+  blocks_ = std::min(blocks_, cache.blocks);
+  kept_.emplace_back(paged.memory);
+  return cache;
+}
+
+int Program::query_heads(const Cache& cache, const Buffer& queries) const {
+  const size_t width = queries.shape(1);
+  require(width > 0 && width % (cache.heads * cache.head_dim) == 0,
+          "each KV head must serve a whole number of query heads");
+  return int(width / cache.head_dim);
+}
+
+void Program::embed(const PackedMatrix& table, Buffer out) {
+  const Matrix matrix = use(table);
+  require(!matrix.gated, "an embedding cannot be gated");
+  vocabulary_ = std::min(vocabulary_, matrix.outputs);
+  float* to = use(out, matrix.inputs, false);
+  record("embed", false, [=, this](const Place*, int rows) {
+    for_each_row(device_.pool, rows, [&](size_t row) {
+      device_.kernels.unpack(matrix, tokens_[row], to + row * matrix.inputs);
+    });
+  });
+}
+
+void Program::angles(Array<const float, 1> frequencies, Buffer out) {
+  const size_t half = frequencies.size();
+  float* to = use(out, 2 * half, false);
+  record("angles", false, [=, this](const Place* places, int rows) {
+    for_each_row(device_.pool, rows, [&](size_t row) {
+      for (size_t i = 0; i < half; ++i) {
+        // The product is rounded to float32, as it was when the models were trained.
+        const double angle = float(places[row].position) * frequencies(i);
+        to[2 * half * row + i] = float(std::cos(angle));
+        to[2 * half * row + half + i] = float(std::sin(angle));
+      }
+    });
+  });
+}
+
+void Program::linear(const PackedMatrix& packed, Buffer in, Gain gain, float epsilon,
+                     std::optional<Buffer> residual, Buffer out, bool scored) {
+  const Matrix matrix = use(packed);
+  Linear op{.matrix = matrix,
+            .norm = use(gain, matrix.inputs, epsilon),
+            .in = use(in, matrix.inputs, scored),
+            .residual = residual ? use(*residual, matrix.outputs, scored) : nullptr,
+            .out = use(out, matrix.outputs, scored),
+            .scratch = nullptr};
+  record("linear", scored, [op, this](const Place*, int rows) mutable {
+    scratch_.resize(std::max(scratch_.size(), device_.kernels.scratch_bytes(op.matrix, rows)));
+    op.scratch = scratch_.data();
+    device_.kernels.linear(device_.pool, op, rows);
+  });
+}
+
+void Program::store(const PagedCache& paged, int layer, Buffer qkv, Buffer angles, Gain query_gain,
+                    Gain key_gain, float epsilon, Buffer out) {
+  const Cache cache = use(paged, layer);
+  const int heads = query_heads(cache, out), dim = cache.head_dim;
+  const Store op{.cache = cache,
+                 .layer = layer,
+                 .query_heads = heads,
+                 .query_norm = use(query_gain, dim, epsilon),
+                 .key_norm = use(key_gain, dim, epsilon),
+                 .qkv = use(qkv, (heads + 2 * cache.heads) * dim, false),
+                 .angles = use(angles, dim, false),
+                 .queries = use(out, heads * dim, false)};
+  record("store", false, [op, this](const Place* places, int rows) {
+    device_.kernels.store(device_.pool, op, places, rows);
+  });
+}
+
+void Program::attend(const PagedCache& paged, int layer, int window, Buffer queries, Buffer out,
+                     bool scored) {
+  require(window > 0, "the window must be positive");
+  const Cache cache = use(paged, layer);
+  const Attention op{.cache = cache,
+                     .layer = layer,
+                     .query_heads = query_heads(cache, queries),
+                     .window = window,
+                     .queries = use(queries, queries.shape(1), scored),
+                     .out = use(out, queries.shape(1), scored)};
+  record("attend", scored, [op, this](const Place* places, int rows) {
+    device_.kernels.attend(device_.pool, op, places, rows);
+  });
+}
+
+void Program::select(Buffer in, Buffer out) {
+  const size_t width = in.shape(1);
+  const float* from = use(in, width, false);
+  float* to = use(out, width, true);
+  record("select", true, [=, this](const Place*, int rows) {
+    for (int row = 0; row < rows; ++row) {
+      std::copy_n(from + scored_rows_[row] * width, width, to + row * width);
+    }
+  });
+}
+
+void Program::run(Indices tokens, Indices starts, Indices counts, Indices scored,
+                  Indices table_sizes, Indices tables) {
+  const nb::gil_scoped_release released;
+  const std::lock_guard lock(device_.busy);
+
+  const size_t sequences = starts.size();
+  require(
+      counts.size() == sequences && scored.size() == sequences && table_sizes.size() == sequences,
+      "every sequence needs a start, a count, a scored count and a table size");
+  tokens_.assign(tokens.data(), tokens.data() + tokens.size());
+  tables_.assign(tables.data(), tables.data() + tables.size());
+  require(all_below(tokens_, vocabulary_), "a token id is outside the vocabulary");
+  require(all_below(tables_, blocks_), "a block id is outside the cache");
+
+  scored_rows_.clear();
+  for (auto& places : places_) places.clear();
+  size_t table = 0;
+  for (size_t i = 0; i < sequences; table += table_sizes(i++)) {
+    const int64_t start = starts(i), stop = start + counts(i), size = table_sizes(i);
+    require(start >= 0 && stop < 1 << 30 && scored(i) >= 0 && scored(i) <= counts(i),
+            "a sequence's positions are out of range");
+    require(
+        size >= 0 && table + size <= tables_.size() && (!block_size_ || stop <= size * block_size_),
+        "a block table is too short");
+    require(places_[false].size() + counts(i) <= tokens_.size(), "there are too few tokens");
+    for (int position = int(start); position < stop; ++position) {
+      const Place place{tables_.data() + table, position};
+      if (position >= stop - scored(i)) {
+        scored_rows_.push_back(int(places_[false].size()));
+        places_[true].push_back(place);
+      }
+      places_[false].push_back(place);
+    }
+  }
+  require(places_[false].size() <= max_rows_[false] && places_[true].size() <= max_rows_[true],
+          "the step has more rows than the buffers");
+
+  auto before = std::chrono::steady_clock::now();
+  for (const Call& call : calls_) {
+    const std::vector<Place>& places = places_[call.scored];
+    if (places.empty()) continue;
+    call.run(places.data(), int(places.size()));
+    const auto now = std::chrono::steady_clock::now();
+    *call.seconds += std::chrono::duration<double>(now - before).count();
+    before = now;
+  }
+}
+
+}  // namespace reprise

@@ -1,0 +1,66 @@
+// A recorded list of kernel calls, run in one go without the GIL.
+#pragma once
+
+#include <map>
+
+#include "device.h"
+
+namespace reprise {
+
+using Buffer = Array<float, 2>;
+using Gain = std::optional<Array<const float, 1>>;
+using Indices = Array<const int32_t, 1>;
+
+// A step has a row for each token. A call works on all of them or, if `scored`, on just those that
+// need logits. Calls keep their arguments alive.
+class Program {
+ public:
+  explicit Program(Device& device) : device_(device) {}
+
+  void embed(const PackedMatrix& table, Buffer out);
+  void angles(Array<const float, 1> frequencies, Buffer out);
+  void linear(const PackedMatrix& matrix, Buffer in, Gain gain, float epsilon,
+              std::optional<Buffer> residual, Buffer out, bool scored);
+  void store(const PagedCache& cache, int layer, Buffer qkv, Buffer angles, Gain query_gain,
+             Gain key_gain, float epsilon, Buffer out);
+  void attend(const PagedCache& cache, int layer, int window, Buffer queries, Buffer out,
+              bool scored);
+  void select(Buffer in, Buffer out);
+
+  // Sequence i brings `counts[i]` tokens from position `starts[i]` on, and wants logits for the
+  // last `scored[i]` of them. Its block table is the next `table_sizes[i]` entries of `tables`.
+  void run(Indices tokens, Indices starts, Indices counts, Indices scored, Indices table_sizes,
+           Indices tables);
+
+  // The time spent in each kind of call so far.
+  std::map<std::string, double> seconds;
+
+ private:
+  struct Call {
+    double* seconds;
+    bool scored;
+    std::function<void(const Place*, int rows)> run;
+  };
+
+  void record(const char* kind, bool scored, decltype(Call::run) run);
+  float* use(Buffer& buffer, size_t width, bool scored);
+  Norm use(const Gain& gain, size_t width, float epsilon);
+  Matrix use(const PackedMatrix& matrix);
+  Cache use(const PagedCache& cache, int layer);
+  int query_heads(const Cache& cache, const Buffer& queries) const;
+
+  Device& device_;
+  std::vector<Call> calls_;
+  std::vector<nb::ndarray<nb::ro>> kept_;
+  std::vector<std::byte> scratch_;
+
+  // What the recorded calls allow a step to be. The pairs are indexed by `scored`.
+  size_t max_rows_[2] = {INT32_MAX, INT32_MAX};
+  int vocabulary_ = INT32_MAX, blocks_ = INT32_MAX, block_size_ = 0;
+
+  // The step being run.
+  std::vector<int32_t> tokens_, tables_, scored_rows_;
+  std::vector<Place> places_[2];
+};
+
+}  // namespace reprise
