@@ -1,0 +1,24 @@
+"""Reprise: an LLM server and library that never computes the same prefix twice.
+
+The names in `__all__` are the public interface. Everything else may change.
+"""
+
+from reprise.errors import GenerationError, InvalidValue, ModelError
+from reprise.llm import LLM, TextPrompt, TokensPrompt
+from reprise.outputs import CompletionOutput, Logprob, RequestOutput
+from reprise.sampling_params import SamplingParams
+from reprise.version import __version__
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "GenerationError",
+    "InvalidValue",
+    "Logprob",
+    "ModelError",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]

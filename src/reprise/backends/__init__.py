@@ -1,0 +1,1 @@
+"""The operations that a decoder is written in, and the devices that run them."""

@@ -1,0 +1,93 @@
+"""The CPU as a backend: which kernels, how many threads, and where the memory goes."""
+
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reprise.backends.base import Batch, Floats, KvShape, Ops, Tensor
+from reprise.backends.cpu import _native
+from reprise.backends.cpu.machine import memory_bytes, usable_cores
+from reprise.backends.cpu.memory import Arena, reserve
+from reprise.backends.cpu.recorder import Recorder
+from reprise.config import EngineConfig
+from reprise.errors import InvalidValue
+from reprise.validation import require_choice, require_integer
+
+
+class CpuBackend:
+    def __init__(self, config: EngineConfig) -> None:
+        supported = _native.instruction_sets()
+        self.instruction_set = os.environ.get("REPRISE_CPU_ISA", "").lower() or supported[0]
+        require_choice("REPRISE_CPU_ISA", self.instruction_set, supported)
+        threads = os.environ.get("REPRISE_CPU_THREADS") or str(usable_cores())
+        require_integer("REPRISE_CPU_THREADS", int(threads) if threads.isdecimal() else threads, 1)
+        self.threads = int(threads)
+        wide = config.dtype in ("float32", "float")
+        self.precision = _native.Precision.float32 if wide else _native.Precision.half
+        self.device = _native.Device(self.instruction_set, self.precision, self.threads)
+        self.weights = Arena()
+        self._config = config
+
+    def __str__(self) -> str:
+        bits = {"float32": 32, "half": 16, "int8": 8}[self.precision.name]
+        return f"the CPU ({self.instruction_set}, {bits}-bit, {self.threads} threads)"
+
+    def matrix(
+        self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
+    ) -> _native.Matrix:
+        # The buffer protocol has no bfloat16, so it travels as its bits.
+        sources = [w.view(np.uint16) if w.dtype.name == "bfloat16" else w for w in weights]
+        return _native.Matrix(self.device, sources, bias, gated, self.weights.allocate)
+
+    def block_bytes(self, shape: KvShape) -> int:
+        return self.device.block_bytes(self._config.block_size, *astuple(shape))
+
+    def cache_budget(self, utilization: float | None) -> int:
+        total, available = memory_bytes()
+        if utilization is None:
+            return available // 4
+        # Other programs share this memory, as they do not share a GPU's.
+        return max(0, min(int(utilization * total) - self.weights.used, available * 9 // 10))
+
+    def compile(self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int) -> "CpuRunner":
+        size = blocks * self.block_bytes(shape)
+        try:
+            region = reserve(size)
+        except (OSError, OverflowError) as error:
+            raise InvalidValue(
+                f"This machine cannot reserve {size / 2**30:,.1f} GiB for the KV cache. "
+                "Ask for less with --kv-cache-memory-bytes.",
+                "kv_cache_memory_bytes",
+            ) from error
+        memory = np.frombuffer(region, np.uint8)
+        cache = _native.Cache(self.device, memory, self._config.block_size, *astuple(shape))
+        program = _native.Program(self.device)
+        recorder = Recorder(program, cache, shape)
+        output = forward(recorder)
+        recorder.finish(self._config.step_tokens)
+        return CpuRunner(program, region, memory.reshape(blocks, -1), output.buffer)
+
+
+class CpuRunner:
+    def __init__(
+        self, program: _native.Program, region: mmap.mmap, blocks: NDArray[np.uint8], output: Floats
+    ) -> None:
+        self.program = program
+        self._region = region
+        self._blocks = blocks
+        self._output = output
+
+    def run(self, copies: Sequence[tuple[int, int]], batch: Batch) -> Floats:
+        for source, target in copies:
+            self._blocks[target] = self._blocks[source]
+        lists = batch.tokens, batch.starts, batch.counts, batch.scored, batch.table_sizes
+        self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables)))
+        return self._output[: sum(batch.scored)]
+
+    def release_memory(self) -> None:
+        self._region.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,1 @@
+"""The prefix cache: which blocks hold which tokens. Integers and bytes only."""

@@ -1,0 +1,51 @@
+"""Block keys."""
+
+from array import array
+from collections.abc import Iterable
+from hashlib import sha256
+
+KEY_BYTES = 32
+TOKEN_BYTES = 4
+
+
+def root_key(tenant: str, salt: str | None) -> bytes:
+    """The key that a chain starts from. No other tenant and salt have the same one."""
+    fields = [field.encode(errors="surrogatepass") for field in (tenant, salt or "")]
+    # A block's key hashes a multiple of four bytes, and this hashes an odd number.
+    return sha256(b"\0" + b"".join(sha256(field).digest() for field in fields)).digest()
+
+
+class Chain:
+    """A run of tokens, cut into blocks, that only ever grows.
+
+    A block's *label* is its parent's key followed by its own tokens, and its *key* is the SHA-256
+    of that. So either one stands for every token up to the block's end.
+    """
+
+    __slots__ = ("_keys", "block_size", "tokens")
+
+    def __init__(self, root: bytes, tokens: Iterable[int], block_size: int) -> None:
+        self.tokens = array("I", tokens)
+        self.block_size = block_size
+        self._keys = [root]
+
+    def label(self, block: int, stop: int | None = None) -> bytes:
+        """The label of the given block, were the chain to end at `stop`."""
+        size = self.block_size
+        start = block * size
+        end = start + size if stop is None else min(stop, start + size)
+        return self.key(block) + self.tokens[start:end].tobytes()
+
+    def key(self, blocks: int) -> bytes:
+        """The key of the chain's first so many blocks, which must be full."""
+        keys, size = self._keys, self.block_size
+        while len(keys) <= blocks:
+            start = (len(keys) - 1) * size
+            keys.append(sha256(keys[-1] + self.tokens[start : start + size].tobytes()).digest())
+        return keys[blocks]
+
+    def copy(self, stop: int) -> "Chain":
+        """A new chain of the first `stop` tokens, which need not be hashed again."""
+        chain = Chain(self._keys[0], self.tokens[:stop], self.block_size)
+        chain._keys = self._keys[: stop // self.block_size + 1]
+        return chain

@@ -1,0 +1,96 @@
+"""The engine's settings: the keyword arguments of `LLM`, and the flags of `reprise serve`."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from reprise.errors import InvalidValue
+from reprise.validation import require_choice, require_integer, require_number
+
+DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
+SchedulingPolicy = Literal["fcfs", "priority"]
+
+
+def parse_size(field: str, size: int | str | None) -> int | None:
+    """Read a count as vLLM does: 1k is 1,000 and 1K is 1,024; likewise m, g and t."""
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgt]?)", str(size).strip(), re.IGNORECASE)
+    if match:
+        number, unit = match.groups()
+        power = " kmgt".index(unit.lower())
+        if count := int(float(number) * (1024 if unit.isupper() else 1000) ** power):
+            return count
+    raise InvalidValue(
+        f"{field} must be a positive count such as 4096, 32k or 2G, not {size!r}.", field
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    revision: str | None = None
+    """The model's branch, tag or commit on Hugging Face."""
+    dtype: DType = "auto"
+    """float32 computes in 32 bits; all the others mean the processor's fastest 16-bit format."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one, to use instead of the model's."""
+    generation_config: str = "auto"
+    """Where sampling defaults come from: auto (the model), vllm (neutral ones), or a folder."""
+    skip_tokenizer_init: bool = False
+    """Load no tokenizer. Prompts and answers are then token ids."""
+    seed: int | None = None
+    """Seeds the seeds of requests that bring none."""
+
+    enable_prefix_caching: bool = True
+    """Reuse the keys and values of prefixes that were computed before."""
+    block_size: int = 16
+    """Tokens in a block of the KV cache: a multiple of 16. Hits end at a token whatever it is."""
+    prefix_caching_hash_algo: HashAlgorithm = "sha256"
+    """Accepted for vLLM's launch lines. The cache itself is always keyed by SHA-256."""
+    kv_cache_memory_bytes: int | str | None = None
+    """Size of the KV cache, such as 4G. By default, a quarter of the available memory."""
+    gpu_memory_utilization: float | None = None
+    """Share of the machine's memory for the weights and the KV cache together."""
+    num_gpu_blocks_override: int | None = None
+    """Size of the KV cache in blocks. Overrides the other sizes."""
+
+    max_model_len: int | str | None = None
+    """Most tokens in a prompt and its answer together. By default, the model's or what fits."""
+    max_num_seqs: int = 128
+    """Most sequences that run at once."""
+    max_num_batched_tokens: int | str = 512
+    """Most tokens computed in one step. Fewer keep streams smoother beside a long prompt."""
+    scheduling_policy: SchedulingPolicy = "fcfs"
+    """With priority, requests with a lower priority value go first."""
+
+    def __post_init__(self) -> None:
+        require_choice("dtype", self.dtype, get_args(DType))
+        require_choice(
+            "prefix_caching_hash_algo", self.prefix_caching_hash_algo, get_args(HashAlgorithm)
+        )
+        require_choice("scheduling_policy", self.scheduling_policy, get_args(SchedulingPolicy))
+        require_integer("block_size", self.block_size, 16, 4096)
+        if self.block_size % 16:
+            raise InvalidValue("block_size must be a multiple of 16, such as 32.", "block_size")
+        require_integer("max_num_seqs", self.max_num_seqs, 1)
+        require_integer("max_num_batched_tokens", self.step_tokens, 1, 2**20)
+        if self.num_gpu_blocks_override is not None:
+            require_integer("num_gpu_blocks_override", self.num_gpu_blocks_override, 1, 2**31 - 1)
+        if self.gpu_memory_utilization is not None:
+            require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
+        # A misspelt size is refused now, and not after the model has downloaded.
+        _ = self.context_tokens, self.cache_bytes
+
+    @property
+    def step_tokens(self) -> int:
+        return parse_size("max_num_batched_tokens", self.max_num_batched_tokens) or 0
+
+    @property
+    def context_tokens(self) -> int | None:
+        automatic = str(self.max_model_len) in ("auto", "-1")
+        return None if automatic else parse_size("max_model_len", self.max_model_len)
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return parse_size("kv_cache_memory_bytes", self.kv_cache_memory_bytes)

@@ -1,0 +1,99 @@
+"""One answer in the making: from logits to tokens, text, scores and an end."""
+
+from reprise.engine.request import Delta, Request
+from reprise.engine.sampling import Row, Sampler, top_logprobs
+from reprise.engine.sequence import Sequence
+from reprise.outputs import Logprob, Scores
+from reprise.text.detokenizer import Detokenizer
+from reprise.text.stops import StopScanner
+from reprise.text.tokenizer import Tokenizer
+
+
+class Branch:
+    def __init__(
+        self, request: Request, index: int, tokenizer: Tokenizer | None, caching: bool
+    ) -> None:
+        params, prompt = request.params, request.chain.tokens
+        scores_prompt = index == 0 and params.prompt_logprobs is not None
+        self.request = request
+        self.output = request.result.outputs[index]
+        self.sequence = Sequence(
+            request.chain.copy(len(prompt)),
+            unscored=0 if scores_prompt else len(prompt) - 1,
+            tenant=request.tenant,
+            priority=request.priority,
+            reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
+            writes_cache=caching,
+        )
+        self._sampler = Sampler(request, index)
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._detokenizer = self._tokenizer and Detokenizer(
+            self._tokenizer, prompt, params.skip_special_tokens
+        )
+        self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output)
+        self._last_token_at: float | None = None
+        if scores_prompt:
+            request.result.prompt_logprobs = [None]
+        if params.logprobs is not None:
+            self.output.logprobs, self.output.cumulative_logprob = [], 0.0
+
+    def advance(self, position: int, rows: Row, now: float) -> list[Delta]:
+        """Take in the logits of the positions from `position` on, a row for each."""
+        request, tokens = self.request, self.sequence.chain.tokens
+        draft, deltas = iter(self.sequence.draft), []
+        for following, logits in enumerate(rows, start=position + 1):
+            if following < len(tokens):
+                assert request.result.prompt_logprobs is not None
+                scores = self._score(logits, tokens[following], request.params.prompt_logprobs or 0)
+                request.result.prompt_logprobs.append(scores)
+                continue
+            deltas.append(self._extend(logits, now))
+            # The next row took the draft's token for granted.
+            if self.output.finish_reason or tokens[-1] != next(draft, None):
+                break
+        return deltas
+
+    def _extend(self, logits: Row, now: float) -> Delta:
+        output = self.output
+        token = self._sampler.sample(logits)
+        self.sequence.chain.tokens.append(token)
+        output.token_ids.append(token)
+        scores = None
+        if output.logprobs is not None:
+            scores = self._score(logits, token, self.request.params.logprobs or 0)
+            output.logprobs.append(scores)
+            output.cumulative_logprob = (output.cumulative_logprob or 0) + scores[token].logprob
+        text = self._read(token)
+        output.text += text
+        seconds = self._last_token_at and now - self._last_token_at
+        self._last_token_at = now
+        return Delta(self.request, output.index, token, text, scores, output.finish_reason, seconds)
+
+    def _read(self, token: int) -> str:
+        """The text that the new token releases. Decides whether the answer is over."""
+        params, output = self.request.params, self.output
+        ends = token in self.request.end_tokens
+        if ends:
+            output.finish_reason = "stop"
+            output.stop_reason = token if token in (params.stop_token_ids or ()) else None
+        elif len(output.token_ids) == self.request.max_tokens:
+            output.finish_reason = "length"
+        if self._detokenizer is None:
+            return ""
+
+        hidden = ends and not params.include_stop_str_in_output
+        text = "" if hidden else self._detokenizer.add(token)
+        if output.finish_reason:
+            text += self._detokenizer.flush()
+        if len(output.token_ids) <= params.min_tokens:
+            return text
+        text, stop = self._stops.scan(text, final=output.finish_reason is not None)
+        if stop is not None:
+            output.finish_reason, output.stop_reason = "stop", stop
+        return text
+
+    def _score(self, logits: Row, token: int, count: int) -> Scores:
+        return {
+            other: Logprob(logprob, rank, self._tokenizer and self._tokenizer.piece(other))
+            for other, (logprob, rank) in top_logprobs(logits, token, count).items()
+        }

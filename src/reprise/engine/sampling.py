@@ -1,0 +1,139 @@
+"""Choosing a token from a row of logits.
+
+Each row is handled alone, and a draw depends only on the seed, the branch and the position. So an
+answer is the same in any batch, after preemption, and with or without speculation.
+"""
+
+import math
+from collections import Counter
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reprise.engine.request import Request
+from reprise.errors import GenerationError
+from reprise.sampling_params import SamplingParams
+
+Row = NDArray[np.float32]
+
+
+def uniform(seed: int, branch: int, position: int) -> float:
+    """A number from [0, 1)."""
+    digest = blake2b(b"%d %d %d" % (seed, branch, position), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def best_token(logits: Row) -> int:
+    token = int(logits.argmax())  # NumPy ranks NaN above everything.
+    if logits[token] == -math.inf:
+        raise GenerationError("The request rules out every token. Loosen its constraints.")
+    if not math.isfinite(logits[token]):
+        raise GenerationError("The model's logits are not finite. Its weights may be damaged.")
+    return token
+
+
+def draw(logits: Row, params: SamplingParams, chance: float) -> int:
+    """Apply temperature, min_p, top_k and top_p in vLLM's order, and pick at `chance`."""
+    weights = logits - logits[best_token(logits)]
+    weights *= np.float32(1 / params.temperature)
+    np.exp(weights, out=weights)
+
+    floor = max(params.min_p, 1e-30)
+    if 0 < params.top_k < len(weights):
+        floor = max(floor, np.partition(weights, -params.top_k)[-params.top_k])
+    elif params.top_p < 1 and not params.min_p:
+        return _pick(weights, _nucleus(weights, params.top_p), chance)
+    tokens = np.flatnonzero(weights >= floor)
+    if params.top_p < 1:
+        tokens = tokens[_nucleus(weights[tokens], params.top_p)]
+    return _pick(weights, tokens, chance)
+
+
+def _nucleus(weights: Row, top_p: float) -> NDArray[np.intp]:
+    """The fewest heaviest entries that make up `top_p` of the total, with any ties."""
+    total = float(weights.sum())
+    # Entries below this cannot add up to the part that is cut off, so they need no sorting.
+    near = np.flatnonzero(weights >= min(1, (1 - top_p) * total / len(weights)))
+    candidates = weights[near]
+    heaviest = np.sort(candidates)[::-1]
+    last = np.searchsorted(np.cumsum(heaviest, dtype=np.float64), top_p * total)
+    return near[candidates >= heaviest[min(int(last), len(near) - 1)]]
+
+
+def _pick(weights: Row, tokens: NDArray[np.intp], chance: float) -> int:
+    edges = np.cumsum(weights[tokens], dtype=np.float64)
+    return int(tokens[np.searchsorted(edges, chance * edges[-1])])
+
+
+def top_logprobs(logits: Row, token: int, count: int) -> dict[int, tuple[float, int]]:
+    """The log-probability and rank of `token`, then of the `count` likeliest tokens."""
+    shifted = logits - logits[best_token(logits)]
+    log_total = math.log(np.exp(shifted).sum(dtype=np.float64))
+    ranks = {token: int(np.count_nonzero(logits > logits[token])) + 1}
+    if count := min(count, len(logits)):
+        top = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        ranked = top[np.argsort(-logits[top], kind="stable")][:count].tolist()
+        ranks |= {other: rank for rank, other in enumerate(ranked, start=1)}
+    return {other: (float(shifted[other]) - log_total, rank) for other, rank in ranks.items()}
+
+
+class Sampler:
+    """Draws the tokens of one branch."""
+
+    def __init__(self, request: Request, branch: int) -> None:
+        params = request.params
+        self._request = request
+        self._branch = branch
+        self._answer = request.result.outputs[branch].token_ids
+        self._counts: Counter[int] = Counter()
+        self._prompt = np.unique(request.chain.tokens) if params.repetition_penalty != 1 else None
+        self._adjusts = bool(
+            params.presence_penalty
+            or params.frequency_penalty
+            or params.repetition_penalty != 1
+            or params.logit_bias
+            or params.allowed_token_ids
+            or params.min_tokens
+            or request.banned_runs
+        )
+
+    def sample(self, logits: Row) -> int:
+        """The answer's next token, which the caller must append to it."""
+        request = self._request
+        if self._adjusts:
+            logits = self._mask(self._penalize(logits.copy()))
+        if request.params.temperature < 1e-5:
+            token = best_token(logits)
+        else:
+            chance = uniform(request.seed, self._branch, len(self._answer))
+            token = draw(logits, request.params, chance)
+        if self._adjusts:
+            self._counts[token] += 1
+        return token
+
+    def _penalize(self, logits: Row) -> Row:
+        params = self._request.params
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += list(params.logit_bias.values())
+        said = np.fromiter(self._counts, np.intp)
+        if self._prompt is not None:
+            seen = np.concatenate([self._prompt, said])
+            scores, penalty = logits[seen], params.repetition_penalty
+            logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
+        counts = np.fromiter(self._counts.values(), np.float32)
+        logits[said] -= params.frequency_penalty * counts + params.presence_penalty
+        return logits
+
+    def _mask(self, logits: Row) -> Row:
+        request, answer = self._request, self._answer
+        if len(answer) < request.params.min_tokens:
+            logits[list(request.end_tokens)] = -np.inf
+        for *lead, last in request.banned_runs:
+            if not lead or answer[-len(lead) :] == lead:
+                logits[last] = -np.inf
+        if allowed := request.params.allowed_token_ids:
+            kept = logits[allowed]
+            logits[:] = -np.inf
+            logits[allowed] = kept
+        return logits

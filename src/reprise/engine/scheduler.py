@@ -1,0 +1,257 @@
+"""Deciding what each step computes. Integers only: no tensors, I/O, threads or clock."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from reprise.cache.pool import BlockPool, Hit
+from reprise.engine.queue import PATIENCE, WaitingQueue
+from reprise.engine.sequence import Sequence
+
+# A row of logits is as wide as the vocabulary, so a prompt that wants them all goes in small chunks.
+MAX_SCORED = 64
+
+
+class Span(NamedTuple):
+    """Positions to compute, the last `scored` of them with logits. It may end in draft tokens."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    scored: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    copies: tuple[tuple[int, int], ...]  # (from, to) blocks, to copy first and in this order.
+    spans: tuple[Span, ...]
+    admitted: tuple[Sequence, ...]  # For the first time.
+
+
+@dataclass(slots=True)
+class _Ledger:
+    """A plan in the making."""
+
+    budget: int
+    grants: dict[Sequence, int] = field(default_factory=dict)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+
+    def grant(self, sequence: Sequence, keep: int) -> None:
+        """Give the sequence what it owes, but leave `keep` tokens of the budget."""
+        granted = self.grants.get(sequence, 0)
+        wanted = min(sequence.owed, sequence.unscored + MAX_SCORED - sequence.computed) - granted
+        if (tokens := min(wanted, self.budget - keep)) > 0:
+            self.grants[sequence] = granted + tokens
+            self.budget -= tokens
+
+
+class Scheduler:
+    """Each step is a `plan`, then a `commit` of each of its spans once they are computed.
+
+    A sequence must fit the pool on its own. Then the most senior one always makes progress.
+    """
+
+    def __init__(self, pool: BlockPool, max_sequences: int, step_tokens: int) -> None:
+        self.pool = pool
+        self.preemptions = 0
+        self.running: dict[Sequence, None] = {}
+        self._waiting: dict[str, WaitingQueue] = {}
+        self._max_sequences = min(max_sequences, step_tokens)
+        self._step_tokens = step_tokens
+        self._arrivals = count()
+        self._shares: Counter[str] = Counter()  # Running sequences by tenant.
+        self._prefilling: list[Sequence] = []
+        self._refused: str | None = None  # The tenant for whom the last plan had no room.
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    def add(self, sequence: Sequence, *, sibling: Sequence | None = None) -> None:
+        """Queue a sequence, at the back or, for a branch, in its sibling's place."""
+        sequence.arrival = sibling.arrival if sibling else next(self._arrivals)
+        self._waiting.setdefault(sequence.tenant, WaitingQueue()).add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence, finished or not. What it has computed stays cached."""
+        if sequence in self.running:
+            self._release(sequence)
+        else:
+            self._waiting[sequence.tenant].remove(sequence)
+
+    def plan(self) -> Plan:
+        self._even_out_tenants()
+        self._grow()
+        # Sequences that owe one token always get it, so streams flow beside any prefill.
+        spans = []
+        self._prefilling = []
+        for sequence in self.running:
+            start = sequence.computed
+            if start + 1 == len(sequence.chain.tokens):
+                spans.append(Span(sequence, start, start + 1, 1))
+            else:
+                self._prefilling.append(sequence)
+        ledger = _Ledger(self._step_tokens - len(spans))
+        self._share_budget(ledger)
+        self._add_drafts(spans, ledger.budget)
+        for sequence, tokens in ledger.grants.items():
+            stop = sequence.computed + tokens
+            spans.append(Span(sequence, sequence.computed, stop, max(0, stop - sequence.unscored)))
+        return Plan(tuple(ledger.copies), tuple(spans), tuple(ledger.admitted))
+
+    def commit(self, span: Span) -> None:
+        """Record a computed span, after the tokens drawn from it have joined its chain.
+
+        Drafts that were rejected lie past the chain's end, so they never reach the cache.
+        """
+        sequence, start, stop, scored = span
+        chain = sequence.chain
+        sequence.computed = stop = min(stop, len(chain.tokens) - 1)
+        if scored:
+            sequence.unscored = stop
+        # A prompt's last tokens are worth finding at once. An answer's can wait for a full block.
+        if not scored or stop - start == 1:
+            stop -= stop % chain.block_size
+        if stop > start and sequence.writes_cache:
+            self.pool.publish(chain, sequence.table, start, stop)
+
+    def reset(self, tenant: str | None = None, *, force: bool = False) -> bool:
+        """Empty one tenant's cache, or all. Unless forced, not while its sequences hold blocks."""
+
+        def affected(sequences: Iterator[Sequence]) -> list[Sequence]:
+            return [s for s in sequences if tenant is None or s.tenant == tenant]
+
+        running = affected(iter(self.running))
+        if running and not force:
+            return False
+        # Work that began before the reset must not put its prefix back.
+        for sequence in running + affected(s for queue in self._waiting.values() for s in queue):
+            sequence.writes_cache = False
+        self.pool.forget(None if tenant is None else [tenant])
+        return True
+
+    def _grow(self) -> None:
+        """Find a block for each sequence whose newest token needs one, preempting if need be."""
+        short = [s for s in self.running if len(s.table) * s.chain.block_size < len(s.chain.tokens)]
+        for sequence in short:
+            while sequence in self.running and not self.pool.available:
+                self._preempt(self._victim())
+            if sequence in self.running:
+                sequence.table.append(self.pool.allocate(sequence.tenant))
+
+    def _even_out_tenants(self) -> None:
+        """Make room for a tenant that was refused while another runs much more."""
+        refused, self._refused = self._refused, None
+        if refused is None or not self._waiting.get(refused):
+            return
+        if max(self._shares.values(), default=0) > self._shares[refused] + 1:
+            self._preempt(self._victim())
+
+    def _victim(self) -> Sequence:
+        return max(self.running, key=lambda s: (self._shares[s.tenant], s.seniority))
+
+    def _share_budget(self, ledger: _Ledger) -> None:
+        """Give every tenant an equal share, then offer each what the others left."""
+        self._waiting = {tenant: queue for tenant, queue in self._waiting.items() if queue}
+        heads = {tenant: next(iter(queue)).arrival for tenant, queue in self._waiting.items()}
+        heads |= {s.tenant: s.arrival for s in self._prefilling if s.tenant not in heads}
+        tenants = sorted(heads, key=lambda tenant: (self._shares[tenant], heads[tenant]))
+        for served, tenant in enumerate(tenants):
+            later = len(tenants) - served - 1
+            self._serve(tenant, ledger, keep=ledger.budget * later // (later + 1))
+        for tenant in tenants[:-1]:
+            self._serve(tenant, ledger, keep=0)
+
+    def _serve(self, tenant: str, ledger: _Ledger, keep: int) -> None:
+        """Spend the budget, down to `keep`, on one tenant's prompts."""
+        begun = [sequence for sequence in self._prefilling if sequence.tenant == tenant]
+        if begun:
+            # Up to half may go to requests that it answers outright, so that a hit need not sit
+            # out somebody's long prefill.
+            self._admit(tenant, ledger, (ledger.budget + keep + 1) // 2, outright=True)
+        for sequence in begun:
+            ledger.grant(sequence, keep)
+        self._admit(tenant, ledger, keep, outright=False)
+
+    def _admit(self, tenant: str, ledger: _Ledger, keep: int, outright: bool) -> None:
+        queue = self._waiting.get(tenant)
+        if not queue or not self._may_admit(tenant, ledger, keep):
+            return
+        for sequence in queue.candidates(lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
+            chain = sequence.chain
+            if self._is_being_computed(sequence):
+                continue
+            hit = self.pool.match(chain, sequence.reusable)
+            if outright and len(chain.tokens) - hit.tokens > ledger.budget - keep:
+                continue
+            # The whole prompt gets its blocks now, so a prefill never stalls half done.
+            table = self.pool.claim(hit, -(-len(chain.tokens) // chain.block_size), tenant)
+            if table is None:
+                self._refused = tenant
+                return
+            queue.take(sequence)
+            self._start(sequence, hit, table, ledger)
+            ledger.grant(sequence, keep)
+            if not queue or not self._may_admit(tenant, ledger, keep):
+                return
+
+    def _may_admit(self, tenant: str, ledger: _Ledger, keep: int) -> bool:
+        # Once one tenant is refused, those with more running may not take the room it waits for.
+        if self._refused is None and len(self.running) >= self._max_sequences:
+            self._refused = tenant
+        return self._refused is None and ledger.budget > keep
+
+    def _is_being_computed(self, sequence: Sequence) -> bool:
+        """Whether a running prompt is about to publish the next block that this one needs."""
+        chain = sequence.chain
+        blocks = self.pool.cached_blocks(chain, sequence.reusable) + 1
+        stop = blocks * chain.block_size
+        return stop <= sequence.reusable and any(
+            other.writes_cache
+            and other.computed < stop <= len(other.chain.tokens)
+            and other.chain.key(blocks) == chain.key(blocks)
+            for other in self._prefilling
+        )
+
+    def _start(self, sequence: Sequence, hit: Hit, table: list[int], ledger: _Ledger) -> None:
+        sequence.table.extend(table)
+        sequence.computed = hit.tokens
+        if hit.donor is not None:
+            ledger.copies.append((hit.donor, table[len(hit.blocks)]))
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = hit.tokens
+            ledger.admitted.append(sequence)
+        self.running[sequence] = None
+        self._shares[sequence.tenant] += 1
+        self._prefilling.append(sequence)
+
+    def _add_drafts(self, spans: list[Span], budget: int) -> None:
+        """Lengthen decode spans by their drafts, with whatever budget and blocks are spare."""
+        for number, (sequence, start, stop, _) in enumerate(spans):
+            if not sequence.draft or not budget:
+                continue
+            size, table = sequence.chain.block_size, sequence.table
+            end = stop + min(len(sequence.draft), budget)
+            while len(table) * size < end and self.pool.available:
+                table.append(self.pool.allocate(sequence.tenant))
+            end = min(end, len(table) * size)
+            spans[number] = Span(sequence, start, end, end - start)
+            budget -= end - stop
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.preemptions += 1
+        sequence.passed_over = PATIENCE
+        self._waiting.setdefault(sequence.tenant, WaitingQueue()).add(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        stop = sequence.computed
+        if sequence.writes_cache and stop % sequence.chain.block_size:
+            self.pool.publish(sequence.chain, sequence.table, stop - 1, stop)
+        self.pool.release(sequence.table)
+        del sequence.table[:], self.running[sequence]
+        sequence.computed = 0
+        self._shares[sequence.tenant] -= 1

@@ -1,0 +1,17 @@
+"""The errors that users are meant to read. Each message names a cause and a remedy."""
+
+
+class InvalidValue(ValueError):
+    """A request field or a setting that cannot be used. `field` names it."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ModelError(ValueError):
+    """A model that cannot be found, read or run."""
+
+
+class GenerationError(RuntimeError):
+    """A valid request that could not be answered."""

@@ -1,0 +1,187 @@
+"""Generating from Python, with the interface of vLLM's `LLM`."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from numbers import Integral
+from typing import Any, NotRequired, TypedDict, TypeVar
+
+from tqdm.auto import tqdm
+
+from reprise.compat import check_foreign_options
+from reprise.config import EngineConfig
+from reprise.engine.loader import load
+from reprise.engine.request import Request
+from reprise.errors import GenerationError, InvalidValue
+from reprise.outputs import RequestOutput
+from reprise.sampling_params import SamplingParams
+from reprise.text.template import Message
+from reprise.text.tokenizer import Tokenizer
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
+_T = TypeVar("_T")
+
+
+class LLM:
+    """A model with its prefix cache.
+
+    `model` is a Hugging Face name or a folder. The keyword arguments are the engine flags of
+    `reprise serve`, with underscores. Calls from several threads take turns.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        own = {field.name: options.pop(field.name, None) for field in fields(EngineConfig)}
+        check_foreign_options(options)
+        config = EngineConfig(**{name: value for name, value in own.items() if value is not None})
+        self._intake, self._engine = load(os.fspath(model), config)
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Complete each prompt. The outputs are in the prompts' order."""
+        check_foreign_options({"lora_request": lora_request})
+        listed: Any = prompts
+        if isinstance(prompts, str | Mapping) or (len(listed) and isinstance(listed[0], Integral)):
+            listed = [prompts]
+        return self._run(self._requests(listed, sampling_params, priority), use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation, or each of a list of them."""
+        check_foreign_options({"lora_request": lora_request})
+        several = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        options = {
+            "tools": tools,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+            "tokenize": False,
+        }
+        render: Any = self.get_tokenizer().apply_chat_template
+        prompts = [
+            {"prompt": render(c, **options), "cache_salt": cache_salt} for c in conversations
+        ]
+        requests = self._requests(prompts, sampling_params, None, add_special_tokens=False)
+        return self._run(requests, use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._intake.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` and `chat` use when given none: the model's generation config."""
+        return self._intake.sampling_params(max_tokens=self._intake.defaults.max_tokens)
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every cached prefix."""
+        with self._lock:
+            return self._engine.reset_prefix_cache(force=reset_running_requests)
+
+    def _requests(
+        self,
+        prompts: Sequence[Any],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        priorities: Sequence[int] | None,
+        add_special_tokens: bool = True,
+    ) -> list[Request]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        each_params = _one_each("sampling_params", params, len(prompts))
+        each_priority = _one_each("priority", priorities or 0, len(prompts))
+        requests = []
+        for prompt, chosen, priority in zip(prompts, each_params, each_priority, strict=True):
+            content, salt = _unpack(prompt)
+            requests.append(
+                self._intake.request(
+                    content,
+                    chosen,
+                    salt=salt,
+                    priority=priority,
+                    add_special_tokens=add_special_tokens,
+                )
+            )
+        return requests
+
+    def _run(
+        self, requests: list[Request], use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
+        bar: Any = use_tqdm if callable(use_tqdm) else tqdm
+        progress = bar(total=len(requests), desc="Prompts", disable=not use_tqdm)
+        prompt_tokens = cached_tokens = 0
+        with self._lock, progress:
+            try:
+                for request in requests:
+                    self._engine.submit(request)
+                while self._engine.has_work:
+                    for delta in self._engine.step():
+                        if delta.error:
+                            raise GenerationError(delta.error)
+                        if delta.last:
+                            prompt_tokens += len(delta.request.result.prompt_token_ids)
+                            cached_tokens += delta.request.result.num_cached_tokens
+                            rate = f"{cached_tokens / prompt_tokens:.0%}"
+                            progress.set_postfix(cached=rate, refresh=False)
+                            progress.update()
+            finally:
+                for request in requests:
+                    self._engine.abort(request)
+        return [request.result for request in requests]
+
+
+def _one_each(field: str, given: _T | Sequence[_T], count: int) -> Sequence[_T]:
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise InvalidValue(
+            f"{field} has {len(given)} entries for {count} prompts. Give one for each.", field
+        )
+    return given
+
+
+def _unpack(prompt: Any) -> tuple[str | Sequence[int], str | None]:
+    """A prompt's text or ids, and its salt."""
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt": prompt}
+    content = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    extra = {key for key, value in prompt.items() if value is not None}
+    if extra - {"prompt", "prompt_token_ids", "cache_salt"} or not hasattr(content, "__len__"):
+        raise InvalidValue(
+            "A prompt must be a string, a list of token ids, or a dict of prompt or "
+            f"prompt_token_ids, with an optional cache_salt. This one has {sorted(extra)}.",
+            "prompts",
+        )
+    return content, prompt.get("cache_salt")

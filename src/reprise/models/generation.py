@@ -1,0 +1,43 @@
+"""What generation_config.json says about sampling and stopping."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reprise.errors import InvalidValue, ModelError
+from reprise.files import read_json
+from reprise.sampling_params import SamplingParams
+from reprise.validation import require_integer
+
+_FILE = "generation_config.json"
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: dict[str, Any]
+    max_tokens: int | None
+    eos_token_ids: frozenset[int]
+
+
+def read_generation_defaults(folder: Path, source: str) -> GenerationDefaults:
+    """`source` is auto for the model's own defaults, vllm for neutral ones, or another folder."""
+    own = read_json(folder / _FILE, optional=True)
+    if source in ("auto", "vllm"):
+        chosen = own if source == "auto" else {}
+    else:
+        chosen = read_json(Path(source).expanduser() / _FILE)
+
+    eos_token_ids: list[int] = []
+    for config in (own, chosen, read_json(folder / "config.json")):
+        if (ids := config.get("eos_token_id")) is not None:
+            eos_token_ids += ids if isinstance(ids, list) else [ids]
+    sampling = {name: chosen[name] for name in _SAMPLING if chosen.get(name) is not None}
+    max_tokens = chosen.get("max_new_tokens")
+    try:
+        SamplingParams(**sampling, max_tokens=max_tokens)
+        for token in eos_token_ids:
+            require_integer("eos_token_id", token, 0)
+    except InvalidValue as error:
+        raise ModelError(f"Mend {_FILE}, or pass --generation-config vllm: {error}") from error
+    return GenerationDefaults(sampling, max_tokens, frozenset(eos_token_ids))

@@ -1,0 +1,69 @@
+"""Finding a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
+
+from pathlib import Path
+
+from reprise.errors import ModelError
+from reprise.models.checkpoint import INDEX, shard_names
+from reprise.models.spec import read_spec
+
+_SMALL_FILES = [
+    INDEX,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+
+
+def locate(model: str, revision: str | None = None) -> Path:
+    """The model's folder. One that is already on disk is found without asking the network."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    if folder.exists() or model.startswith((".", "/", "~")):
+        raise ModelError(f"{model} is not a folder. Give the folder that holds config.json.")
+
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        if isinstance(config, str) and _is_complete(Path(config).parent):
+            return Path(config).parent
+        return _download(model, revision)
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{model} is gated. Ask for access at https://huggingface.co/{model}, then set "
+            "HF_TOKEN to a token from https://huggingface.co/settings/tokens."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{model} has no revision {revision}. Check --revision.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"{model} is neither a folder nor a model on Hugging Face. Check the name or, if "
+            "the model is private, set HF_TOKEN."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise ModelError(
+            f"{model} has no config.json. Use a repository in the transformers format, not GGUF."
+        ) from error
+    except (OSError, errors.HfHubHTTPError) as error:
+        raise ModelError(
+            f"{model} is not on this machine, and the download failed: {error}"
+        ) from error
+
+
+def _is_complete(folder: Path) -> bool:
+    needed = ["tokenizer.json", "tokenizer_config.json", *shard_names(folder)]
+    return all((folder / name).exists() for name in needed)
+
+
+def _download(model: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    # A model that cannot run is refused before its gigabytes arrive.
+    read_spec(Path(hf_hub_download(model, "config.json", revision=revision)).parent)
+    # The weights come last, so a folder that has them has everything.
+    folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
+    snapshot_download(model, revision=revision, allow_patterns=shard_names(folder))
+    return folder

@@ -1,0 +1,94 @@
+"""How a request's answer is drawn, and when it ends."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Self
+
+from reprise.errors import InvalidValue
+from reprise.validation import require_integer, require_number
+
+MAX_BRANCHES = 128
+MAX_LOGPROBS = 20
+MAX_STRINGS = 64
+MAX_STRING_LENGTH = 1024
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """vLLM's sampling parameters, with its defaults. docs/library.md describes each."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    skip_reading_prefix_cache: bool | None = None
+    extra_args: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        require_integer("n", self.n, 1, MAX_BRANCHES)
+        require_number("temperature", self.temperature, 0, 1e6)
+        require_number("top_p", self.top_p, 0, 1)
+        require_integer("top_k", self.top_k, -1)
+        require_number("min_p", self.min_p, 0, 1)
+        require_number("presence_penalty", self.presence_penalty, -2, 2)
+        require_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        require_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        for bias in (self.logit_bias or {}).values():
+            require_number("logit_bias", bias, -100, 100)
+        if self.seed is not None:
+            require_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
+            raise InvalidValue(
+                "allowed_token_ids is empty. List a token, or leave it out.", "allowed_token_ids"
+            )
+        if self.max_tokens is not None:
+            require_integer("max_tokens", self.max_tokens, 1)
+        require_integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31)
+        for field in ("logprobs", "prompt_logprobs"):
+            if getattr(self, field) is not None:
+                require_integer(field, getattr(self, field), 0, MAX_LOGPROBS)
+        _require_strings("stop", self.stop_strings)
+        _require_strings("bad_words", self.bad_words or [])
+        if self.stop_strings and not self.detokenize:
+            raise InvalidValue("stop needs text. Set detokenize, or use stop_token_ids.", "stop")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        if not self.stop:
+            return []
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop)
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+
+def _require_strings(field: str, strings: list[str]) -> None:
+    if len(strings) > MAX_STRINGS or not all(
+        isinstance(string, str) and 0 < len(string) <= MAX_STRING_LENGTH for string in strings
+    ):
+        raise InvalidValue(
+            f"{field} must hold at most {MAX_STRINGS} strings, "
+            f"each of 1 to {MAX_STRING_LENGTH} characters.",
+            field,
+        )

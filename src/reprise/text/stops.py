@@ -1,0 +1,37 @@
+"""Finding strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+def safe_length(text: str, strings: Sequence[str]) -> int:
+    """How much of the text is certainly not the start of one of the strings."""
+    safe = len(text)
+    for string in strings:
+        start = text.find(string[0], max(0, len(text) - len(string) + 1))
+        while 0 <= start < safe and not string.startswith(text[start:]):
+            start = text.find(string[0], start + 1)
+        if start >= 0:
+            safe = min(safe, start)
+    return safe
+
+
+class StopScanner:
+    """Releases text up to the first stop string, and never a part of one."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._held = ""
+
+    def scan(self, text: str, final: bool) -> tuple[str, str | None]:
+        """The text that can go out now, and the stop string if one has just ended."""
+        if not self._stops:
+            return text, None
+        text = self._held + text
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            end, start, stop = min(found)
+            return text[: end if self._include_stop else start], stop
+        safe = len(text) if final else safe_length(text, self._stops)
+        self._held = text[safe:]
+        return text[:safe], None
