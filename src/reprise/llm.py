@@ -102,7 +102,9 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `generate` and `chat` use when given none: the model's generation config."""
-        return self._intake.sampling_params(max_tokens=self._intake.defaults.max_tokens)
+        return self._intake.sampling_params(
+            self._intake.defaults.max_tokens or SamplingParams.max_tokens
+        )
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False

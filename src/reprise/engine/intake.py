@@ -50,10 +50,10 @@ class Intake:
             )
         return self._tokenizer
 
-    def sampling_params(self, **chosen: Any) -> SamplingParams:
+    def sampling_params(self, max_tokens: int | None, **chosen: Any) -> SamplingParams:
         """The model's own defaults, overridden by each choice that is not None."""
         given = {name: value for name, value in chosen.items() if value is not None}
-        return SamplingParams(**self.defaults.sampling | given)
+        return SamplingParams(max_tokens=max_tokens, **self.defaults.sampling | given)
 
     def request(
         self,

@@ -1,0 +1,35 @@
+"""The `reprise` command: one file for each subcommand."""
+
+import logging
+import sys
+
+from cyclopts import App
+
+from reprise.cli.launch_line import translate
+from reprise.cli.serve import serve
+from reprise.errors import InvalidValue, ModelError
+from reprise.version import __version__
+
+app = App(
+    name="reprise",
+    help="An LLM server that never computes the same prefix twice.",
+    version=__version__,
+)
+app.command(serve)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("reprise").setLevel(logging.INFO)
+    try:
+        app(translate(sys.argv[1:]))
+    except (InvalidValue, ModelError) as error:
+        message = str(error)
+        if isinstance(error, InvalidValue) and error.field and error.field.islower():
+            flag = "--" + error.field.replace("_", "-")
+            message = (
+                message.replace(error.field, flag, 1)
+                if message.startswith(error.field)
+                else message
+            )
+        sys.exit(f"reprise: {message}")

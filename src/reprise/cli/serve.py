@@ -1,0 +1,71 @@
+"""`reprise serve`"""
+
+import gc
+import logging
+import socket
+import sys
+import threading
+from importlib import import_module
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from reprise.config import EngineConfig
+from reprise.engine.loader import load
+from reprise.errors import InvalidValue
+from reprise.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+EngineFlags = Annotated[EngineConfig | None, Parameter(name="*", group="Engine")]
+ServerFlags = Annotated[
+    ServerSettings | None,
+    Parameter(name="*", group="Server", consume_multiple=True, negative_iterable=""),
+]
+
+
+def serve(model: str, *, server: ServerFlags = None, engine: EngineFlags = None) -> None:
+    """Serve a model over HTTP.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
+    """
+    settings = server or ServerSettings()
+    listener = _bind(settings)
+    # The engine's thread asks for the GIL once a step, and should not wait 5 ms to get it.
+    sys.setswitchinterval(0.0005)
+    # Starting makes many objects and little garbage.
+    gc.disable()
+    # The web framework takes about as long to import as a small model takes to load.
+    importing = threading.Thread(target=import_module, args=["reprise.server.app"])
+    importing.start()
+    loaded = load(model, engine or EngineConfig())
+    importing.join()
+
+    from reprise.server.app import create_app, run
+
+    app = create_app(model, settings, *loaded)
+    gc.freeze()
+    gc.enable()
+    listener.listen()
+    host, port = listener.getsockname()[:2]
+    log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    run(app, listener)
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    """Take the port before the model loads, so that a mistake shows at once."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    # asyncio turns off Nagle's algorithm only on sockets that name TCP.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        raise InvalidValue(
+            f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
+            "Choose another --host or --port."
+        ) from error
+    return listener

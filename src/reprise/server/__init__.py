@@ -1,0 +1,1 @@
+"""The HTTP server: one file for each protocol, over one engine."""

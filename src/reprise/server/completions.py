@@ -1,0 +1,164 @@
+"""/v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from fastapi import APIRouter
+from pydantic import StrictInt
+from starlette.responses import Response
+
+from reprise.engine.request import Delta, Request
+from reprise.errors import InvalidValue
+from reprise.outputs import Scores
+from reprise.server.openai import OpenAIBody, OpenAIReply
+from reprise.server.service import Served, Service
+
+MAX_ANSWERS = 1024
+router = APIRouter()
+
+
+class CompletionBody(OpenAIBody):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    refused: ClassVar[dict[str, tuple[object, ...]]] = OpenAIBody.refused | {
+        "suffix": ("",),
+        "best_of": (1,),
+    }
+
+    @property
+    def prompts(self) -> Sequence[Any]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else self.prompt
+
+    @property
+    def echoes_only(self) -> bool:
+        """How evaluation harnesses ask for a text's scores."""
+        return self.echo and self.max_tokens == 0
+
+
+@router.post("/v1/completions")
+def create_completion(body: CompletionBody, service: Served) -> Response:
+    service.require_model(body.model)
+    echoed = body.logprobs if body.echo else None
+    params = body.sampling_params(
+        service.intake,
+        1 if body.echoes_only else body.max_tokens,
+        n=body.n,
+        logprobs=body.logprobs,
+        prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
+    )
+    if len(body.prompts) * body.n > MAX_ANSWERS:
+        raise InvalidValue(
+            f"prompt and n ask for more than {MAX_ANSWERS} answers. Split the request.", "prompt"
+        )
+    requests = [
+        service.intake.request(
+            prompt,
+            params,
+            salt=body.cache_salt,
+            priority=body.priority,
+            add_special_tokens=body.add_special_tokens,
+            truncate=body.truncate_prompt_tokens,
+        )
+        for prompt in body.prompts
+    ]
+    return CompletionReply(service, body, requests)
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionBody, requests: list[Request]) -> None:
+        super().__init__(service, body, requests)
+        self._body = body
+        self._numbers = {request: number for number, request in enumerate(requests)}
+        self._offsets: dict[int, int] = {}  # How far each choice that has begun has got.
+        self._tokenizer = service.intake.tokenizer if body.echo else None
+
+    def whole(self) -> dict[str, Any]:
+        return self.body_with(
+            [
+                self._choice(request, o.index, o.text, o.token_ids, o.logprobs or [], True)
+                for request in self.requests
+                for o in request.result.outputs
+            ]
+        )
+
+    def choices(self, delta: Delta) -> Iterator[dict[str, Any]]:
+        scores, ends = [delta.scores] if delta.scores else [], delta.finish_reason is not None
+        yield self._choice(delta.request, delta.branch, delta.text, [delta.token], scores, ends)
+
+    def _usage(self, completion_tokens: int) -> dict[str, Any]:
+        return super()._usage(0 if self._body.echoes_only else completion_tokens)
+
+    def _choice(
+        self,
+        request: Request,
+        branch: int,
+        text: str,
+        tokens: list[int],
+        scores: Sequence[Scores | None],
+        ends: bool,
+    ) -> dict[str, Any]:
+        """The next part of a choice. The first part also has all that concerns the prompt."""
+        body, result = self._body, request.result
+        output, index = result.outputs[branch], self._numbers[request] * body.n + branch
+        choice: dict[str, Any] = {
+            "index": index,
+            "finish_reason": output.finish_reason if ends else None,
+            "stop_reason": output.stop_reason if ends else None,
+            "logprobs": None,
+        }
+        if body.echoes_only:
+            text, tokens, scores, choice["finish_reason"] = "", [], [], "length"
+        if body.return_token_ids:
+            choice["token_ids"] = tokens
+        if index not in self._offsets:
+            self._offsets[index] = 0
+            if body.return_token_ids:
+                choice["prompt_token_ids"] = result.prompt_token_ids
+            if body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = self.prompt_logprobs(request)
+            if self._tokenizer:
+                kept = result.prompt if not body.truncate_prompt_tokens else None
+                text = (kept or self._tokenizer.decode(result.prompt_token_ids)) + text
+                tokens = result.prompt_token_ids + tokens
+                scores = [*(result.prompt_logprobs or ()), *scores]
+        if body.logprobs is not None:
+            choice["logprobs"] = self._logprobs(index, tokens, scores)
+        return choice | {"text": text}
+
+    def _logprobs(
+        self, index: int, tokens: list[int], rows: Sequence[Scores | None]
+    ) -> dict[str, list[Any]]:
+        names, offsets = [], []
+        for token, scores in zip(tokens, rows, strict=True):
+            if scores:
+                name, text = self.token_name(token, scores), scores[token].decoded_token or ""
+            else:  # Nothing predicts a prompt's first token.
+                assert self._tokenizer
+                text = self._tokenizer.decode(token)
+                name = f"token_id:{token}" if self._body.return_tokens_as_token_ids else text
+            names.append(name)
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(text)
+        return {
+            "tokens": names,
+            "text_offset": offsets,
+            "token_logprobs": [
+                s[t].logprob if s else None for t, s in zip(tokens, rows, strict=True)
+            ],
+            "top_logprobs": [s and self._by_name(s) for s in rows],
+        }
+
+    def _by_name(self, scores: Scores) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, score in scores.items():
+            # Parts of characters all have one name. The chosen or likeliest one keeps it.
+            named.setdefault(self.token_name(token, scores), score.logprob)
+        return named

@@ -1,0 +1,143 @@
+"""Running the engine on its own thread, for callers on the event loop."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from reprise.engine.engine import Engine
+from reprise.engine.request import Delta, Request
+from reprise.errors import GenerationError
+from reprise.server.metrics import Metrics
+
+log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+class Stream:
+    """The deltas of one HTTP request's prompts, on their way to its client."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self.hung_up = False
+        self._unfinished = len(requests)
+        self._deltas: list[Delta] = []
+        self._news = asyncio.Event()
+
+    @property
+    def is_open(self) -> bool:
+        return not self.hung_up and bool(self._unfinished or self._deltas)
+
+    def put(self, delta: Delta) -> None:
+        self._deltas.append(delta)
+        self._unfinished -= delta.last
+        self._news.set()
+
+    def hang_up(self) -> None:
+        self.hung_up = True
+        self._news.set()
+
+    async def take(self, timeout: float) -> list[Delta]:
+        """Everything that has arrived, waiting so long for at least something."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._news.wait()
+        self._news.clear()
+        deltas, self._deltas = self._deltas, []
+        if error := next((delta.error for delta in deltas if delta.error), None):
+            raise GenerationError(error)
+        return deltas
+
+
+class Driver:
+    """Only the driver's thread touches the engine. Other threads leave jobs for between steps."""
+
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self.failure: str | None = None
+        self._engine = engine
+        self._metrics = metrics
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._streams: dict[Request, Stream] = {}
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    @property
+    def load(self) -> int:
+        """How many prompts are being answered or are waiting to be."""
+        return len(self._streams)
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    async def stop(self) -> None:
+        self._jobs.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def open(self, requests: Sequence[Request]) -> Stream:
+        stream = Stream(requests)
+        for request in requests:
+            self._streams[request] = stream
+            self._jobs.put(partial(self._engine.submit, request))
+        if self.failure:
+            self._fail_streams()
+        return stream
+
+    def close(self, stream: Stream) -> None:
+        """Stop whatever is still being computed for the stream."""
+        for request in stream.requests:
+            if self._streams.pop(request, None):
+                self._jobs.put(partial(self._abort, request))
+
+    async def call(self, function: Callable[[Engine], _T]) -> _T:
+        """Run a function between two steps."""
+        future: Future[_T] = Future()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(self._engine))
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._jobs.put(job)
+        return await asyncio.wrap_future(future)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if self._jobs.empty() and self._engine.has_work and not self.failure:
+                    self._step()
+                elif (job := self._jobs.get()) is None:
+                    return
+                else:
+                    job()
+            except Exception as error:
+                log.exception("The engine has failed.")
+                self.failure = f"The engine has failed ({error!r}). Restart the server."
+                self._loop.call_soon_threadsafe(self._fail_streams)
+
+    def _step(self) -> None:
+        deltas = self._engine.step()
+        # Counted first, so that a client who has its answer finds it in the metrics.
+        self._metrics.observe_step(deltas)
+        if deltas:
+            self._loop.call_soon_threadsafe(self._deliver, deltas)
+
+    def _abort(self, request: Request) -> None:
+        if not self.failure and self._engine.abort(request):
+            self._metrics.observe_abort()
+
+    def _deliver(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if stream := self._streams.get(delta.request):
+                stream.put(delta)
+                if delta.last:
+                    del self._streams[delta.request]
+
+    def _fail_streams(self) -> None:
+        self._deliver([Delta(r, 0, last=True, error=self.failure) for r in self._streams])

@@ -1,0 +1,158 @@
+"""Prometheus metrics, under vLLM's names and labels."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from reprise.engine.engine import Engine
+from reprise.engine.request import Delta
+from reprise.outputs import RequestOutput
+
+_SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Between two tokens of an answer.",
+    "e2e_request_latency_seconds": "From a request's arrival to its last token.",
+    "request_queue_time_seconds": "From a request's arrival to its admission.",
+    "request_prefill_time_seconds": "From a request's admission to its first token.",
+    "request_decode_time_seconds": "From a request's first token to its last.",
+    "request_time_per_output_token_seconds": "A request's mean time between tokens.",
+    "request_prompt_tokens": "Tokens in a prompt.",
+    "request_generation_tokens": "Tokens in all of a request's answers.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest answer.",
+    "request_prefill_kv_computed_tokens": "Tokens of a prompt that were not cached.",
+    "iteration_tokens_total": "Tokens computed in a step.",
+}
+
+
+class Metrics(Collector):
+    """Counters and gauges are read from the engine when asked for, so they cannot drift from it."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self._engine = engine
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._computed = 0
+        self._histograms = {
+            name: Histogram(
+                f"vllm:{name}",
+                text,
+                self._labels,
+                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
+                registry=self.registry,
+            ).labels(**self._labels)
+            for name, text in _HISTOGRAMS.items()
+        }
+        finished = Counter(
+            "vllm:request_success",
+            "Requests that have ended, by their first answer's reason.",
+            [*self._labels, "finished_reason"],
+            registry=self.registry,
+        )
+        self._finished = {
+            reason: finished.labels(**self._labels, finished_reason=reason)
+            for reason in ("stop", "length", "abort", "error")
+        }
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def observe_step(self, deltas: Sequence[Delta]) -> None:
+        computed, self._computed = self._computed, self._engine.counts.computed
+        self._histograms["iteration_tokens_total"].observe(self._computed - computed)
+        for delta in deltas:
+            result = delta.request.result
+            if delta.error:
+                self._finished["error"].inc()
+                continue
+            if delta.seconds is not None:
+                self._histograms["inter_token_latency_seconds"].observe(delta.seconds)
+            elif delta.branch == 0:
+                latency = result.metrics.first_token_latency
+                self._histograms["time_to_first_token_seconds"].observe(latency)
+            if delta.last:
+                self._observe_finished(result)
+
+    def observe_abort(self) -> None:
+        self._finished["abort"].inc()
+
+    def _observe_finished(self, result: RequestOutput) -> None:
+        times, prompt = result.metrics, len(result.prompt_token_ids)
+        lengths = [len(output.token_ids) for output in result.outputs]
+        decoding = times.last_token_ts - times.first_token_ts
+        for name, value in {
+            "e2e_request_latency_seconds": times.last_token_ts - times.queued_ts,
+            "request_queue_time_seconds": times.scheduled_ts - times.queued_ts,
+            "request_prefill_time_seconds": times.first_token_ts - times.scheduled_ts,
+            "request_decode_time_seconds": decoding,
+            "request_time_per_output_token_seconds": decoding / max(1, max(lengths) - 1),
+            "request_prompt_tokens": prompt,
+            "request_generation_tokens": sum(lengths),
+            "request_max_num_generation_tokens": max(lengths),
+            "request_prefill_kv_computed_tokens": prompt - result.num_cached_tokens,
+        }.items():
+            self._histograms[name].observe(value)
+        self._finished[result.outputs[0].finish_reason or "stop"].inc()
+
+    def collect(self) -> Iterator[Metric]:
+        counts, scheduler = self._engine.counts, self._engine.scheduler
+        for name, text, total in (
+            ("prefix_cache_queries", "Prompt tokens looked up in the cache.", counts.queried),
+            ("prefix_cache_hits", "Prompt tokens found in the cache.", counts.hit),
+            ("external_prefix_cache_queries", "Prompt tokens looked up beyond the pool.", 0),
+            ("external_prefix_cache_hits", "Prompt tokens found beyond the pool.", 0),
+            ("prompt_tokens", "Prompt tokens, cached or not.", counts.prompt),
+            ("prompt_tokens_cached", "Prompt tokens that were not computed.", counts.hit),
+            ("generation_tokens", "Tokens generated.", counts.generated),
+            ("num_preemptions", "Times a sequence gave up its blocks.", scheduler.preemptions),
+        ):
+            counter = CounterMetricFamily(f"vllm:{name}", text, labels=list(self._labels))
+            counter.add_metric(list(self._labels.values()), total)
+            yield counter
+        yield self._by_source(
+            "prompt_tokens_by_source",
+            local_compute=counts.prompt - counts.hit,
+            local_cache_hit=counts.hit,
+            external_kv_transfer=0,
+        )
+        yield self._by_source("prompt_tokens_cached_by_source", device=counts.hit)
+
+        pool, config = scheduler.pool, self._engine.config
+        yield _gauge(
+            "num_requests_running", "Sequences running.", len(scheduler.running), self._labels
+        )
+        yield _gauge(
+            "num_requests_waiting", "Sequences waiting.", scheduler.num_waiting, self._labels
+        )
+        usage = pool.in_use / pool.capacity
+        yield _gauge(
+            "kv_cache_usage_perc", "Share of the blocks in use, 0 to 1.", usage, self._labels
+        )
+        settings = {
+            "engine": "0",
+            "block_size": config.block_size,
+            "num_gpu_blocks": pool.capacity,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "prefix_caching_hash_algo": config.prefix_caching_hash_algo,
+            "cache_dtype": "auto",
+            "gpu_memory_utilization": config.gpu_memory_utilization,
+            "kv_cache_memory_bytes": config.cache_bytes,
+            "num_gpu_blocks_override": config.num_gpu_blocks_override,
+        }
+        labels = {name: str(value) for name, value in settings.items()}
+        yield _gauge("cache_config_info", "The cache's settings.", 1, labels)
+
+    def _by_source(self, name: str, **totals: int) -> Metric:
+        text = "Prompt tokens by where their keys and values came from."
+        counter = CounterMetricFamily(f"vllm:{name}", text, labels=[*self._labels, "source"])
+        for source, total in totals.items():
+            counter.add_metric([*self._labels.values(), source], total)
+        return counter
+
+
+def _gauge(name: str, text: str, value: float, labels: dict[str, str]) -> Metric:
+    gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=list(labels))
+    gauge.add_metric(list(labels.values()), value)
+    return gauge

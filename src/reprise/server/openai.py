@@ -1,0 +1,113 @@
+"""What OpenAI's completions and chat protocols have in common."""
+
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from reprise.engine.request import Delta, Request
+from reprise.outputs import Scores
+from reprise.server.body import Body, GenerationBody
+from reprise.server.errors import error_body, to_json
+from reprise.server.reply import Reply
+from reprise.server.service import Service
+
+_DONE = "data: [DONE]\n\n"
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIBody(GenerationBody):
+    n: int = 1
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: str | None = None
+
+
+class OpenAIReply(Reply):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, body: OpenAIBody, requests: Sequence[Request]) -> None:
+        super().__init__(service.driver, requests, body.stream)
+        self.options = body
+        self._forced_usage = service.settings.enable_force_include_usage
+        self._streamed_tokens = 0
+        self._head = {
+            "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": service.names[0],
+        }
+
+    def choices(self, delta: Delta) -> Iterable[dict[str, Any]]:
+        """What a delta adds to its choice, if anything yet."""
+        raise NotImplementedError
+
+    def body_with(self, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
+        tokens = sum(len(o.token_ids) for request in self.requests for o in request.result.outputs)
+        usage = self._usage(tokens)
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": usage,
+            **more,
+        }
+
+    def chunk(self, choices: list[dict[str, Any]], **more: Any) -> str:
+        if self.options.stream_options.continuous_usage_stats:
+            more["usage"] = self._usage(self._streamed_tokens)
+        return _event({**self._head, "object": self.chunk_object, "choices": choices, **more})
+
+    def events(self, delta: Delta) -> Iterator[str]:
+        self._streamed_tokens += 1
+        for choice in self.choices(delta):
+            yield self.chunk([choice])
+
+    def closing(self) -> Iterator[str]:
+        if self.options.stream_options.include_usage or self._forced_usage:
+            yield self.chunk([], usage=self._usage(self._streamed_tokens))
+        yield _DONE
+
+    def failure(self, message: str) -> Iterable[str]:
+        return _event(error_body(500, message)), _DONE
+
+    def token_name(self, token: int, scores: Scores) -> str:
+        text = scores[token].decoded_token
+        by_id = text is None or self.options.return_tokens_as_token_ids
+        return f"token_id:{token}" if by_id else text or ""
+
+    def prompt_logprobs(self, request: Request) -> list[dict[int, Any] | None] | None:
+        if self.options.prompt_logprobs is None:
+            return None
+        return [
+            scores
+            and {
+                token: {"logprob": s.logprob, "rank": s.rank, "decoded_token": s.decoded_token}
+                for token, s in scores.items()
+            }
+            for scores in request.result.prompt_logprobs or ()
+        ]
+
+    def _usage(self, completion_tokens: int) -> dict[str, Any]:
+        results = [request.result for request in self.requests]
+        prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(result.num_cached_tokens for result in results),
+                "created_cache_tokens": sum(result.num_cache_creation_tokens for result in results),
+            },
+        }
+
+
+def _event(content: dict[str, Any]) -> str:
+    return f"data: {to_json(content)}\n\n"

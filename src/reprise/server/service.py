@@ -1,0 +1,38 @@
+"""What every route needs."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request
+
+from reprise.engine.intake import Intake
+from reprise.server.driver import Driver
+from reprise.server.metrics import Metrics
+from reprise.server.settings import ServerSettings
+
+
+@dataclass(frozen=True)
+class Service:
+    model: str
+    settings: ServerSettings
+    intake: Intake
+    driver: Driver
+    metrics: Metrics
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.settings.served_model_name or (self.model,)
+
+    def require_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise HTTPException(
+                404, f"The model `{name[:200]}` does not exist. Set model to {self.names[0]}."
+            )
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]
