@@ -60,6 +60,14 @@ int64_t Device::spin(int rounds) {
   return done;
 }
 
+void Device::read(const Memory& memory) {
+  const int tasks = 15 * pool.threads();
+  const size_t each = memory.size() / tasks;
+  const std::byte* bytes = aligned(memory);
+  const std::lock_guard lock(busy);
+  pool.run(tasks, [&](int task) { kernels.read(bytes + task * each, each); });
+}
+
 PackedMatrix::PackedMatrix(Device& device, const std::vector<Source>& sources,
                            const std::optional<Array<const float, 1>>& bias, bool gated,
                            const Allocate& allocate)

@@ -36,6 +36,7 @@ struct Device {
   size_t block_bytes(int block_size, int layers, int heads, int head_dim) const;
   // Keeps every thread multiplying for a while. Returns the multiply-adds done.
   int64_t spin(int rounds);
+  void read(const Memory& memory);
 
   const Kernels& kernels;
   Pool pool;

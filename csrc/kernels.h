@@ -90,6 +90,8 @@ struct Kernels {
   void (*attend)(Pool&, const Attention&, const Place*, int rows);
   // Multiplies in registers alone, to find the processor's limit. Returns the multiply-adds done.
   int64_t (*spin)(int rounds);
+  // Reads memory and does nothing with it, to find the memory's limit.
+  void (*read)(const std::byte*, size_t size);
 };
 
 }  // namespace reprise

@@ -29,7 +29,8 @@ NB_MODULE(_native, module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, Precision, int>())
       .def("block_bytes", &Device::block_bytes)
-      .def("spin", &Device::spin, nb::call_guard<nb::gil_scoped_release>());
+      .def("spin", &Device::spin, nb::call_guard<nb::gil_scoped_release>())
+      .def("read", &Device::read, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<PackedMatrix>(module, "Matrix")
       .def(nb::init<Device&, const std::vector<Source>&, const Gain&, bool, const Allocate&>(),

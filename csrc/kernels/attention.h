@@ -48,18 +48,25 @@ class HeadAttention {
     Query<Format> queries[kMaxQueries];
     int begin = INT32_MAX, end = 0;
     for (int i = 0; i < count; ++i) {
+      prefetch(op_.queries + offset(first + min(i + 4, count - 1)), dim * sizeof(float));
+      prefetch(op_.out + offset(first + i), dim * sizeof(float));
       start(queries[i], op_.queries + offset(first + i), places[(first + i) / group]);
       begin = min(begin, queries[i].first / kChunk * kChunk);
       end = max(end, queries[i].last + 1);
     }
+    // Each visit waits until the next is known, so that it can fetch that one's pages meanwhile.
+    Visit visit{};
     for (int base = begin; base < end; base += kChunk) {
       for (int i = 0, j; i < count; i = j) {
         j = i + 1;
         if (!sees(queries[i], base)) continue;
         while (j < count && sees(queries[j], base) && share(queries[j - 1], queries[j], base)) ++j;
-        attend(queries + i, j - i, base);
+        const Visit next = plan(queries + i, j - i, base);
+        attend(visit, next.chunk);
+        visit = next;
       }
     }
+    attend(visit, visit.chunk);
     for (int i = 0; i < count; ++i) {
       const float factor = 1 / sum_of(queries[i].mass);
       float* out = op_.out + offset(first + i);
@@ -75,12 +82,20 @@ class HeadAttention {
   using Scores = Floats[kChunk / kLanes];
   static constexpr int kPageVectors = kPageTokens / kLanes;
 
+  // Some queries, and the chunk of keys from position `base` that they share.
+  struct Visit {
+    Query<Format>* queries;
+    int count, base;
+    Chunk chunk;
+  };
+
   void start(Query<Format>& query, const float* in, Place place) const {
     float x[kMaxHeadDim];
     Normed(in, op_.cache.head_dim, {}).read(0, pages_.dim, x);
     const float scale = Format::scale(x, pages_.dim);
     narrow<Format>(x, pages_.dim, scale, query.values);
-    query.scale = scale * kLog2E / std::sqrt(float(op_.cache.head_dim));
+    // Never zero, which would turn a masked score into NaN.
+    query.scale = max(1e-30f, scale) * kLog2E / std::sqrt(float(op_.cache.head_dim));
     query.peak = -INFINITY;
     query.mass = Floats{};
     std::memset(query.out, 0, pages_.dim * sizeof(float));
@@ -109,38 +124,50 @@ class HeadAttention {
     return last;
   }
 
-  // Pages past `last` repeat the one that holds it. Their keys are masked.
-  void locate(const int32_t* table, int base, int last, Chunk& chunk) const {
-    for (int page = 0; page < kChunkPages; ++page) {
-      chunk[page] = pages_.find(table, min(base + page * kPageTokens, last), op_.layer, head_);
+  Visit plan(Query<Format>* queries, int count, int base) const {
+    Visit visit{queries, count, base, {}};
+    // Pages past the last position repeat the one that holds it. Their keys are masked.
+    for (int page = 0, last = last_of(queries, count); page < kChunkPages; ++page) {
+      const int position = min(base + page * kPageTokens, last);
+      visit.chunk[page] = pages_.find(queries->table, position, op_.layer, head_);
+      prefetch(visit.chunk[page] + pages_.key_scales_at, 2 * kPageTokens * sizeof(float));
+    }
+    return visit;
+  }
+
+  void attend(const Visit& visit, const Chunk& next) const {
+    if (visit.count > kEagerRows) {
+      attend<1>(visit, next);
+    } else {
+      attend<kEagerStreams>(visit, next);
     }
   }
 
-  void attend(Query<Format>* queries, int count, int base) const {
-    const int last = last_of(queries, count);
-    Chunk chunk, next;
-    locate(queries->table, base, last, chunk);
-    locate(queries->table, base + kChunk, queries->last, next);
-    for_each_tile(count, [&](int row, auto rows) {
-      const int keys = min(kChunk, last_of(queries + row, rows) + 1 - base);
-      tile<rows>(queries + row, chunk, row == 0 ? next : chunk, base, ceil_div(keys, kPageTokens));
+  // Each of a tile's two products fetches `Streams` of the next chunk's pages.
+  template <int Streams>
+  void attend(const Visit& visit, const Chunk& next) const {
+    int fetched = 0;
+    const auto look_ahead = [&] {
+      Lookahead<Streams> ahead{.streams = {}, .stride = sizeof(Ints) * kTileVectors / 4};
+      for (auto& stream : ahead.streams) stream = next[fetched++ % kChunkPages];
+      if (fetched > kChunkPages) ahead.stride = 0;
+      return ahead;
+    };
+    for_each_tile(visit.count, [&](int row, auto rows) {
+      const int keys = min(kChunk, last_of(visit.queries + row, rows) + 1 - visit.base);
+      const int pages = ceil_div(keys, kPageTokens);
+      Query<Format>* queries = visit.queries + row;
+      Scores scores[rows];
+      Weights<Format> weights[rows];
+      score<rows>(queries, visit.chunk, pages, scores, look_ahead());
+      soften<rows>(queries, visit.chunk, visit.base, pages * kPageVectors, scores, weights);
+      auto ahead = look_ahead();
+      for (int v = 0, vectors = pages_.dim / kLanes; v < vectors; v += kTileVectors) {
+        with_constant<kTileVectors>(vectors - v, [&](auto width) {
+          ahead = blend<rows, width>(queries, weights, visit.chunk, pages, v, ahead);
+        });
+      }
     });
-  }
-
-  template <int Rows>
-  __attribute__((noinline)) void tile(Query<Format>* queries, const Chunk& chunk, const Chunk& next,
-                                      int base, int pages) const {
-    Scores scores[Rows];
-    for (int v = 0; v < pages * kPageVectors; v += kTileVectors) {
-      score<Rows>(queries, chunk, v, scores);
-    }
-    Weights<Format> weights[Rows];
-    soften<Rows>(queries, chunk, base, pages * kPageVectors, scores, weights);
-    for (int v = 0, vectors = pages_.dim / kLanes; v < vectors; v += kTileVectors) {
-      with_constant<kTileVectors>(vectors - v, [&](auto width) {
-        blend<Rows, width>(queries, weights, chunk, next, pages, v);
-      });
-    }
   }
 
   // The address of the v-th vector of a chunk's per-token data that starts at `offset` in a page.
@@ -148,50 +175,53 @@ class HeadAttention {
     return chunk[v / kPageVectors] + offset + v % kPageVectors * sizeof(Floats);
   }
 
-  // Scores a tile's width of keys, from vector `first` on.
-  template <int Rows>
-  REPRISE_INLINE void score(const Query<Format>* queries, const Chunk& chunk, int first,
-                            Scores* scores) const {
-    Sums sums[Rows][kTileVectors] = {};
-    const std::byte* keys[kTileVectors];
-    REPRISE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) keys[v] = at(chunk, 0, first + v);
-    Prefetch<0> none{};
-    accumulate<Format>(sums, queries, 0, keys, kPageTokens * 4, pages_.dim / kPerLane<Format>,
-                       none);
-    REPRISE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      const Floats scales = load(keys[v] + pages_.key_scales_at);
+  template <int Rows, class Ahead>
+  REPRISE_NOINLINE void score(const Query<Format>* queries, const Chunk& chunk, int pages,
+                              Scores* scores, Ahead ahead) const {
+    for (int first = 0; first < pages * kPageVectors; first += kTileVectors) {
+      Sums sums[Rows][kTileVectors] = {};
+      const std::byte* keys[kTileVectors];
       REPRISE_UNROLL
-      for (int r = 0; r < Rows; ++r) scores[r][first + v] = Format::total(sums[r][v]) * scales;
+      for (int v = 0; v < kTileVectors; ++v) keys[v] = at(chunk, 0, first + v);
+      accumulate<Format>(sums, queries, 0, keys, kPageTokens * 4, pages_.dim / kPerLane<Format>,
+                         ahead);
+      REPRISE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Floats scales = load(keys[v] + pages_.key_scales_at);
+        REPRISE_UNROLL
+        for (int r = 0; r < Rows; ++r) scores[r][first + v] = Format::total(sums[r][v]) * scales;
+      }
     }
   }
 
   // Turns scores into weights, and moves each query's running softmax on.
   template <int Rows>
-  REPRISE_INLINE void soften(Query<Format>* queries, const Chunk& chunk, int base, int vectors,
-                             Scores* scores, Weights<Format>* weights) const {
-    Floats peaks[Rows], masses[Rows] = {}, lengths[Rows] = {};
+  REPRISE_NOINLINE void soften(Query<Format>* queries, const Chunk& chunk, int base, int vectors,
+                               Scores* scores, Weights<Format>* weights) const {
     for (int r = 0; r < Rows; ++r) {
-      const Query<Format>& query = queries[r];
-      const bool whole = query.first <= base && query.last >= base + kChunk - 1;
-      Floats peak = splat(query.peak);
+      const int first = queries[r].first, last = queries[r].last;
+      if (first <= base && last >= base + kChunk - 1) continue;
       for (int v = 0; v < vectors; ++v) {
-        Floats x = scores[r][v] * query.scale;
-        if (!whole) {
-          const Ints positions = base + v * kLanes + lane_numbers();
-          x = (positions >= query.first) & (positions <= query.last) ? x : splat(-INFINITY);
-        }
-        scores[r][v] = x;
-        peak = max(peak, x);
+        const Ints positions = base + v * kLanes + lane_numbers();
+        scores[r][v] = (positions >= first) & (positions <= last) ? scores[r][v] : splat(-INFINITY);
       }
-      peaks[r] = splat(max_of(peak));
+    }
+    Floats peaks[Rows], masses[Rows] = {}, lengths[Rows] = {};
+    REPRISE_UNROLL
+    for (int r = 0; r < Rows; ++r) peaks[r] = scores[r][0];
+    for (int v = 1; v < vectors; ++v) {
+      REPRISE_UNROLL
+      for (int r = 0; r < Rows; ++r) peaks[r] = max(peaks[r], scores[r][v]);
+    }
+    REPRISE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      peaks[r] = splat(max(queries[r].peak, max_of(peaks[r]) * queries[r].scale));
     }
     for (int v = 0; v < vectors; ++v) {
       const Floats value_scales = load(at(chunk, pages_.value_scales_at, v));
       REPRISE_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        Floats weight = exp2(scores[r][v] - peaks[r]);
+        Floats weight = exp2(fma(scores[r][v], splat(queries[r].scale), -peaks[r]));
         masses[r] += weight;
         if constexpr (Format::kFixedPoint) lengths[r] += weight *= value_scales;
         scores[r][v] = weight;
@@ -212,19 +242,21 @@ class HeadAttention {
   }
 
   // Adds the chunk's weighted values to `Vectors` vectors of each query's output.
-  template <int Rows, int Vectors>
-  REPRISE_INLINE void blend(Query<Format>* queries, const Weights<Format>* weights,
-                            const Chunk& chunk, const Chunk& next, int pages, int first) const {
+  template <int Rows, int Vectors, class Ahead>
+  REPRISE_NOINLINE Ahead blend(Query<Format>* queries, const Weights<Format>* weights,
+                               const Chunk& chunk, int pages, int first, Ahead ahead) const {
     constexpr int kRounds = kPageTokens / kPerLane<Format>;
     Sums sums[Rows][Vectors] = {};
+    // Were the count a constant, GCC would unroll all the rounds and run out of registers.
+    int rounds = kRounds;
+    asm("" : "+r"(rounds));
     for (int page = 0; page < pages; ++page) {
       const std::byte* values[Vectors];
       REPRISE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         values[v] = chunk[page] + pages_.values_at + (first + v) * sizeof(Floats);
       }
-      Prefetch<0> none{next[page], 0};
-      accumulate<Format>(sums, weights, page * kRounds, values, pages_.dim * 4, kRounds, none);
+      accumulate<Format>(sums, weights, page * kRounds, values, pages_.dim * 4, rounds, ahead);
     }
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -234,6 +266,7 @@ class HeadAttention {
         out = fma(Format::total(sums[r][v]), splat(weights[r].scale), out * weights[r].decay);
       }
     }
+    return ahead;
   }
 
   const Attention op_;

@@ -54,7 +54,7 @@ struct FixedPoint {
 #ifdef REPRISE_HAS_INT16_DOT
 // For processors that multiply 16-bit integers twice as fast as floats, but have no bfloat16.
 // A run is scaled to a Euclidean length just under 2^15, so by Cauchy-Schwarz no value and no dot
-// product overflows. Over 128 values the rounding error is about a tenth of bfloat16's.
+// product overflows. Over 256 values the rounding error is about an eighth of bfloat16's.
 struct Fixed16 : FixedPoint {
   using Value = int16_t;
   static constexpr float kLength = 32700;

@@ -50,14 +50,17 @@ class Product {
   static constexpr int kNarrowRows = 4;
   // A band of rows stays in the second-level cache while the weights stream past it.
   static constexpr int kBandBytes = 384 << 10, kMinBand = 8 * kTileRows, kMaxBand = 32 * kTileRows;
-  static constexpr int kLinesPerRound = ceil_div(kPanelRowBytes, kCacheLine);
+  static constexpr int kSegmentBytes = kSegment / kPerLane<Format> * kPanelRowBytes;
   using Totals = Floats[kTileVectors];
 
   void narrow_row(int row) const {
-    const Normed input(op_.in + size_t(row) * op_.matrix.inputs, op_.matrix.inputs, op_.norm);
+    const int inputs = op_.matrix.inputs;
+    const float* in = op_.in + size_t(row) * inputs;
+    const Normed input(in, inputs, op_.norm);
     for (int segment = 0; segment < panels_.segments; ++segment) {
       const int size = panels_.segment_size(segment);
       Operand<Format>& operand = operands_[size_t(segment) * rows_ + row];
+      prefetch(in + inputs + segment * kSegment, size * sizeof(float));
       float x[kSegment];
       input.read(segment * kSegment, size, x);
       if constexpr (kEightBit<Format>) hadamard(x, size);
@@ -74,34 +77,42 @@ class Product {
   void multiply(int panel, int first, int rows) const {
     Totals totals[kMaxBand];
     std::memset(totals, 0, rows * sizeof(Totals));
-    // The tiles of a band share the work of fetching the weights ahead, so that the memory system
-    // is evenly busy whether there is one row or a hundred.
-    const int tiles = ceil_div(rows, kTileRows);
-    if (tiles >= kLinesPerRound) {
-      sweep<1>(panel, first, rows, totals, ceil_div(kPanelRowBytes, tiles));
+    if (rows > kEagerRows) {
+      sweep<1>(panel, first, rows, totals);
     } else {
-      sweep<kLinesPerRound>(panel, first, rows, totals, ceil_div(kCacheLine, tiles));
+      sweep<kEagerStreams>(panel, first, rows, totals);
     }
-    for (int row = 0; row < rows; ++row) finish(panel, first + row, totals[row]);
   }
 
-  template <int Lines>
-  void sweep(int panel, int first, int rows, Totals* totals, int stride) const {
+  template <int Streams>
+  void sweep(int panel, int first, int rows, Totals* totals) const {
     for (int segment = 0; segment < panels_.segments; ++segment) {
       const std::byte* weights = panels_.at(panel, segment * kSegment);
       const Operand<Format>* operands = operands_ + size_t(segment) * rows_ + first;
       const int rounds = panels_.segment_size(segment) / kPerLane<Format>;
-      Prefetch<Lines> prefetch{weights + panels_.offset(kSegment), stride};
+      const bool last = segment == panels_.segments - 1;
+
+      // The tiles share the work of fetching weights a segment ahead, so that the memory system is
+      // evenly busy whether there is one row or a hundred.
+      Lookahead<Streams> ahead{
+          .streams = {}, .stride = ceil_div(kPanelRowBytes / Streams, ceil_div(rows, kTileRows))};
+      for (int stream = 0; stream < Streams; ++stream) {
+        // Where a segment is too small to give each stream a page, they work on several.
+        const int segments = kSegmentBytes < Streams * 4096 ? Streams - stream : 1;
+        ahead.streams[stream] =
+            weights + segments * kSegmentBytes + stream * rounds * kPanelRowBytes / Streams;
+      }
       for_each_tile(rows, [&](int row, auto count) {
-        tile<count>(operands + row, weights, rounds, totals + row, prefetch);
+        for (int r = row; last && r < row + count; ++r) prefetch_outputs(panel, first + r);
+        tile<count>(operands + row, weights, rounds, totals + row, ahead);
+        if (last) finish(panel, first + row, count, totals + row);
       });
     }
   }
 
   template <int Rows, class Ahead>
-  __attribute__((noinline)) static void tile(const Operand<Format>* operands,
-                                             const std::byte* weights, int rounds, Totals* totals,
-                                             Ahead& shared) {
+  REPRISE_NOINLINE static void tile(const Operand<Format>* operands, const std::byte* weights,
+                                    int rounds, Totals* totals, Ahead& shared) {
     typename Format::Sums sums[Rows][kTileVectors];
     const std::byte* columns[kTileVectors];
     REPRISE_UNROLL
@@ -116,9 +127,9 @@ class Product {
         }
       }
     }
-    Ahead prefetch = shared;
-    accumulate<Format>(sums, operands, 0, columns, kPanelRowBytes, rounds, prefetch);
-    shared = prefetch;
+    Ahead ahead = shared;  // A copy can live in registers.
+    accumulate<Format>(sums, operands, 0, columns, kPanelRowBytes, rounds, ahead);
+    shared.offset = ahead.offset;
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Floats scale = splat(operands[r].scale);
@@ -129,18 +140,29 @@ class Product {
     }
   }
 
-  REPRISE_INLINE void finish(int panel, int row, const Totals& totals) const {
+  void prefetch_outputs(int panel, int row) const {
+    const size_t at = size_t(row) * op_.matrix.outputs + panel * panels_.outputs_each;
+    prefetch(op_.out + at, panels_.outputs_each * sizeof(float));
+    if (op_.residual) prefetch(op_.residual + at, panels_.outputs_each * sizeof(float));
+  }
+
+  void finish(int panel, int first_row, int rows, const Totals* totals) const {
     const auto& footer = panels_.footer(panel);
-    const auto neurons = [&](int v) {
-      return fma(totals[v], load(footer.scales + v * kLanes), load(footer.biases + v * kLanes));
+    const auto neuron = [&](int row, int v) {
+      return fma(totals[row][v], load(footer.scales + v * kLanes),
+                 load(footer.biases + v * kLanes));
     };
-    const int outputs = op_.matrix.outputs, first = panel * panels_.outputs_each;
+    const Linear op = op_;  // Unlike a member, this cannot be changed by the stores below.
+    const int outputs = op.matrix.outputs, first = panel * panels_.outputs_each;
     for (int v = 0; v * kLanes < min(panels_.outputs_each, outputs - first); ++v) {
       const int output = first + v * kLanes;
-      const size_t at = size_t(row) * outputs + output;
-      Floats y = op_.matrix.gated ? silu(neurons(v)) * neurons(v + kTileVectors / 2) : neurons(v);
-      if (op_.residual) y += load_first(op_.residual + at, outputs - output);
-      store_first(op_.out + at, y, outputs - output);
+      for (int row = 0; row < rows; ++row) {
+        const size_t at = size_t(first_row + row) * outputs + output;
+        Floats y = neuron(row, v);
+        if (op.matrix.gated) y = silu(y) * neuron(row, v + kTileVectors / 2);
+        if (op.residual) y += load_first(op.residual + at, outputs - output);
+        store_first(op.out + at, y, outputs - output);
+      }
     }
   }
 

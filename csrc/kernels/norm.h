@@ -17,7 +17,12 @@ class Normed {
 
   // Copies `count` values, a whole number of vectors, starting at `first`.
   REPRISE_INLINE void read(int first, int count, float* to) const {
-    for (int i = 0; i < count; i += kLanes) {
+    int i = 0;
+    for (const int whole = min(count, width_ - first) - kLanes; i <= whole; i += kLanes) {
+      const Floats x = load(row_ + first + i);
+      store(to + i, gain_ ? x * factor_ * load(gain_ + first + i) : x);
+    }
+    for (; i < count; i += kLanes) {
       const int at = min(first + i, width_), left = width_ - at;
       const Floats x = load_first(row_ + at, left);
       store(to + i, gain_ ? x * factor_ * load_first(gain_ + at, left) : x);

@@ -16,7 +16,7 @@ constexpr int kPanelRowBytes = kPanelWidth * 4;
 
 // A product walks the inputs a segment at a time. A segment of a panel fits the first-level cache,
 // and a segment of an input row has a scale of its own.
-constexpr int kSegment = 128;
+constexpr int kSegment = 256;
 
 template <class Format>
 constexpr bool kEightBit = std::is_same_v<Format, Fixed8>;

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that REPRISE_ISA names.
 #include "attention.h"
 #include "linear.h"
+#include "roofline.h"
 
 namespace reprise::REPRISE_ISA {
 
@@ -15,6 +16,7 @@ constexpr Kernels kTable = {
     .store = store_tokens<Kv>,
     .attend = attend<Kv>,
     .spin = spin<Weight>,
+    .read = read,
 };
 
 const Kernels& kernels(Precision precision) {

@@ -9,15 +9,30 @@ namespace reprise::REPRISE_ISA {
 
 constexpr int kCacheLine = 64;
 
+inline void prefetch(const void* start, int size) {
+  for (int at = 0; at < size; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const std::byte*>(start) + at);
+  }
+}
+
 // Asks for memory that will be needed soon, a little on each round of a loop that is busy anyway.
-template <int LinesPerRound>
-struct Prefetch {
-  const std::byte* next;
-  int stride;
+//
+// A loop that waits for memory walks four streams at once, because a processor keeps more reads in
+// flight for several pages than for one. A loop that waits for its multiplies walks one, and keeps
+// it out of the first-level cache.
+constexpr int kEagerStreams = 4;
+constexpr int kEagerRows = kLanes * 3 / 2;  // Up to about this many rows, memory is the slower.
+
+template <int Streams>
+struct Lookahead {
+  const std::byte* streams[Streams];
+  ptrdiff_t stride, offset = 0;
 
   REPRISE_INLINE void operator()() {
     REPRISE_UNROLL
-    for (int line = 0; line < LinesPerRound; ++line, next += stride) __builtin_prefetch(next, 0, 2);
+    for (const std::byte* stream : streams)
+      __builtin_prefetch(stream + offset, 0, Streams > 1 ? 3 : 2);
+    offset += stride;
   }
 };
 
@@ -26,10 +41,11 @@ struct Prefetch {
 template <class Format, int Rows, int Vectors, class Row, class Ahead>
 REPRISE_INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors], const Row* rows,
                                int first, const std::byte* const (&columns)[Vectors], int stride,
-                               int rounds, Ahead& prefetch) {
+                               int rounds, Ahead& look_ahead) {
+  // Unrolled in the source, or further than this, the loop makes GCC shuffle its sums about.
 #pragma GCC unroll 2
   for (ptrdiff_t round = 0; round < rounds; ++round) {
-    prefetch();
+    look_ahead();
     Ints b[Vectors];
     REPRISE_UNROLL
     for (int v = 0; v < Vectors; ++v) b[v] = load<Ints>(columns[v] + round * stride);
@@ -60,30 +76,6 @@ REPRISE_INLINE void for_each_tile(int rows, const Body& body) {
     with_constant<kTileRows>(count, [&](auto constant) { body(row, constant); });
     row += count;
   }
-}
-
-template <class Format>
-int64_t spin(int rounds) {
-  typename Format::Sums sums[kTileRows][kTileVectors] = {};
-  struct {
-    typename Format::Value values[64 * kPerLane<Format>];
-  } rows[kTileRows] = {};
-  alignas(kCacheLine) std::byte zeros[kTileVectors][sizeof(Ints)] = {};
-  const std::byte* columns[kTileVectors];
-  for (int v = 0; v < kTileVectors; ++v) columns[v] = zeros[v];
-  // The empty statements hide the operands from the compiler and make it keep the results.
-  asm volatile("" : : "r"(rows), "r"(zeros) : "memory");
-  Prefetch<0> none{};
-  for (int round = 0; round < rounds; ++round)
-    accumulate<Format>(sums, rows, 0, columns, 0, 64, none);
-  Floats total{};
-  REPRISE_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
-    REPRISE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) total += Format::total(sums[r][v]);
-  }
-  asm volatile("" : : "m"(total));
-  return int64_t{rounds} * 64 * kTileRows * kTileVectors * kLanes * kPerLane<Format>;
 }
 
 }  // namespace reprise::REPRISE_ISA

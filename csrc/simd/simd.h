@@ -17,6 +17,7 @@
 #endif
 
 #define REPRISE_INLINE __attribute__((always_inline)) inline
+#define REPRISE_NOINLINE __attribute__((noinline))
 #define REPRISE_UNROLL _Pragma("GCC unroll 16")
 
 namespace reprise::REPRISE_ISA {
@@ -106,9 +107,11 @@ inline float max_of(Floats x) {
 
 inline float sum_of_squares(const float* x, int count) {
   Floats sums{};
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats value = load_first(x + i, count - i);
-    sums = fma(value, value, sums);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums = fma(load(x + i), load(x + i), sums);
+  if (i < count) {
+    const Floats rest = load_first(x + i, count - i);
+    sums = fma(rest, rest, sums);
   }
   return sum_of(sums);
 }

@@ -33,6 +33,8 @@ class EngineConfig:
     """The model's branch, tag or commit on Hugging Face."""
     dtype: DType = "auto"
     """float32 computes in 32 bits; all the others mean the processor's fastest 16-bit format."""
+    quantization: Literal["int8"] | None = None
+    """Round the weights to 8 bits as they load: about twice as fast, and slightly less exact."""
     chat_template: str | None = None
     """A Jinja template, or a file that holds one, to use instead of the model's."""
     generation_config: str = "auto"
@@ -69,6 +71,11 @@ class EngineConfig:
         require_choice(
             "prefix_caching_hash_algo", self.prefix_caching_hash_algo, get_args(HashAlgorithm)
         )
+        require_choice("quantization", self.quantization, ("int8", None))
+        if self.quantization and self.is_float32:
+            raise InvalidValue(
+                "quantization and float32 exclude each other. Choose one.", "quantization"
+            )
         require_choice("scheduling_policy", self.scheduling_policy, get_args(SchedulingPolicy))
         require_integer("block_size", self.block_size, 16, 4096)
         if self.block_size % 16:
@@ -81,6 +88,10 @@ class EngineConfig:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         # A misspelt size is refused now, and not after the model has downloaded.
         _ = self.context_tokens, self.cache_bytes
+
+    @property
+    def is_float32(self) -> bool:
+        return self.dtype in ("float32", "float")
 
     @property
     def step_tokens(self) -> int:

@@ -27,9 +27,9 @@ class Branch:
         )
         self._sampler = Sampler(request, index)
         self._tokenizer = tokenizer if params.detokenize else None
-        self._detokenizer = self._tokenizer and Detokenizer(
-            self._tokenizer, prompt, params.skip_special_tokens
-        )
+        self._detokenizer = None
+        if self._tokenizer:
+            self._detokenizer = Detokenizer(self._tokenizer, prompt, params.skip_special_tokens)
         self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output)
         self._last_token_at: float | None = None
         if scores_prompt:
@@ -94,6 +94,6 @@ class Branch:
 
     def _score(self, logits: Row, token: int, count: int) -> Scores:
         return {
-            other: Logprob(logprob, rank, self._tokenizer and self._tokenizer.piece(other))
+            other: Logprob(logprob, rank, self._tokenizer.piece(other) if self._tokenizer else None)
             for other, (logprob, rank) in top_logprobs(logits, token, count).items()
         }

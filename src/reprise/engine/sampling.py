@@ -58,7 +58,7 @@ def _nucleus(weights: Row, top_p: float) -> NDArray[np.intp]:
     candidates = weights[near]
     heaviest = np.sort(candidates)[::-1]
     last = np.searchsorted(np.cumsum(heaviest, dtype=np.float64), top_p * total)
-    return near[candidates >= heaviest[min(int(last), len(near) - 1)]]
+    return near[candidates >= float(heaviest[min(int(last), len(near) - 1)])]
 
 
 def _pick(weights: Row, tokens: NDArray[np.intp], chance: float) -> int:

@@ -10,7 +10,7 @@ from reprise.cache.pool import BlockPool, Hit
 from reprise.engine.queue import PATIENCE, WaitingQueue
 from reprise.engine.sequence import Sequence
 
-# A row of logits is as wide as the vocabulary, so a prompt that wants them all goes in small chunks.
+# A row of logits is as wide as the vocabulary, so a prompt that wants all goes in small chunks.
 MAX_SCORED = 64
 
 

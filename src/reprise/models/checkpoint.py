@@ -34,7 +34,7 @@ class Checkpoint:
                     "not GGUF or PyTorch's .bin."
                 )
             with self._reading(name):
-                shard = safe_open(folder / name, framework="numpy", backend="pread")
+                shard: Any = safe_open(folder / name, framework="numpy", backend="pread")
                 self._unread |= dict.fromkeys(shard.keys(), shard)
 
     def __contains__(self, name: str) -> bool:

@@ -27,8 +27,9 @@ class CpuBackend:
         threads = os.environ.get("REPRISE_CPU_THREADS") or str(usable_cores())
         require_integer("REPRISE_CPU_THREADS", int(threads) if threads.isdecimal() else threads, 1)
         self.threads = int(threads)
-        wide = config.dtype in ("float32", "float")
-        self.precision = _native.Precision.float32 if wide else _native.Precision.half
+        self.precision = _native.Precision[
+            config.quantization or ("float32" if config.is_float32 else "half")
+        ]
         self.device = _native.Device(self.instruction_set, self.precision, self.threads)
         self.weights = Arena()
         self._config = config
