@@ -61,6 +61,7 @@ class Product {
       const int size = panels_.segment_size(segment);
       Operand<Format>& operand = operands_[size_t(segment) * rows_ + row];
       prefetch(in + inputs + segment * kSegment, size * sizeof(float));
+      if (size <= 0) __builtin_unreachable();
       float x[kSegment];
       input.read(segment * kSegment, size, x);
       if constexpr (kEightBit<Format>) hadamard(x, size);

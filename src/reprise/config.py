@@ -1,8 +1,9 @@
 """The engine's settings: the keyword arguments of `LLM`, and the flags of `reprise serve`."""
 
+import json
 import re
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
 
 from reprise.errors import InvalidValue
 from reprise.validation import require_choice, require_integer, require_number
@@ -25,6 +26,37 @@ def parse_size(field: str, size: int | str | None) -> int | None:
     raise InvalidValue(
         f"{field} must be a positive count such as 4096, 32k or 2G, not {size!r}.", field
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    num_speculative_tokens: int = 4
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 5
+
+
+def parse_speculation(config: dict[str, Any] | str) -> Speculation:
+    """Read vLLM's `speculative_config`."""
+    try:
+        options = dict(json.loads(config) if isinstance(config, str) else config)
+    except (TypeError, ValueError) as error:
+        raise InvalidValue(
+            'speculative_config must be a JSON object such as {"method": "ngram", '
+            '"num_speculative_tokens": 4}.',
+            "speculative_config",
+        ) from error
+    model = options.pop("model", "ngram")
+    for method in (model, options.pop("method", model)):
+        require_choice("The method of speculative_config", method, ("ngram", "[ngram]"))
+    for name, value in options.items():
+        require_choice("A key of speculative_config", name, [f.name for f in fields(Speculation)])
+        require_integer(name, value, 1, 32)
+    longest = options.get("prompt_lookup_max", max(5, options.get("prompt_lookup_min", 0)))
+    speculation = Speculation(
+        **{"prompt_lookup_min": min(2, longest), "prompt_lookup_max": longest} | options
+    )
+    require_integer("prompt_lookup_min", speculation.prompt_lookup_min, 1, longest)
+    return speculation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +97,8 @@ class EngineConfig:
     """Most tokens computed in one step. Fewer keep streams smoother beside a long prompt."""
     scheduling_policy: SchedulingPolicy = "fcfs"
     """With priority, requests with a lower priority value go first."""
+    speculative_config: str | None = None
+    """Guess tokens from the prompt: {"method": "ngram", "num_speculative_tokens": 4}."""
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, get_args(DType))
@@ -86,12 +120,17 @@ class EngineConfig:
             require_integer("num_gpu_blocks_override", self.num_gpu_blocks_override, 1, 2**31 - 1)
         if self.gpu_memory_utilization is not None:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
-        # A misspelt size is refused now, and not after the model has downloaded.
-        _ = self.context_tokens, self.cache_bytes
+        # A misspelt value is refused now, and not after the model has downloaded.
+        _ = self.context_tokens, self.cache_bytes, self.speculation
 
     @property
     def is_float32(self) -> bool:
         return self.dtype in ("float32", "float")
+
+    @property
+    def speculation(self) -> Speculation | None:
+        given = self.speculative_config
+        return None if given is None else parse_speculation(given)
 
     @property
     def step_tokens(self) -> int:

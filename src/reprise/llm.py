@@ -7,8 +7,6 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any, NotRequired, TypedDict, TypeVar
 
-from tqdm.auto import tqdm
-
 from reprise.compat import check_foreign_options
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
@@ -141,6 +139,8 @@ class LLM:
     def _run(
         self, requests: list[Request], use_tqdm: bool | Callable[..., Any]
     ) -> list[RequestOutput]:
+        from tqdm.auto import tqdm
+
         bar: Any = use_tqdm if callable(use_tqdm) else tqdm
         progress = bar(total=len(requests), desc="Prompts", disable=not use_tqdm)
         prompt_tokens = cached_tokens = 0

@@ -89,7 +89,10 @@ class Backend(Protocol):
     def matrix(
         self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
     ) -> Matrix:
-        """Stack weights of shape [outputs, inputs]. Gated, a pair yields silu(first) * second."""
+        """Stack weights of shape [outputs, inputs]. Gated, a pair yields silu(first) * second.
+
+        They are float32, float16, or the bits of bfloat16 as uint16.
+        """
 
     def block_bytes(self, shape: KvShape) -> int: ...
 

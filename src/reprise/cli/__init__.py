@@ -5,6 +5,7 @@ import sys
 
 from cyclopts import App
 
+from reprise.cli.bench import bench
 from reprise.cli.launch_line import translate
 from reprise.cli.serve import serve
 from reprise.errors import InvalidValue, ModelError
@@ -16,6 +17,7 @@ app = App(
     version=__version__,
 )
 app.command(serve)
+app.command(bench)
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """One answer in the making: from logits to tokens, text, scores and an end."""
 
+from reprise.config import Speculation
 from reprise.engine.request import Delta, Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
 from reprise.engine.sequence import Sequence
+from reprise.engine.speculation import Drafter
 from reprise.outputs import Logprob, Scores
 from reprise.text.detokenizer import Detokenizer
 from reprise.text.stops import StopScanner
@@ -11,7 +13,12 @@ from reprise.text.tokenizer import Tokenizer
 
 class Branch:
     def __init__(
-        self, request: Request, index: int, tokenizer: Tokenizer | None, caching: bool
+        self,
+        request: Request,
+        index: int,
+        tokenizer: Tokenizer | None,
+        caching: bool,
+        speculation: Speculation | None,
     ) -> None:
         params, prompt = request.params, request.chain.tokens
         scores_prompt = index == 0 and params.prompt_logprobs is not None
@@ -26,6 +33,7 @@ class Branch:
             writes_cache=caching,
         )
         self._sampler = Sampler(request, index)
+        self._drafter = Drafter(speculation) if speculation else None
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
         if self._tokenizer:
@@ -51,6 +59,9 @@ class Branch:
             # The next row took the draft's token for granted.
             if self.output.finish_reason or tokens[-1] != next(draft, None):
                 break
+        if self._drafter and deltas and not self.output.finish_reason:
+            room = request.max_tokens - len(self.output.token_ids) - 1
+            self.sequence.draft = self._drafter.propose(tokens, room)
         return deltas
 
     def _extend(self, logits: Row, now: float) -> Delta:

@@ -12,6 +12,7 @@ from reprise.engine.request import Delta, Request
 from reprise.engine.sampling import Row
 from reprise.engine.scheduler import Scheduler, Span
 from reprise.engine.sequence import Sequence
+from reprise.engine.speculation import DraftCounts
 from reprise.errors import GenerationError
 from reprise.text.tokenizer import Tokenizer
 
@@ -35,6 +36,9 @@ class Engine:
     ) -> None:
         self.config = config
         self.counts = Counts()
+        self._speculation = config.speculation
+        longest = self._speculation.num_speculative_tokens if self._speculation else 0
+        self.draft_counts = DraftCounts(accepted=[0] * longest)
         self.scheduler = Scheduler(BlockPool(blocks), config.max_num_seqs, config.step_tokens)
         self.runner = runner
         self._tokenizer = tokenizer
@@ -82,7 +86,8 @@ class Engine:
         return deltas
 
     def _open(self, request: Request, index: int, sibling: Sequence | None = None) -> None:
-        branch = Branch(request, index, self._tokenizer, self.config.enable_prefix_caching)
+        caching = self.config.enable_prefix_caching
+        branch = Branch(request, index, self._tokenizer, caching, self._speculation)
         if sibling:
             branch.sequence.writes_cache = sibling.writes_cache
         self._branches[branch.sequence] = branch
@@ -109,6 +114,7 @@ class Engine:
 
     def _commit(self, branch: Branch, span: Span, logits: Row, now: float) -> list[Delta]:
         request, metrics = branch.request, branch.request.result.metrics
+        drafted = span.stop - len(span.sequence.chain.tokens)
         try:
             deltas = branch.advance(span.stop - span.scored, logits, now)
         except GenerationError as error:
@@ -119,6 +125,8 @@ class Engine:
             return deltas
 
         self.counts.generated += len(deltas)
+        if drafted > 0:
+            self.draft_counts.record(drafted, len(deltas) - 1)
         metrics.last_token_ts = now
         if not metrics.first_token_ts:
             metrics.first_token_ts = now

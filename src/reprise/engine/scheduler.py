@@ -68,7 +68,8 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return sum(map(len, self._waiting.values()))
+        # Metrics ask from another thread, so the dict is copied in one step.
+        return sum(map(len, list(self._waiting.values())))
 
     def add(self, sequence: Sequence, *, sibling: Sequence | None = None) -> None:
         """Queue a sequence, at the back or, for a branch, in its sibling's place."""

@@ -1,18 +1,21 @@
 """Reading weights from safetensors files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which safetensors asks for by name.
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from reprise.backends.base import Floats
 from reprise.errors import ModelError
 from reprise.files import read_json
 
 INDEX = "model.safetensors.index.json"
+# NumPy has no bfloat16, so it travels as its bits.
+_DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -21,43 +24,48 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(weight_map.values())) if weight_map else ["model.safetensors"]
 
 
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
 class Checkpoint:
-    """Tensors are read one at a time, so loading needs little more memory than the model."""
+    """Tensors are mapped one at a time, so loading needs little more memory than the model."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._unread: dict[str, Any] = {}
+        self._unread: dict[str, _Entry] = {}
         for name in shard_names(folder):
-            if not (folder / name).is_file():
-                raise ModelError(
-                    f"{folder} has no {name}. Reprise reads weights in safetensors only, "
-                    "not GGUF or PyTorch's .bin."
-                )
-            with self._reading(name):
-                shard: Any = safe_open(folder / name, framework="numpy", backend="pread")
-                self._unread |= dict.fromkeys(shard.keys(), shard)
+            self._unread |= _read_header(folder / name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
     def take(self, name: str, *shape: int) -> NDArray[Any]:
-        shard = self._unread.pop(name, None)
-        if shard is None:
+        """A tensor as it is stored: float32, float16, or bfloat16 as uint16."""
+        entry = self._unread.pop(name, None)
+        if entry is None:
             raise ModelError(f"The checkpoint in {self._folder} lacks {name}.")
-        found = shard.get_slice(name)
-        if found.get_dtype() not in ("BF16", "F16", "F32"):
+        if entry.dtype not in _DTYPES:
             raise ModelError(
-                f"{name} is stored as {found.get_dtype()}. Quantized checkpoints are not "
-                "supported: use one in bf16, f16 or f32."
+                f"{name} is stored as {entry.dtype}. Quantized checkpoints are not supported: "
+                "use one in bf16, f16 or f32."
             )
-        if tuple(found.get_shape()) != shape:
+        if entry.shape != shape:
             raise ModelError(
-                f"{name} has shape {found.get_shape()}, but config.json implies {list(shape)}. "
+                f"{name} has shape {entry.shape}, but config.json implies {shape}. "
                 "Use the config that came with these weights."
             )
-        with self._reading(name):
-            tensor: NDArray[Any] = shard.get_tensor(name)
-        return tensor
+        return np.memmap(entry.path, _DTYPES[entry.dtype], "r", entry.offset, shape)
+
+    def take_floats(self, name: str, size: int) -> Floats:
+        vector = np.array(self.take(name, size))
+        if vector.dtype == np.uint16:
+            return (vector.astype(np.uint32) << 16).view(np.float32)
+        return vector.astype(np.float32)
 
     def require_all_taken(self) -> None:
         """A tensor left over is a part of the model that would be ignored."""
@@ -68,11 +76,22 @@ class Checkpoint:
                 f"account for, such as {left[0]}. This variant of the model is not supported."
             )
 
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (SafetensorError, OSError) as error:
-            raise ModelError(
-                f"Cannot read {name} in {self._folder}: {error}. Download the model again."
-            ) from error
+
+def _read_header(path: Path) -> dict[str, _Entry]:
+    if not path.is_file():
+        raise ModelError(
+            f"{path} is missing. Reprise reads weights in safetensors only, not GGUF or "
+            "PyTorch's .bin."
+        )
+    # The library checks the file, but hands out only copies, which would double the start-up time.
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from error
+    return {
+        name: _Entry(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+        if name != "__metadata__"
+    }

@@ -27,12 +27,12 @@ class Decoder:
         reader = _Reader(spec, checkpoint, backend)
         self._frequencies = np.array(spec.rope_frequencies, np.float32)
         self._embedding = reader.matrix({"model.embed_tokens": spec.vocab_size}, spec.hidden_size)
-        self._layers = [reader.layer(number) for number in range(len(spec.windows))]
-        self._final_norm = reader.norm("model.norm", spec.hidden_size)
         if spec.tied_embeddings and "lm_head.weight" not in checkpoint:
             self._head = self._embedding
         else:
             self._head = reader.matrix({"lm_head": spec.vocab_size}, spec.hidden_size)
+        self._layers = [reader.layer(number) for number in range(len(spec.windows))]
+        self._final_norm = reader.norm("model.norm", spec.hidden_size)
         checkpoint.require_all_taken()
 
     def forward(self, ops: Ops) -> Tensor:
@@ -79,15 +79,13 @@ class _Reader:
         )
 
     def norm(self, name: str, width: int) -> Norm:
-        gain = self.checkpoint.take(f"{name}.weight", width).astype(np.float32)
-        return Norm(gain, self.spec.norm_epsilon)
+        return Norm(self.checkpoint.take_floats(f"{name}.weight", width), self.spec.norm_epsilon)
 
     def matrix(
         self, outputs: dict[str, int], inputs: int, biased: bool = False, gated: bool = False
     ) -> Matrix:
-        take, bias = self.checkpoint.take, None
-        weights = [take(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        checkpoint, parts, bias = self.checkpoint, outputs.items(), None
+        weights = [checkpoint.take(f"{name}.weight", rows, inputs) for name, rows in parts]
         if biased:
-            parts = [take(f"{name}.bias", rows) for name, rows in outputs.items()]
-            bias = np.concatenate([part.astype(np.float32) for part in parts])
+            bias = np.concatenate([checkpoint.take_floats(f"{name}.bias", n) for name, n in parts])
         return self.backend.matrix(weights, bias, gated=gated)

@@ -97,7 +97,12 @@ class Metrics(Collector):
         self._finished[result.outputs[0].finish_reason or "stop"].inc()
 
     def collect(self) -> Iterator[Metric]:
-        counts, scheduler = self._engine.counts, self._engine.scheduler
+        yield from self._counters()
+        yield from self._draft_counters()
+        yield from self._gauges()
+
+    def _counters(self) -> Iterator[Metric]:
+        counts = self._engine.counts
         for name, text, total in (
             ("prefix_cache_queries", "Prompt tokens looked up in the cache.", counts.queried),
             ("prefix_cache_hits", "Prompt tokens found in the cache.", counts.hit),
@@ -106,30 +111,40 @@ class Metrics(Collector):
             ("prompt_tokens", "Prompt tokens, cached or not.", counts.prompt),
             ("prompt_tokens_cached", "Prompt tokens that were not computed.", counts.hit),
             ("generation_tokens", "Tokens generated.", counts.generated),
-            ("num_preemptions", "Times a sequence gave up its blocks.", scheduler.preemptions),
+            ("num_preemptions", "Preempted sequences.", self._engine.scheduler.preemptions),
         ):
-            counter = CounterMetricFamily(f"vllm:{name}", text, labels=list(self._labels))
-            counter.add_metric(list(self._labels.values()), total)
-            yield counter
-        yield self._by_source(
-            "prompt_tokens_by_source",
-            local_compute=counts.prompt - counts.hit,
-            local_cache_hit=counts.hit,
-            external_kv_transfer=0,
+            yield self._counter(name, text, total)
+        text = "Prompt tokens by where their keys and values came from."
+        sources = {
+            "local_compute": counts.prompt - counts.hit,
+            "local_cache_hit": counts.hit,
+            "external_kv_transfer": 0,
+        }
+        yield self._counter_by("prompt_tokens_by_source", text, "source", sources)
+        yield self._counter_by(
+            "prompt_tokens_cached_by_source", text, "source", {"device": counts.hit}
         )
-        yield self._by_source("prompt_tokens_cached_by_source", device=counts.hit)
 
-        pool, config = scheduler.pool, self._engine.config
-        yield _gauge(
-            "num_requests_running", "Sequences running.", len(scheduler.running), self._labels
-        )
-        yield _gauge(
-            "num_requests_waiting", "Sequences waiting.", scheduler.num_waiting, self._labels
-        )
-        usage = pool.in_use / pool.capacity
-        yield _gauge(
-            "kv_cache_usage_perc", "Share of the blocks in use, 0 to 1.", usage, self._labels
-        )
+    def _draft_counters(self) -> Iterator[Metric]:
+        counts = self._engine.draft_counts
+        if not counts.accepted:
+            return
+        yield self._counter("spec_decode_num_drafts", "Drafts checked.", counts.drafts)
+        yield self._counter("spec_decode_num_draft_tokens", "Draft tokens checked.", counts.tokens)
+        text = "Draft tokens that were right."
+        yield self._counter("spec_decode_num_accepted_tokens", text, sum(counts.accepted))
+        totals = {str(position): total for position, total in enumerate(counts.accepted)}
+        yield self._counter_by("spec_decode_num_accepted_tokens_per_pos", text, "position", totals)
+
+    def _gauges(self) -> Iterator[Metric]:
+        scheduler, config = self._engine.scheduler, self._engine.config
+        pool = scheduler.pool
+        for name, text, value in (
+            ("num_requests_running", "Sequences running.", len(scheduler.running)),
+            ("num_requests_waiting", "Sequences waiting.", scheduler.num_waiting),
+            ("kv_cache_usage_perc", "Share of blocks in use, 0 to 1.", pool.in_use / pool.capacity),
+        ):
+            yield _gauge(name, text, value, self._labels)
         settings = {
             "engine": "0",
             "block_size": config.block_size,
@@ -144,11 +159,15 @@ class Metrics(Collector):
         labels = {name: str(value) for name, value in settings.items()}
         yield _gauge("cache_config_info", "The cache's settings.", 1, labels)
 
-    def _by_source(self, name: str, **totals: int) -> Metric:
-        text = "Prompt tokens by where their keys and values came from."
-        counter = CounterMetricFamily(f"vllm:{name}", text, labels=[*self._labels, "source"])
-        for source, total in totals.items():
-            counter.add_metric([*self._labels.values(), source], total)
+    def _counter(self, name: str, text: str, total: int) -> Metric:
+        counter = CounterMetricFamily(f"vllm:{name}", text, labels=list(self._labels))
+        counter.add_metric(list(self._labels.values()), total)
+        return counter
+
+    def _counter_by(self, name: str, text: str, label: str, totals: dict[str, int]) -> Metric:
+        counter = CounterMetricFamily(f"vllm:{name}", text, labels=[*self._labels, label])
+        for value, total in totals.items():
+            counter.add_metric([*self._labels.values(), value], total)
         return counter
 
 

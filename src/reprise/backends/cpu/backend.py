@@ -41,9 +41,7 @@ class CpuBackend:
     def matrix(
         self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
     ) -> _native.Matrix:
-        # The buffer protocol has no bfloat16, so it travels as its bits.
-        sources = [w.view(np.uint16) if w.dtype.name == "bfloat16" else w for w in weights]
-        return _native.Matrix(self.device, sources, bias, gated, self.weights.allocate)
+        return _native.Matrix(self.device, weights, bias, gated, self.weights.allocate)
 
     def block_bytes(self, shape: KvShape) -> int:
         return self.device.block_bytes(self._config.block_size, *astuple(shape))

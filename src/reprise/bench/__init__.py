@@ -1,0 +1,1 @@
+"""Timing prefix workloads against OpenAI-compatible servers."""

@@ -1,0 +1,93 @@
+"""`reprise bench`"""
+
+import json
+import random
+import re
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import product
+from typing import Annotated, Literal, get_args
+
+from cyclopts import Parameter
+
+from reprise.errors import InvalidValue
+from reprise.validation import require_integer
+
+WorkloadName = Literal["system-prompt", "document-qa", "multi-turn", "no-reuse"]
+
+
+def bench(
+    *targets: str,
+    workloads: Annotated[
+        tuple[WorkloadName, ...], Parameter(consume_multiple=True, negative="")
+    ] = get_args(WorkloadName),
+    rounds: int = 1,
+    prefix_tokens: int = 1000,
+    output_tokens: int = 32,
+    api_key: Annotated[str | None, Parameter(env_var="VLLM_API_KEY")] = None,
+    as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
+) -> None:
+    """Time prefix workloads. The servers take turns, on the same new prompts.
+
+    Parameters
+    ----------
+    targets
+        OpenAI-compatible servers, as URL or NAME=URL. Or a model, to run with caching on and off.
+    workloads
+        Which workloads to run.
+    rounds
+        How many times to run each.
+    prefix_tokens
+        About how long a system prompt or a document is.
+    output_tokens
+        How long each answer is.
+    api_key
+        Sent to the servers as a bearer token.
+    as_json
+        Print JSON instead of a table and a chart.
+    """
+    from tqdm import tqdm
+
+    from reprise.bench.client import Client
+    from reprise.bench.measure import Tally
+    from reprise.bench.report import print_report
+    from reprise.bench.workloads import WORKLOADS, words
+
+    require_integer("rounds", rounds, 1)
+    require_integer("prefix_tokens", prefix_tokens, 4, 10**7)
+    require_integer("output_tokens", output_tokens, 1)
+    tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+    rng = random.Random()
+    with ExitStack() as stack:
+        clients = {name: Client(url, api_key) for name, url in _servers(targets, stack).items()}
+        for client in clients.values():
+            client.chat([{"role": "user", "content": words(rng, 64)}], 4)  # Warms it up.
+        for name, _ in tqdm(list(product(workloads, range(rounds))), leave=False, disable=None):
+            workload = WORKLOADS[name](rng, prefix_tokens)
+            for server, client in clients.items():
+                tallies[name, server].run(client, workload, output_tokens)
+    results = [
+        {"workload": workload, "server": server, **tally.summary()}
+        for (workload, server), tally in tallies.items()
+    ]
+    if as_json:
+        print(json.dumps({"results": results}, indent=2))
+    else:
+        print_report(results)
+
+
+def _servers(targets: tuple[str, ...], stack: ExitStack) -> dict[str, str]:
+    """URLs by name."""
+    from reprise.bench.launch import launch
+    from reprise.models.hub import locate
+
+    found = [re.fullmatch(r"(?:([^=/]+)=)?(https?://.+)", target) for target in targets]
+    if targets and all(found):
+        return {match[1] or match[2]: match[2] for match in found if match}
+    if len(targets) != 1:
+        raise InvalidValue("Give one model, or any number of URLs that start with http.")
+    folder = str(locate(targets[0]))
+    return {
+        "caching on": stack.enter_context(launch(folder)).url,
+        "caching off": stack.enter_context(launch(folder, "--no-enable-prefix-caching")).url,
+    }
