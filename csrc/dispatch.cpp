@@ -9,6 +9,7 @@ namespace reprise {
 // clang-format off
 namespace avx512_bf16 { const Kernels& kernels(Precision); }
 namespace avx512_vnni { const Kernels& kernels(Precision); }
+namespace avx512 { const Kernels& kernels(Precision); }
 namespace avx2 { const Kernels& kernels(Precision); }
 namespace neon { const Kernels& kernels(Precision); }
 namespace portable { const Kernels& kernels(Precision); }
@@ -18,13 +19,14 @@ std::vector<InstructionSet> supported_instruction_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_vnni = has_avx2 && __builtin_cpu_supports("avx512vnni") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512vl");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
     sets.push_back({"avx512_bf16", avx512_bf16::kernels});
   }
   if (has_vnni) sets.push_back({"avx512_vnni", avx512_vnni::kernels});
+  if (has_avx512) sets.push_back({"avx512", avx512::kernels});
   if (has_avx2) sets.push_back({"avx2", avx2::kernels});
 #elif defined(__aarch64__) && defined(__APPLE__)
   sets.push_back({"neon", neon::kernels});

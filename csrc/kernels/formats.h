@@ -76,11 +76,13 @@ using Half = BFloat16;
 struct Fixed8 : FixedPoint {
   using Value = int8_t;
 
-  static float scale(const float* x, int count) {
+  // With `by_pairs`, the sum of two neighbours stays in range too. That costs half a bit.
+  static float scale(const float* x, int count, bool by_pairs = false) {
     Floats peak{}, poison{};
     for (int i = 0; i < count; i += kLanes) {
-      const Floats value = load(x + i);
+      const Floats value = load(x + i), pair = value + exchange<1>(value);
       peak = max(peak, max(value, -value));
+      if (by_pairs) peak = max(peak, max(pair, -pair));
       poison += value * 0;  // A maximum may drop a NaN, which must reach the logits.
     }
     return max_of(peak) / 127 + sum_of(poison);

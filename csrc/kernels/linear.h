@@ -64,8 +64,12 @@ class Product {
       if (size <= 0) __builtin_unreachable();
       float x[kSegment];
       input.read(segment * kSegment, size, x);
-      if constexpr (kEightBit<Format>) hadamard(x, size);
-      operand.scale = Format::scale(x, size);
+      if constexpr (kEightBit<Format>) {
+        hadamard(x, size);
+        operand.scale = Format::scale(x, size, kInt8PairsSaturate);
+      } else {
+        operand.scale = Format::scale(x, size);
+      }
       narrow<Format>(x, size, operand.scale, operand.values);
       if constexpr (kEightBit<Format>) {
         int sum = 0;

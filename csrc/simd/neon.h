@@ -15,6 +15,8 @@ using Ints = int32_t __attribute__((vector_size(16)));
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
 constexpr int kInt8Bias = 0;
+constexpr bool kInt8PairsSaturate = false;
+
 inline Ints dot_int8(Ints sums, Ints a, Ints b) {
   return vdotq_s32(sums, vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b));
 }

@@ -13,6 +13,8 @@ using Ints = int32_t __attribute__((vector_size(16)));
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 constexpr int kInt8Bias = 0;
+constexpr bool kInt8PairsSaturate = false;
+
 inline Ints dot_int8(Ints sums, Ints a, Ints b) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   const Shorts even = (Shorts(a) << 8 >> 8) * (Shorts(b) << 8 >> 8);

@@ -8,7 +8,7 @@
 
 #if defined(REPRISE_PORTABLE)
 #include "portable.h"
-#elif defined(__AVX512VNNI__)
+#elif defined(__AVX512F__)
 #include "avx512.h"
 #elif defined(__AVX2__)
 #include "avx2.h"

@@ -38,7 +38,7 @@ class Speculation:
 def parse_speculation(config: dict[str, Any] | str) -> Speculation:
     """Read vLLM's `speculative_config`."""
     try:
-        options = dict(json.loads(config) if isinstance(config, str) else config)
+        options: dict[str, Any] = dict(json.loads(config) if isinstance(config, str) else config)
     except (TypeError, ValueError) as error:
         raise InvalidValue(
             'speculative_config must be a JSON object such as {"method": "ngram", '

@@ -17,7 +17,7 @@ from reprise.errors import InvalidValue
 from reprise.models.generation import GenerationDefaults
 from reprise.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from reprise.sampling_params import SamplingParams
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizer import Tokenizer, well_formed
 from reprise.validation import require_integer, require_token_ids
 
 MAX_SALT_LENGTH = 128
@@ -93,7 +93,7 @@ class Intake:
             priority=priority if self._config.scheduling_policy == "priority" else 0,
             result=RequestOutput(
                 request_id=uuid.uuid4().hex,
-                prompt=prompt if isinstance(prompt, str) else None,
+                prompt=well_formed(prompt) if isinstance(prompt, str) else None,
                 prompt_token_ids=chain.tokens.tolist(),
                 outputs=[CompletionOutput(index) for index in range(params.n)],
                 metrics=RequestMetrics(arrival),

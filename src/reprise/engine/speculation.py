@@ -20,7 +20,7 @@ class DraftCounts:
 
 
 class Drafter:
-    """Guesses at every step, which is free, but asks for a check only while it is guessing right."""
+    """Guesses at every step, which is free, but asks for a check only while it guesses right."""
 
     def __init__(self, settings: Speculation) -> None:
         self._settings = settings

@@ -20,8 +20,12 @@ _DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the weights, whether or not they are there yet."""
-    weight_map = read_json(folder / INDEX, optional=True).get("weight_map")
-    return sorted(set(weight_map.values())) if weight_map else ["model.safetensors"]
+    if not (folder / INDEX).exists():
+        return ["model.safetensors"]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ModelError(f"{folder / INDEX} has no weight_map. Download the model again.")
+    return sorted(set(map(str, weight_map.values())))
 
 
 @dataclass(frozen=True, slots=True)

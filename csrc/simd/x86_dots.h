@@ -1,0 +1,58 @@
+// x86's dot products, at whatever width `Ints` has.
+//
+// They are assembly because, given the intrinsics, GCC copies every sum to another register and
+// back on each round of the inner loop, or computes a whole tile's products first and spills them.
+#pragma once
+
+namespace reprise::REPRISE_ISA {
+
+#ifdef __AVX512BF16__
+#define REPRISE_HAS_BF16_DOT
+inline Floats dot_bf16(Floats sums, Ints a, Ints b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#else
+#define REPRISE_HAS_INT16_DOT
+#endif
+
+// The 8-bit instructions take `b` unsigned, so its bytes are stored with this added.
+constexpr int kInt8Bias = 128;
+
+#ifdef __AVX512VNNI__
+constexpr bool kInt8PairsSaturate = false;
+
+inline Ints dot_int16(Ints sums, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+inline Ints dot_int8(Ints sums, Ints a, Ints b) {
+  asm("vpdpbusd %1, %2, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#else
+// A pair of 8-bit products is added in 16 bits, so a pair of `a` may sum to at most ±128.
+constexpr bool kInt8PairsSaturate = true;
+
+inline Ints dot_int16(Ints sums, Ints a, Ints b) {
+  Ints terms;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(terms) : "v"(a), "v"(b));
+  return sums;
+}
+
+inline Ints dot_int8(Ints sums, Ints a, Ints b) {
+  static constexpr Ints kOnes = Ints{} + 0x00010001;
+  Ints terms;
+  asm("vpmaddubsw %2, %3, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(terms)
+#ifdef __AVX512F__
+      : "v"(a), "v"(b), "v"(kOnes));
+#else
+      : "v"(a), "v"(b), "m"(kOnes));  // AVX2 has no register left for them.
+#endif
+  return sums;
+}
+#endif
+
+}  // namespace reprise::REPRISE_ISA
