@@ -1,0 +1,60 @@
+import os
+
+import pytest
+
+from reprise import LLM, InvalidValue
+from reprise.backends.cpu.machine import memory_bytes, usable_cores
+
+MB = 2**20
+
+
+def system(root, membership, files):
+    for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
+        path = (root / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "350000 100000"}, 3),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        (
+            "4:cpu,cpuacct:/docker/x",
+            {"cpu,cpuacct/cpu.cfs_quota_us": 400000, "cpu,cpuacct/cpu.cfs_period_us": 100000},
+            4,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 8),
+    ],
+)
+def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, membership, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    assert usable_cores(system(tmp_path, membership, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit", "usage", "stat"),
+    [
+        ("0::/", "memory.max", "memory.current", "memory.stat"),
+        (
+            "7:memory:/",
+            "memory/memory.limit_in_bytes",
+            "memory/memory.usage_in_bytes",
+            "memory/memory.stat",
+        ),
+    ],
+)
+def test_memory_follows_the_limit_and_page_cache_is_free(tmp_path, membership, limit, usage, stat):
+    files = {limit: 100 * MB, usage: 70 * MB, stat: f"anon 1\ninactive_file {30 * MB}"}
+    assert memory_bytes(system(tmp_path, membership, files)) == (100 * MB, 60 * MB)
+
+
+@pytest.mark.parametrize(("name", "value"), [("ISA", "mmx"), ("THREADS", "0"), ("THREADS", "all")])
+def test_a_bad_variable_is_named(tiny, monkeypatch, name, value):
+    monkeypatch.setenv(f"REPRISE_CPU_{name}", value)
+    with pytest.raises(InvalidValue, match=f"REPRISE_CPU_{name}"):
+        LLM(tiny)

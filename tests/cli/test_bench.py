@@ -1,0 +1,31 @@
+import json
+import subprocess
+import sys
+
+from tests.server.harness import serving
+
+SHORT = ["--prefix-tokens", "400", "--output-tokens", "2"]
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "reprise", "bench", *map(str, arguments), *SHORT]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+def test_a_model_runs_with_caching_on_and_off(babbler):
+    results = json.loads(bench(babbler, "--json").stdout)["results"]
+    rates = {(row["workload"], row["server"]): row["hit_rate"] for row in results}
+    for workload in ("system-prompt", "document-qa", "multi-turn"):
+        assert rates[workload, "caching on"] > 0.5
+        assert rates[workload, "caching off"] == 0
+    assert rates["no-reuse", "caching on"] < 0.05
+    assert all(0 < row["first_token_ms"]["p50"] <= row["first_token_ms"]["p99"] for row in results)
+
+
+def test_urls_get_a_table_and_a_chart(babbler):
+    with serving(babbler) as server:
+        printed = bench(f"[mine]={server.url}/v1", "--workloads", "no-reuse").stdout
+    assert printed.count("[mine]") == 2
+    assert "Hit rate" in printed
+    assert "█" in printed
+    assert "Is the server running?" in bench(server.url).stderr

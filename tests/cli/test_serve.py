@@ -1,0 +1,54 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.server.harness import cached, serving
+from tests.support import tokens
+
+
+def refusal(*arguments):
+    command = [sys.executable, "-m", "reprise", "serve", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def test_vllms_flags(babbler):
+    flags = """--host 127.0.0.1 --enable-prefix-caching --block-size 128 --max_model_len=1K
+        --prefix-caching-hash-algo sha256_cbor --max-num-seqs 4 --max-num-batched-tokens 2k
+        --kv-cache-memory-bytes 64M --gpu-memory-utilization 0.5 --dtype float32 --revision main
+        --served-model-name my_model --generation-config vllm --enable-prompt-tokens-details"""
+    with serving(babbler, *flags.split(), "--chat-template", "{{ messages[0].content }}") as server:
+        (model,) = server.client.models.list()
+        assert (model.id, model.max_model_len) == ("my_model", 1024)
+        assert server.chat("Hello").usage.prompt_tokens == 1
+        assert [cached(server.complete(tokens(50))) for _ in range(2)] == [0, 49]
+
+
+def test_caching_off(tiny):
+    with serving(tiny, "--no-enable-prefix-caching") as server:
+        assert [cached(server.complete(tokens(50))) for _ in range(2)] == [0, 0]
+        assert server.metric("prefix_cache_queries_total") == 0
+
+
+def test_speculation_has_vllms_counters(tiny):
+    config = '{"method": "ngram", "num_speculative_tokens": 4}'
+    with serving(tiny, "--speculative-config", config) as server:
+        server.complete([7] * 9, allowed_token_ids=[7], max_tokens=12)
+        names = ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
+        assert [server.metric(f"spec_decode_num_{name}_total") for name in names] == [2, 8, 8, 8]
+
+
+@pytest.mark.parametrize(
+    "flags", [("--block-size", 10), ("--dtype", "fp8"), ("--max-model-len", "lots"), ("--port", -1)]
+)
+def test_a_bad_flag_is_named(tiny, flags):
+    assert flags[0] in refusal(tiny, *flags)
+
+
+def test_a_port_that_is_taken(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another --host or --port" in refusal(tiny, "--port", taken.getsockname()[1])

@@ -1,0 +1,59 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from reprise import LLM
+from reprise.backends.cpu import _native
+from reprise.models.hub import locate
+from tests.support import SMALL, write_model
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def small():
+    """The folder of a real model."""
+    return locate(SMALL)
+
+
+@pytest.fixture(scope="session")
+def small_llm(small):
+    return LLM(small, max_model_len=2048, kv_cache_memory_bytes="256M")
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    """Makes a random model of a family, with 300 tokens and no tokenizer."""
+    return cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_family):
+    return tiny_family("llama")
+
+
+@pytest.fixture(scope="session")
+def babbler(tmp_path_factory, small):
+    """A random model with a real tokenizer. It talks nonsense, quickly."""
+    folder = write_model(
+        tmp_path_factory.mktemp("babbler"),
+        "llama",
+        vocab_size=49152,
+        max_position_embeddings=8192,
+        eos_token_id=2,
+    )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_bytes((small / name).read_bytes())
+    return folder
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("REPRISE_CPU_ISA", request.param)
+    return request.param

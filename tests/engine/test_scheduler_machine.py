@@ -1,0 +1,112 @@
+"""Random traffic through the pool and the scheduler, against brute force."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
+from tests.engine.rig import Rig
+
+# With two token values, prompts share much by chance.
+bits = st.lists(st.integers(0, 1), max_size=8)
+LONGEST = 20
+
+
+class Traffic(RuleBasedStateMachine):
+    @initialize(
+        size=st.integers(1, 5),
+        spare=st.sampled_from([0, 2, 8, 1000]),
+        sequences=st.integers(1, 5),
+        budget=st.integers(1, 24),
+    )
+    def start(self, size, spare, sequences, budget):
+        self.rig = Rig(-(-LONGEST // size) + spare, size, sequences, budget)
+        self.budget, self.roomy = budget, spare == 1000
+        self.seen = []
+        self.finished = set()  # Prefixes that a pool with room to spare must still hold.
+
+        def match(chain, limit, match=self.rig.pool.match):
+            hit = match(chain, limit)
+            wanted = (chain.key(0), *chain.tokens[:limit])
+            assert hit.tokens == longest_match(wanted, self.cached())
+            if self.roomy:
+                assert hit.tokens >= longest_match(wanted, self.finished)
+            return hit
+
+        self.rig.pool.match = match
+
+    def cached(self):
+        """What each listed block really holds, up to its last listed token."""
+        return {
+            self.rig.slots[block][(len(label) - KEY_BYTES) // TOKEN_BYTES - 1]
+            for block, label in self.rig.pool._index._labels.items()
+        }
+
+    @rule(
+        data=st.data(),
+        more=bits,
+        answer=st.integers(1, 6),
+        tenant=st.sampled_from("aab"),
+        priority=st.sampled_from([0, 0, 1]),
+    )
+    def submit(self, data, more, answer, tenant, priority):
+        earlier = data.draw(st.sampled_from([[], *self.seen]))
+        start = list(earlier[: data.draw(st.integers(0, LONGEST))])
+        prompt = (start + more)[: LONGEST - answer] or [0]
+        self.seen.append(self.rig.add(prompt, answer, tenant, priority=priority).chain.tokens)
+
+    @precondition(lambda self: self.rig.lengths)
+    @rule(steps=st.integers(1, 4), draft=bits)
+    def step(self, steps, draft):
+        for _ in range(steps):
+            before = set(self.rig.lengths)
+            for sequence in self.rig.scheduler.running:
+                sequence.draft = draft if sequence.owed == 1 else []
+            spans = self.rig.step().spans
+            assert sum(span.stop - span.start for span in spans) <= self.budget
+            for sequence in before - set(self.rig.lengths):
+                if sequence.writes_cache:
+                    self.finished.add((sequence.chain.key(0), *sequence.chain.tokens[:-1]))
+
+    @precondition(lambda self: self.rig.lengths)
+    @rule(data=st.data())
+    def hang_up(self, data):
+        self.rig.remove(data.draw(st.sampled_from(list(self.rig.lengths))))
+
+    @rule(tenant=st.sampled_from([None, "a"]), force=st.booleans())
+    def reset(self, tenant, force):
+        if self.rig.scheduler.reset(tenant, force=force):
+            self.finished.clear()
+            assert tenant or not self.rig.pool.cached
+
+    @invariant()
+    def every_block_is_in_one_state(self):
+        pool = self.rig.pool
+        assert pool._users == Counter(b for s in self.rig.scheduler.running for b in s.table)
+        touched = sorted([*pool._users, *pool._idle, *pool._free])
+        assert touched == list(range(len(touched)))
+        assert len(touched) <= pool.capacity
+
+    @invariant()
+    def no_cached_block_has_lost_its_parent(self):
+        cached, size = self.cached(), self.rig.size
+        for prefix in cached:
+            if whole := (len(prefix) - 2) // size * size:
+                assert prefix[: whole + 1] in cached
+
+    def teardown(self):
+        if hasattr(self, "rig"):
+            self.rig.finish()
+            assert self.rig.pool.available == self.rig.pool.capacity
+
+
+def longest_match(wanted, prefixes):
+    """In tokens. Prefixes start with their root's key."""
+    starts = {prefix[:stop] for prefix in prefixes for stop in range(len(prefix) + 1)}
+    return sum(wanted[: stop + 1] in starts for stop in range(1, len(wanted)))
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=300, stateful_step_count=40)

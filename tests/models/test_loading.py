@@ -1,0 +1,116 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from reprise import LLM, GenerationError, InvalidValue, ModelError
+from tests.support import altered, answers, ask, tokens, write_model
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"intermediate_size": 64}, "gate_proj.weight has shape"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ({"num_hidden_layers": 1}, "such as model.layers.1"),
+        ({"mlp_bias": False}, "mlp.down_proj.bias"),
+    ],
+)
+def test_what_would_be_computed_wrongly_is_refused_by_name(tiny, tmp_path, changes, named):
+    with pytest.raises(ModelError, match=named):
+        LLM(altered(tiny, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("config.json", b"{", "not valid JSON"),
+        ("config.json", "{}".encode("utf-16"), "not UTF-8"),
+        ("config.json", None, "Cannot read"),
+        ("model.safetensors", b"version https://git-lfs", "Download the model again"),
+        ("model.safetensors", None, "safetensors only"),
+        ("model.safetensors.index.json", b'{"weight_map": 3}', "weight_map"),
+        ("tokenizer.json", b"{}", "tokenizer.json"),
+        ("generation_config.json", b'{"top_p": 7}', "top_p"),
+    ],
+)
+def test_a_damaged_file_is_named(tiny, tmp_path, name, content, complaint):
+    path = altered(tiny, tmp_path) / name
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(ModelError, match=complaint):
+        LLM(tmp_path)
+
+
+def test_a_config_saved_on_windows(tiny, tmp_path):
+    path = altered(tiny, tmp_path) / "config.json"
+    text = json.dumps(json.loads(path.read_text()), indent=1)
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert answers(ask(LLM(tmp_path), [[5]])) == answers(ask(LLM(tiny), [[5]]))
+
+
+def rewritten(folder, change):
+    weights = load_file(write_model(folder, "llama", dtype="float32") / "model.safetensors")
+    change(weights)
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def test_integer_weights_are_refused(tmp_path):
+    folder = rewritten(tmp_path, lambda w: w.update({"lm_head.weight": np.ones((300, 72), "i1")}))
+    with pytest.raises(ModelError, match=r"lm_head\.weight is stored as I8"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float32"}, {"quantization": "int8"}])
+def test_a_nan_fails_its_own_request_and_no_other(tmp_path, options):
+    folder = rewritten(tmp_path, lambda w: w["model.embed_tokens.weight"][7].fill(np.nan))
+    llm = LLM(folder, num_gpu_blocks_override=4, max_num_batched_tokens=32, **options)
+    prompt = tokens(20)
+    with pytest.raises(GenerationError, match="not finite"):
+        ask(llm, [[*prompt, 7, *tokens(30)]])
+    (result,) = ask(llm, [prompt])
+    assert result.num_cached_tokens == 19
+    assert answers([result]) == answers(ask(LLM(folder, **options), [prompt]))
+
+
+def test_the_default_context_shrinks_to_the_pool_with_a_notice(tiny, caplog):
+    llm = LLM(tiny, num_gpu_blocks_override=4)
+    assert "cut from 1024 to 64 tokens" in caplog.text
+    assert len(ask(llm, [tokens(60)])[0].outputs[0].token_ids) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"max_model_len": 100, "num_gpu_blocks_override": 4}, "--kv-cache-memory-bytes"),
+        ({"kv_cache_memory_bytes": 100}, "--kv-cache-memory-bytes"),
+        ({"kv_cache_memory_bytes": "900000T"}, "--kv-cache-memory-bytes"),
+        ({"max_model_len": "2k"}, "only 1024 positions"),
+        ({"block_size": 24}, "multiple of 16"),
+        ({"dtype": "fp8"}, "bfloat16"),
+    ],
+)
+def test_settings_that_cannot_be_met(tiny, options, remedy):
+    with pytest.raises(InvalidValue, match=remedy):
+        LLM(tiny, **options)
+
+
+def test_sampling_defaults_come_from_the_model_unless_told_otherwise(tiny, tmp_path):
+    folder = altered(tiny, tmp_path, "generation_config.json", temperature=0.3, top_k=7)
+    for model, source, expected in [
+        (folder, "auto", (0.3, 7)),
+        (folder, "vllm", (1, 0)),
+        (tiny, str(folder), (0.3, 7)),
+    ]:
+        params = LLM(model, generation_config=source).get_default_sampling_params()
+        assert (params.temperature, params.top_k) == expected

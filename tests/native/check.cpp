@@ -1,0 +1,125 @@
+// Checks the kernels without Python, so that they can be run under an emulator.
+//
+// Prints a line for each instruction set, precision and kernel: its relative error against a plain
+// loop in double precision, and whether rows computed one by one equal those computed together.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <string>
+
+#include "dispatch.h"
+
+using namespace reprise;
+
+namespace {
+
+using Vector = std::vector<float>;
+
+Vector normal(size_t count) {
+  static std::mt19937 engine;
+  std::normal_distribution<float> draw;
+  Vector values(count);
+  for (float& value : values) value = draw(engine);
+  return values;
+}
+
+auto zeroed(size_t size) {
+  void* memory = std::memset(std::aligned_alloc(64, (size + 63) / 64 * 64), 0, size);
+  return std::unique_ptr<std::byte, void (*)(void*)>(static_cast<std::byte*>(memory), std::free);
+}
+
+double dot(const float* a, const float* b, int count) {
+  double sum = 0;
+  for (int i = 0; i < count; ++i) sum += double(a[i]) * b[i];
+  return sum;
+}
+
+void report(const std::string& name, const Vector& together, const Vector& alone,
+            const std::vector<double>& exact) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    error += std::pow(together[i] - exact[i], 2);
+    size += std::pow(exact[i], 2);
+  }
+  std::printf("%s %g %s\n", name.c_str(), std::sqrt(error / size),
+              together == alone ? "equal" : "different");
+}
+
+void check_linear(const std::string& name, const Kernels& kernels, Pool& pool) {
+  constexpr int kRows = 29, kInputs = 300, kOutputs = 70;
+  const Vector weights = normal(2 * kOutputs * kInputs), in = normal(kRows * kInputs);
+  std::vector<Neuron> neurons;
+  for (int i = 0; i < 2 * kOutputs; ++i) {
+    neurons.push_back({&weights[i * kInputs], Encoding::kFloat32, 0.5f});
+  }
+  Matrix matrix{nullptr, kInputs, kOutputs, true};
+  const auto panels = zeroed(kernels.matrix_bytes(matrix));
+  const auto scratch = zeroed(kernels.scratch_bytes(matrix, kRows));
+  matrix.panels = panels.get();
+  kernels.pack(pool, matrix, neurons.data());
+
+  Vector together(kRows * kOutputs), alone = together;
+  std::vector<double> exact;
+  kernels.linear(pool, {matrix, {}, in.data(), nullptr, together.data(), scratch.get()}, kRows);
+  for (int row = 0; row < kRows; ++row) {
+    const float* x = &in[row * kInputs];
+    kernels.linear(pool, {matrix, {}, x, nullptr, &alone[row * kOutputs], scratch.get()}, 1);
+    for (int i = 0; i < kOutputs; ++i) {
+      const double gate = dot(x, &weights[i * kInputs], kInputs) + 0.5;
+      const double up = dot(x, &weights[(kOutputs + i) * kInputs], kInputs) + 0.5;
+      exact.push_back(gate / (1 + std::exp(-gate)) * up);
+    }
+  }
+  report(name + " linear", together, alone, exact);
+}
+
+void check_attention(const std::string& name, const Kernels& kernels, Pool& pool) {
+  constexpr int kRows = 150, kDim = 40;
+  const int32_t table[] = {3, 9, 0, 7, 1, 8, 2, 6, 4, 5};
+  Cache cache{nullptr, 10, 16, 1, 1, kDim};
+  const auto pages = zeroed(cache.blocks * kernels.block_bytes(cache));
+  cache.pages = pages.get();
+
+  const Vector qkv = normal(kRows * 3 * kDim);
+  Vector unturned, queries(kRows * kDim), together = queries, alone = queries;
+  std::vector<Place> places;
+  for (int row = 0; row < kRows; ++row) {
+    places.push_back({table, row});
+    for (int i = 0; i < kDim; ++i) unturned.push_back(i < kDim / 2);
+  }
+  kernels.store(pool, {cache, 0, 1, {}, {}, qkv.data(), unturned.data(), queries.data()},
+                places.data(), kRows);
+  kernels.attend(pool, {cache, 0, 1, kRows, queries.data(), together.data()}, places.data(), kRows);
+
+  std::vector<double> exact(kRows * kDim);
+  for (int row = 0; row < kRows; ++row) {
+    const int at = row * kDim;
+    kernels.attend(pool, {cache, 0, 1, kRows, &queries[at], &alone[at]}, &places[row], 1);
+    double mass = 0;
+    for (int key = 0; key <= row; ++key) {
+      const float* token = &qkv[3 * key * kDim];
+      const double weight = std::exp(dot(&qkv[3 * at], token + kDim, kDim) / std::sqrt(kDim));
+      for (int i = 0; i < kDim; ++i) exact[at + i] += weight * token[2 * kDim + i];
+      mass += weight;
+    }
+    for (int i = 0; i < kDim; ++i) exact[at + i] /= mass;
+  }
+  report(name + " attention", together, alone, exact);
+}
+
+}  // namespace
+
+int main() {
+  Pool pool(3);
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    for (const auto& [precision, word] : {std::pair{Precision::kFloat32, " float32"},
+                                          {Precision::kHalf, " half"},
+                                          {Precision::kInt8, " int8"}}) {
+      check_linear(set.name + std::string(word), set.kernels(precision), pool);
+      check_attention(set.name + std::string(word), set.kernels(precision), pool);
+    }
+  }
+}

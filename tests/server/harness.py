@@ -1,0 +1,63 @@
+"""A real server, with the official client."""
+
+import time
+from contextlib import contextmanager
+
+import httpx2
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from reprise.bench.launch import launch
+
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+class Server:
+    def __init__(self, launched, key="none"):
+        self.launched, self.url = launched, launched.url
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        headers = {"Authorization": f"Bearer {key}"}
+        self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=120)
+
+    def complete(self, prompt, stream=False, **body):
+        body = GREEDY | {"logprobs": 2, "ignore_eos": True, "return_token_ids": True} | body
+        return self.client.completions.create(model="", prompt=prompt, **_options(stream, body))
+
+    def chat(self, messages, stream=False, **body):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        options = _options(stream, GREEDY | body)
+        return self.client.chat.completions.create(model="", messages=messages, **options)
+
+    def reset(self, **query):
+        return self.http.post("/reset_prefix_cache", params=query).json()["success"]
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name):
+        return sum(sample.value for sample in self.samples() if sample.name == f"vllm:{name}")
+
+
+def _options(stream, body):
+    if stream:
+        body = {"stream_options": {"include_usage": True}} | body
+    return {"stream": stream, "extra_body": body}
+
+
+@contextmanager
+def serving(model, *flags):
+    with launch(str(model), *flags) as launched:
+        yield Server(launched)
+
+
+def cached(reply):
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.01)

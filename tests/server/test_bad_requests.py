@@ -1,0 +1,103 @@
+"""A bad request gets a 400 that names its field, and troubles nobody else."""
+
+import json
+
+import pytest
+
+from tests.server.harness import cached
+from tests.support import tokens
+
+HELLO = [{"role": "user", "content": "Hello"}]
+COMMON = [
+    ("n", 10**9),
+    ("n", 0),
+    ("max_tokens", 0),
+    ("max_tokens", "many"),
+    ("temperature", -1),
+    ("temperature", float("nan")),
+    ("top_p", 2),
+    ("top_k", -2),
+    ("min_p", 1.5),
+    ("min_tokens", 10**12),
+    ("seed", 2**70),
+    ("frequency_penalty", 3),
+    ("repetition_penalty", 0),
+    ("logit_bias", {"49152": 1}),
+    ("logit_bias", {"-1": 1}),
+    ("logit_bias", {"5": float("inf")}),
+    ("stop_token_ids", [-1]),
+    ("stop_token_ids", [2**40]),
+    ("allowed_token_ids", []),
+    ("stop", [""]),
+    ("stop", ["x"] * 1000),
+    ("cache_salt", "s" * 129),
+    ("cache_salt", ""),
+    ("cache_salt", "a/b"),
+    ("prompt_logprobs", 1000),
+    ("truncate_prompt_tokens", -5),
+    ("use_beam_search", True),
+]
+CASES = [
+    *((route, *case) for route in ("completions", "chat/completions") for case in COMMON),
+    *(
+        ("completions", "prompt", prompt)
+        for prompt in ("", [], [[]], [-1], [49152], [2**70], [1.5], None, [7] * 8192, "a " * 10**6)
+    ),
+    ("completions", "logprobs", 21),
+    ("completions", "suffix", "end"),
+    ("chat/completions", "top_logprobs", 21),
+    *(
+        ("chat/completions", "messages", messages)
+        for messages in ([], "Hello", [{"content": "Hello"}], [{"role": "user", "content": 5}])
+    ),
+]
+
+
+def post(server, route, body):
+    headers = {"Content-Type": "application/json"}
+    content = body if isinstance(body, bytes) else json.dumps(body)
+    return server.http.post(f"/v1/{route}", content=content, headers=headers)
+
+
+@pytest.mark.parametrize(("route", "field", "value"), CASES, ids=lambda value: str(value)[:20])
+def test_the_field_is_named(server, route, field, value):
+    response = post(server, route, {"prompt": "Hello", "messages": HELLO, field: value})
+    assert response.status_code == 400
+    error = response.json()["error"]
+    assert (error["param"], error["type"], error["code"]) == (field, "BadRequestError", 400)
+    assert field in error["message"]
+    assert len(error["message"]) < 300
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000])
+def test_a_body_that_is_no_json_object(server, body):
+    response = post(server, "completions", body)
+    assert response.status_code == 400
+    assert "JSON" in response.json()["error"]["message"]
+
+
+def test_an_unknown_model_or_route(server):
+    response = post(server, "completions", {"model": "gpt-4", "prompt": "Hello"})
+    assert response.status_code == 404
+    assert "Set model to babbler" in response.json()["error"]["message"]
+    assert server.http.get("/nothing").json()["error"]["type"] == "NotFoundError"
+
+
+def test_other_requests_go_on(server):
+    (alone,) = server.complete(tokens(50), max_tokens=300).choices
+    with server.complete(tokens(50), stream=True, max_tokens=300) as stream:
+        for route, field, value in CASES[:20]:
+            post(server, route, {"prompt": "Hello", "messages": HELLO, field: value})
+        assert "".join(chunk.choices[0].text for chunk in stream if chunk.choices) == alone.text
+
+
+def test_half_a_surrogate_pair_is_replaced_and_answered(server):
+    body = {"temperature": 0, "max_tokens": 4, "stop": ["\ud83d"], "cache_salt": "\ud83d"}
+    halved = post(server, "completions", body | {"prompt": "Hi \ud83d", "echo": True}).json()
+    whole = post(server, "completions", body | {"prompt": "Hi \ufffd", "echo": True}).json()
+    assert halved["choices"] == whole["choices"]
+
+    messages = [{"role": "user", "content": "Hi \ud83d"}]
+    assert post(server, "chat/completions", {"messages": messages, "max_tokens": 1}).is_success
+    again = server.chat("Hi \ufffd")
+    assert cached(again) == again.usage.prompt_tokens - 1

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from reprise import LLM, InvalidValue, SamplingParams, TokensPrompt
+from tests.support import answers, ask, greedy, tokens
+
+
+def test_a_script_written_for_vllm(small, capsys, caplog):
+    table = "".join(f"| {n} | Person {n} | {20 + n} |\n" for n in range(20))
+    llm = LLM(
+        model=str(small),
+        enable_prefix_caching=True,
+        gpu_memory_utilization=0.4,
+        enforce_eager=True,
+        tensor_parallel_size=1,
+    )
+    assert "no effect in Reprise: enforce_eager, tensor_parallel_size" in caplog.text
+    params = SamplingParams(temperature=0.0, max_tokens=4)
+    first, second = llm.generate([table + "How old?", table + "Who?"], sampling_params=params)
+    assert "2/2" in capsys.readouterr().err
+    assert (first.prompt, first.finished, first.num_cached_tokens) == (table + "How old?", True, 0)
+    assert 0 <= len(llm.get_tokenizer().encode(table)) - second.num_cached_tokens < 16
+    assert llm.get_tokenizer().decode(second.outputs[0].token_ids) == second.outputs[0].text
+    assert llm.reset_prefix_cache()
+    assert llm.generate(first.prompt, params)[0].num_cached_tokens == 0
+
+
+def test_a_chat_reuses_its_own_answer(small_llm):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    (first,) = small_llm.chat(messages, SamplingParams(temperature=0, max_tokens=50), False)
+    (answer,) = first.outputs
+    assert "Paris" in answer.text
+    assert (answer.finish_reason, answer.stop_reason) == ("stop", None)
+
+    messages += [{"role": "assistant", "content": answer.text}, {"role": "user", "content": "Why?"}]
+    (second,) = small_llm.chat([messages], greedy(1), False)
+    assert second.num_cached_tokens == len(first.prompt_token_ids) + len(answer.token_ids) - 1
+
+
+def test_every_form_of_prompt(tiny):
+    llm, ids = LLM(tiny), tokens(20)
+    forms = [ids, [ids], np.array(ids), TokensPrompt(prompt_token_ids=ids)]
+    results = [ask(llm, form)[0] for form in forms]
+    assert answers(results) == answers(results[:1]) * 4
+    assert ask(llm, {"prompt_token_ids": ids, "cache_salt": "a"})[0].num_cached_tokens == 0
+    assert ask(llm, []) == []
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda llm: ask(llm, "text"), "no tokenizer"),
+        (lambda llm: ask(llm, [[1], [300]]), "300"),
+        (lambda llm: ask(llm, {"prompt_token_ids": [1], "multi_modal_data": {}}), "multi_modal"),
+        (lambda llm: ask(llm, [[1], [2]], [greedy()]), "sampling_params"),
+        (lambda llm: llm.generate([1], lora_request=object()), "lora_request"),
+    ],
+)
+def test_a_bad_call_leaves_the_engine_as_it_was(tiny, call, named):
+    llm = LLM(tiny)
+    with pytest.raises(InvalidValue, match=named):
+        call(llm)
+    assert ask(llm, [1, 1])[0].num_cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    "option", [{"tensor_parallel_size": 2}, {"kv_cache_dtype": "fp8"}, {"x": 1}]
+)
+def test_an_option_that_would_be_ignored_is_refused(tiny, option):
+    with pytest.raises(InvalidValue, match=next(iter(option))):
+        LLM(tiny, **option)
+
+
+def test_generating_loads_no_framework(babbler):
+    code = f"""
+import sys, reprise
+reprise.LLM({str(babbler)!r}).generate("Hello")
+print(sorted({{"torch", "transformers", "fastapi"}} & set(sys.modules)))"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
