@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Everything else may change.
 from reprise.errors import GenerationError, InvalidValue, ModelError
 from reprise.llm import LLM, TextPrompt, TokensPrompt
 from reprise.outputs import CompletionOutput, Logprob, RequestOutput
-from reprise.sampling_params import SamplingParams
+from reprise.sampling_params import SamplingParams, StructuredOutputsParams
 from reprise.version import __version__
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "ModelError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "__version__",

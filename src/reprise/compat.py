@@ -7,31 +7,37 @@ from reprise.errors import InvalidValue
 
 log = logging.getLogger(__name__)
 
-# These tune machinery that Reprise does not have, and change no answer.
-IGNORED = frozenset(
-    {
-        "async_scheduling",
-        "compilation_config",
-        "disable_custom_all_reduce",
-        "disable_log_stats",
-        "distributed_executor_backend",
-        "enable_chunked_prefill",
-        "enforce_eager",
-        "max_seq_len_to_capture",
-        "swap_space",
-        "trust_remote_code",
-        "use_tqdm_on_load",
-    }
+# These tune machinery that Reprise does not have, or ask for what it always does. The first take
+# no value on the command line.
+SWITCHES = frozenset(
+    """aggregate_engine_logging allow_credentials async_scheduling disable_cascade_attn
+    disable_custom_all_reduce disable_fastapi_docs disable_frontend_multiprocessing
+    disable_log_requests disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice
+    enable_chunked_prefill enable_log_requests
+    enable_reasoning enable_request_id_headers enable_server_load_tracking enforce_eager
+    language_model_only trust_remote_code use_tqdm_on_load use_v2_block_manager""".split()  # noqa: SIM905
+)
+IGNORED = SWITCHES | frozenset(
+    """api_server_count attention_backend chat_template_content_format code_revision
+    compilation_config cudagraph_capture_sizes disable_access_log_for_endpoints
+    distributed_executor_backend guided_decoding_backend limit_mm_per_prompt log_level
+    long_prefill_token_threshold max_cudagraph_capture_size max_log_len max_logprobs
+    max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb num_scheduler_steps
+    optimization_level performance_mode safetensors_load_strategy sse_keep_alive_interval
+    stream_interval structured_outputs_config swap_space uvicorn_log_level""".split()  # noqa: SIM905
 )
 # These are accepted only at the values that describe what Reprise does anyway.
 FIXED: dict[str, tuple[str, ...]] = {
+    "config_format": ("auto", "hf"),
     "cpu_offload_gb": ("0", "0.0"),
     "data_parallel_size": ("1",),
     "device": ("auto", "cpu"),
-    "enable_lora": ("False",),
     "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "safetensors"),
+    "logprobs_mode": ("raw_logprobs",),
+    "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": ("1",),
+    "response_role": ("assistant",),
     "runner": ("auto", "generate"),
     "task": ("auto", "generate"),
     "tensor_parallel_size": ("1",),
@@ -52,7 +58,11 @@ def check_foreign_options(options: Mapping[str, object], *, flags: bool = False)
                 f"{spell(name)} {value} is not supported. Use {FIXED[name][0]}, or leave it out.",
                 name,
             )
-        if name not in FIXED and name not in IGNORED:
-            raise InvalidValue(f"{spell(name)} is not supported. Leave it out.", name)
+        # A feature that Reprise lacks may be turned off.
+        turned_off = name.startswith("enable_") and value is False
+        if name not in FIXED and name not in IGNORED and not turned_off:
+            raise InvalidValue(
+                f"{spell(name)} is not supported. Check its spelling, or leave it out.", name
+            )
     if given:
         log.warning("These have no effect in Reprise: %s.", ", ".join(map(spell, given)))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
@@ -11,6 +12,8 @@ from reprise.validation import require_choice, require_integer, require_number
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
 SchedulingPolicy = Literal["fcfs", "priority"]
+ToolParser = Literal["hermes", "llama3_json", "llama4_json", "mistral"]
+ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral"]
 
 
 def parse_size(field: str, size: int | str | None) -> int | None:
@@ -35,16 +38,17 @@ class Speculation:
     prompt_lookup_max: int = 5
 
 
+def parse_object(field: str, given: dict[str, Any] | str | None) -> dict[str, Any]:
+    """A setting that is a dict in Python, and JSON on the command line."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(given) if isinstance(given, str) else given or {}, dict):
+            return dict(value)
+    raise InvalidValue(f'{field} must be a JSON object, such as {{"name": "value"}}.', field)
+
+
 def parse_speculation(config: dict[str, Any] | str) -> Speculation:
     """Read vLLM's `speculative_config`."""
-    try:
-        options: dict[str, Any] = dict(json.loads(config) if isinstance(config, str) else config)
-    except (TypeError, ValueError) as error:
-        raise InvalidValue(
-            'speculative_config must be a JSON object such as {"method": "ngram", '
-            '"num_speculative_tokens": 4}.',
-            "speculative_config",
-        ) from error
+    options = parse_object("speculative_config", config)
     model = options.pop("model", "ngram")
     for method in (model, options.pop("method", model)):
         require_choice("The method of speculative_config", method, ("ngram", "[ngram]"))
@@ -63,18 +67,31 @@ def parse_speculation(config: dict[str, Any] | str) -> Speculation:
 class EngineConfig:
     revision: str | None = None
     """The model's branch, tag or commit on Hugging Face."""
+    download_dir: str | None = None
+    """Where downloaded models are kept. By default, Hugging Face's cache."""
     dtype: DType = "auto"
     """float32 computes in 32 bits; all the others mean the processor's fastest 16-bit format."""
     quantization: Literal["int8"] | None = None
     """Round the weights to 8 bits as they load: about twice as fast, and slightly less exact."""
-    chat_template: str | None = None
-    """A Jinja template, or a file that holds one, to use instead of the model's."""
     generation_config: str = "auto"
     """Where sampling defaults come from: auto (the model), vllm (neutral ones), or a folder."""
+    override_generation_config: str | None = None
+    """Sampling defaults that override those, as JSON: {"temperature": 0.6}."""
     skip_tokenizer_init: bool = False
     """Load no tokenizer. Prompts and answers are then token ids."""
     seed: int | None = None
     """Seeds the seeds of requests that bring none."""
+
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one, to use instead of the model's."""
+    default_chat_template_kwargs: str | None = None
+    """Variables for the chat template, as JSON: {"enable_thinking": false}."""
+    tool_call_parser: ToolParser | None = None
+    """How the model writes tool calls. By default, as its chat template does."""
+    reasoning_parser: ReasoningParser | None = None
+    """How the model marks its reasoning. By default, as its chat template does."""
+    sort_tools: bool = False
+    """Sort tools by name, and the keys of their schemas, so that shuffled ones still hit."""
 
     enable_prefix_caching: bool = True
     """Reuse the keys and values of prefixes that were computed before."""
@@ -111,6 +128,10 @@ class EngineConfig:
                 "quantization and float32 exclude each other. Choose one.", "quantization"
             )
         require_choice("scheduling_policy", self.scheduling_policy, get_args(SchedulingPolicy))
+        require_choice("tool_call_parser", self.tool_call_parser, (*get_args(ToolParser), None))
+        require_choice(
+            "reasoning_parser", self.reasoning_parser, (*get_args(ReasoningParser), None)
+        )
         require_integer("block_size", self.block_size, 16, 4096)
         if self.block_size % 16:
             raise InvalidValue("block_size must be a multiple of 16, such as 32.", "block_size")
@@ -122,6 +143,15 @@ class EngineConfig:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         # A misspelt value is refused now, and not after the model has downloaded.
         _ = self.context_tokens, self.cache_bytes, self.speculation
+        _ = self.template_variables, self.sampling_overrides
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return parse_object("default_chat_template_kwargs", self.default_chat_template_kwargs)
+
+    @property
+    def sampling_overrides(self) -> dict[str, Any]:
+        return parse_object("override_generation_config", self.override_generation_config)
 
     @property
     def is_float32(self) -> bool:

@@ -15,3 +15,7 @@ class ModelError(ValueError):
 
 class GenerationError(RuntimeError):
     """A valid request that could not be answered."""
+
+
+class Unsatisfiable(GenerationError):
+    """A request whose own constraints leave it no way to go on."""

@@ -10,10 +10,11 @@ from typing import Any, NotRequired, TypedDict, TypeVar
 from reprise.compat import check_foreign_options
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
-from reprise.engine.request import Request
-from reprise.errors import GenerationError, InvalidValue
+from reprise.engine.request import Request, Terms
+from reprise.errors import InvalidValue
 from reprise.outputs import RequestOutput
 from reprise.sampling_params import SamplingParams
+from reprise.text.dialect import Conversation
 from reprise.text.template import Message
 from reprise.text.tokenizer import Tokenizer
 
@@ -60,7 +61,14 @@ class LLM:
         listed: Any = prompts
         if isinstance(prompts, str | Mapping) or (len(listed) and isinstance(listed[0], Integral)):
             listed = [prompts]
-        return self._run(self._requests(listed, sampling_params, priority), use_tqdm)
+        each_params = self._each_params(sampling_params, len(listed))
+        each_priority = _one_each("priority", priority or 0, len(listed))
+        requests = []
+        for prompt, params, urgency in zip(listed, each_params, each_priority, strict=True):
+            content, salt = _unpack(prompt)
+            terms = Terms(salt=salt, priority=urgency)
+            requests.append(self._intake.request(content, params, terms))
+        return self._run(requests, use_tqdm)
 
     def chat(
         self,
@@ -80,19 +88,22 @@ class LLM:
         check_foreign_options({"lora_request": lora_request})
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        options = {
-            "tools": tools,
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            **(chat_template_kwargs or {}),
-            "tokenize": False,
-        }
-        render: Any = self.get_tokenizer().apply_chat_template
-        prompts = [
-            {"prompt": render(c, **options), "cache_salt": cache_salt} for c in conversations
+        each_params = self._each_params(sampling_params, len(conversations))
+        requests = [
+            self._intake.chat(
+                Conversation(
+                    conversation,
+                    tools or (),
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    variables=chat_template_kwargs or {},
+                ),
+                params,
+                Terms(salt=cache_salt),
+                chat_template,
+            )
+            for conversation, params in zip(conversations, each_params, strict=True)
         ]
-        requests = self._requests(prompts, sampling_params, None, add_special_tokens=False)
         return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -111,30 +122,11 @@ class LLM:
         with self._lock:
             return self._engine.reset_prefix_cache(force=reset_running_requests)
 
-    def _requests(
-        self,
-        prompts: Sequence[Any],
-        params: SamplingParams | Sequence[SamplingParams] | None,
-        priorities: Sequence[int] | None,
-        add_special_tokens: bool = True,
-    ) -> list[Request]:
-        if params is None:
-            params = self.get_default_sampling_params()
-        each_params = _one_each("sampling_params", params, len(prompts))
-        each_priority = _one_each("priority", priorities or 0, len(prompts))
-        requests = []
-        for prompt, chosen, priority in zip(prompts, each_params, each_priority, strict=True):
-            content, salt = _unpack(prompt)
-            requests.append(
-                self._intake.request(
-                    content,
-                    chosen,
-                    salt=salt,
-                    priority=priority,
-                    add_special_tokens=add_special_tokens,
-                )
-            )
-        return requests
+    def _each_params(
+        self, given: SamplingParams | Sequence[SamplingParams] | None, count: int
+    ) -> Sequence[SamplingParams]:
+        chosen = self.get_default_sampling_params() if given is None else given
+        return _one_each("sampling_params", chosen, count)
 
     def _run(
         self, requests: list[Request], use_tqdm: bool | Callable[..., Any]
@@ -151,7 +143,7 @@ class LLM:
                 while self._engine.has_work:
                     for delta in self._engine.step():
                         if delta.error:
-                            raise GenerationError(delta.error)
+                            raise delta.error
                         if delta.last:
                             prompt_tokens += len(delta.request.result.prompt_token_ids)
                             cached_tokens += delta.request.result.num_cached_tokens

@@ -14,6 +14,35 @@ MAX_STRING_LENGTH = 1024
 
 
 @dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What an answer must look like. Give one of the first five."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    field = "structured_outputs"  # What errors call it.
+
+    def __post_init__(self) -> None:
+        kinds = self.json, self.regex, self.choice or None, self.grammar, self.json_object or None
+        if sum(kind is not None for kind in kinds) != 1:
+            raise InvalidValue(
+                f"{self.field} needs just one of json, regex, choice, grammar and json_object.",
+                self.field,
+            )
+
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or bool(self.json_object)
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """vLLM's sampling parameters, with its defaults. docs/library.md describes each."""
 
@@ -29,6 +58,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     max_tokens: int | None = 16
     min_tokens: int = 0

@@ -1,6 +1,10 @@
+import json
+
 import pytest
 
-from tests.server.harness import serving
+from tests.server.harness import MARKS, serving
+from tests.support import altered
+from tests.templates import TEMPLATES
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +34,28 @@ def real(real_server):
 def server(quick_server):
     """A random model, with nothing cached."""
     return emptied(quick_server)
+
+
+@pytest.fixture(scope="session")
+def marked(babbler, tmp_path_factory):
+    """The random model, with a token for each mark of reasoning and calls, as real ones have."""
+    folder = altered(babbler, tmp_path_factory.mktemp("marked"))
+    spares = json.loads((folder / "tokenizer.json").read_text())["added_tokens"][3:]
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = (folder / name).read_text()
+        for spare, mark in zip(spares, MARKS, strict=False):
+            text = text.replace(json.dumps(spare["content"]), json.dumps(mark))
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def agent_server(marked):
+    with serving(marked, "--chat-template", TEMPLATES["hermes"]) as server:
+        yield server
+
+
+@pytest.fixture
+def agent(agent_server):
+    """A random model whose template has tools and reasoning, with nothing cached."""
+    return emptied(agent_server)

@@ -3,6 +3,7 @@
 import time
 from contextlib import contextmanager
 
+import anthropic
 import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -10,12 +11,30 @@ from prometheus_client.parser import text_string_to_metric_families
 from reprise.bench.launch import launch
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
+# The tokens from id 3 on, in the `marked` model.
+MARKS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+]
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+THINKS_BRIEFLY = {
+    "chat_template_kwargs": {"enable_thinking": True},
+    "logit_bias": {3 + MARKS.index("</think>"): 9},
+    "temperature": 1,
+    "seed": 1,
+}
 
 
 class Server:
     def __init__(self, launched, key="none"):
         self.launched, self.url = launched, launched.url
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
         headers = {"Authorization": f"Bearer {key}"}
         self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=120)
 
@@ -28,6 +47,9 @@ class Server:
             messages = [{"role": "user", "content": messages}]
         options = _options(stream, GREEDY | body)
         return self.client.chat.completions.create(model="", messages=messages, **options)
+
+    def text(self, tokens):
+        return self.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
 
     def reset(self, **query):
         return self.http.post("/reset_prefix_cache", params=query).json()["success"]

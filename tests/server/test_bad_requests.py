@@ -36,6 +36,11 @@ COMMON = [
     ("prompt_logprobs", 1000),
     ("truncate_prompt_tokens", -5),
     ("use_beam_search", True),
+    ("response_format", {"type": "yaml"}),
+    ("response_format", {"type": "json_schema"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}),
+    ("structured_outputs", {"regex": "("}),
+    ("structured_outputs", {"structural_tag": "{}"}),
 ]
 CASES = [
     *((route, *case) for route in ("completions", "chat/completions") for case in COMMON),
@@ -46,6 +51,15 @@ CASES = [
     ("completions", "logprobs", 21),
     ("completions", "suffix", "end"),
     ("chat/completions", "top_logprobs", 21),
+    ("chat/completions", "max_completion_tokens", 0),
+    ("chat/completions", "tools", [{"type": "function", "function": {"name": "a b"}}]),
+    ("chat/completions", "tools", [{"type": "function", "function": 5}]),
+    ("chat/completions", "tool_choice", "required"),
+    ("chat/completions", "tool_choice", "sometimes"),
+    ("chat/completions", "chat_template", "{{ 1 }}"),
+    ("chat/completions", "modalities", ["audio"]),
+    ("chat/completions", "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+    ("chat/completions", "messages", [{"role": "assistant", "tool_calls": [5]}]),
     *(
         ("chat/completions", "messages", messages)
         for messages in ([], "Hello", [{"content": "Hello"}], [{"role": "user", "content": 5}])
@@ -69,7 +83,9 @@ def test_the_field_is_named(server, route, field, value):
     assert len(error["message"]) < 300
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000])
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b"[" * 66 + b"]" * 66], ids=len
+)
 def test_a_body_that_is_no_json_object(server, body):
     response = post(server, "completions", body)
     assert response.status_code == 400
@@ -101,3 +117,9 @@ def test_half_a_surrogate_pair_is_replaced_and_answered(server):
     assert post(server, "chat/completions", {"messages": messages, "max_tokens": 1}).is_success
     again = server.chat("Hi \ufffd")
     assert cached(again) == again.usage.prompt_tokens - 1
+
+
+def test_constraints_that_contradict_each_other(server):
+    body = {"prompt": "Hi", "allowed_token_ids": [7], "structured_outputs": {"choice": ["a"]}}
+    response = post(server, "completions", body)
+    assert (response.status_code, "rules out every token" in response.text) == (400, True)

@@ -6,6 +6,7 @@ import sys
 from cyclopts import App
 
 from reprise.cli.bench import bench
+from reprise.cli.chat import chat
 from reprise.cli.launch_line import translate
 from reprise.cli.serve import serve
 from reprise.errors import InvalidValue, ModelError
@@ -17,6 +18,7 @@ app = App(
     version=__version__,
 )
 app.command(serve)
+app.command(chat)
 app.command(bench)
 
 
@@ -24,7 +26,8 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("reprise").setLevel(logging.INFO)
     try:
-        app(translate(sys.argv[1:]))
+        arguments = sys.argv[1:]
+        app(["serve", *translate(arguments[1:])] if arguments[:1] == ["serve"] else arguments)
     except (InvalidValue, ModelError) as error:
         message = str(error)
         if isinstance(error, InvalidValue) and error.field and error.field.islower():

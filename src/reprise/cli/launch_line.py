@@ -1,11 +1,126 @@
-"""Reading a launch line that was written for vLLM."""
+"""Reading a launch line, and its --config file, that were written for vLLM."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from reprise.compat import SWITCHES, check_foreign_options
+from reprise.config import EngineConfig
+from reprise.errors import InvalidValue
+from reprise.files import read_text
+from reprise.server.settings import ServerSettings
+
+_DEFAULTS = {f.name: f.default for own in (EngineConfig, ServerSettings) for f in fields(own)}
+_ALIASES = {
+    "device_memory_utilization": "gpu_memory_utilization",
+    "dp": "data_parallel_size",
+    "h": "help",
+    "pp": "pipeline_parallel_size",
+    "q": "quantization",
+    "sc": "speculative_config",
+    "tp": "tensor_parallel_size",
+}
+_FOREIGN_LISTS = ("cudagraph_capture_sizes", "ignore_patterns", "logits_processors", "lora_modules")
+_FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
 def translate(arguments: list[str]) -> list[str]:
-    """Spell every flag with dashes, as vLLM takes underscores too."""
+    """The same settings as our own flags. Those on the line override those in the file."""
+    options = _read_line(arguments)
+    if "help" in options:
+        return ["--help"]
+    if "config" in options:
+        options = _read_file(Path(str(options.pop("config")))) | options
+    if key := os.environ.get("VLLM_API_KEY"):
+        options.setdefault("api_key", key)
+    if token := options.pop("hf_token", None):
+        os.environ["HF_TOKEN"] = str(token)
+    foreign = {
+        name: options.pop(name) for name in list(options) if name not in {*_DEFAULTS, "model"}
+    }
+    check_foreign_options(foreign, flags=True)
+    return [flag for name, value in options.items() for flag in _spell(name, value)]
 
-    def with_dashes(argument: str) -> str:
-        flag, equals, value = argument.partition("=")
-        return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
 
-    return [with_dashes(argument) for argument in arguments]
+def _read_line(arguments: list[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    words = list(reversed(arguments))
+    while words:
+        word = words.pop()
+        if not (flag := _FLAG.fullmatch(word)):
+            if "model" in options:
+                raise InvalidValue(f"{word} follows no flag, and the model is {options['model']}.")
+            options["model"] = word
+            continue
+        spelled, _, key = flag[1].partition(".")
+        name = _canonical(spelled)
+        values = [] if flag[2] is None else [flag[2]]
+        several = isinstance(_DEFAULTS.get(name), tuple) or name in _FOREIGN_LISTS
+        if _is_switch(name.removeprefix("no_")):
+            on = flag[2] is None or flag[2].lower() not in ("false", "no", "0")
+            options[name.removeprefix("no_")] = on != name.startswith("no_")
+            continue
+        while words and not _FLAG.fullmatch(words[-1]) and (several or not values):
+            values.append(words.pop())
+        if key and values and isinstance(options.setdefault(name, {}), dict):
+            options[name][key] = _decoded(values[0])
+        elif several and values:
+            options[name] = options.get(name, []) + values
+        elif values or name not in {*_DEFAULTS, "model", "config"}:
+            options[name] = values[0] if values else True
+        else:
+            raise InvalidValue(f"{name} needs a value.", name)
+    return options
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        content = yaml.safe_load(read_text(path.expanduser())) or {}
+    except yaml.YAMLError as error:
+        raise InvalidValue(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InvalidValue(f"{path} must hold lines of the form `flag: value`.")
+    options = {}
+    for key, value in content.items():
+        name = _canonical(str(key).lstrip("-").lower())
+        if name.startswith("no_") and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
+        if value is not None:
+            options[name] = value
+    return options
+
+
+def _canonical(spelled: str) -> str:
+    name = spelled.replace("-", "_")
+    return "optimization_level" if re.fullmatch(r"O\d?", name) else _ALIASES.get(name, name)
+
+
+def _is_switch(name: str) -> bool:
+    known = name in SWITCHES or name == "help" or isinstance(_DEFAULTS.get(name), bool)
+    return known or name.startswith(("enable_", "disable_"))
+
+
+def _decoded(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def _spell(name: str, value: Any) -> list[str]:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool) and _is_switch(name):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    values = value if isinstance(value, list) else [value]
+    if (
+        name == "allowed_origins"
+        and values
+        and isinstance(listed := _decoded(str(values[0])), list)
+    ):
+        values = listed
+    return [f"--{flag}={json.dumps(v) if isinstance(v, dict) else v}" for v in values]

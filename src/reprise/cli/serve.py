@@ -1,7 +1,6 @@
 """`reprise serve`"""
 
 import gc
-import logging
 import socket
 import sys
 import threading
@@ -15,8 +14,6 @@ from reprise.engine.loader import load
 from reprise.errors import InvalidValue
 from reprise.server.settings import ServerSettings
 
-log = logging.getLogger(__name__)
-
 EngineFlags = Annotated[EngineConfig | None, Parameter(name="*", group="Engine")]
 ServerFlags = Annotated[
     ServerSettings | None,
@@ -26,6 +23,8 @@ ServerFlags = Annotated[
 
 def serve(model: str, *, server: ServerFlags = None, engine: EngineFlags = None) -> None:
     """Serve a model over HTTP.
+
+    A launch line for vLLM works as it is, and so does its --config file.yaml.
 
     Parameters
     ----------
@@ -49,10 +48,7 @@ def serve(model: str, *, server: ServerFlags = None, engine: EngineFlags = None)
     app = create_app(model, settings, *loaded)
     gc.freeze()
     gc.enable()
-    listener.listen()
-    host, port = listener.getsockname()[:2]
-    log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    run(app, listener)
+    run(app, settings, listener)
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

@@ -27,8 +27,8 @@ class Branch:
         self.sequence = Sequence(
             request.chain.copy(len(prompt)),
             unscored=0 if scores_prompt else len(prompt) - 1,
-            tenant=request.tenant,
-            priority=request.priority,
+            tenant=request.terms.tenant,
+            priority=request.terms.priority,
             reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
             writes_cache=caching,
         )

@@ -44,10 +44,11 @@ class Engine:
         self._tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, list[Branch]] = {}  # With their unfinished branches.
+        self._paused: set[Sequence] = set()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests)
+        return len(self._branches) > len(self._paused)
 
     def submit(self, request: Request) -> None:
         self._requests[request] = []
@@ -60,8 +61,22 @@ class Engine:
             self._close(branch)
         return bool(branches)
 
+    def pause(self, request: Request) -> None:
+        """Set a request aside, as if preempted, until its reader has caught up."""
+        for branch in self._requests.get(request, ()):
+            self.scheduler.remove(branch.sequence)
+            self._paused.add(branch.sequence)
+
+    def resume(self, request: Request) -> None:
+        for branch in self._requests.get(request, ()):
+            self._paused.remove(branch.sequence)
+            self.scheduler.add(branch.sequence)
+
     def reset_prefix_cache(self, tenant: str | None = None, *, force: bool = False) -> bool:
         done = self.scheduler.reset(tenant, force=force)
+        for sequence in self._paused:
+            if done and tenant in (None, sequence.tenant):
+                sequence.writes_cache = False
         if not self.scheduler.pool.in_use and not self.scheduler.pool.cached:
             self.runner.release_memory()
         return done
@@ -95,7 +110,10 @@ class Engine:
         self.scheduler.add(branch.sequence, sibling=sibling)
 
     def _close(self, branch: Branch) -> None:
-        self.scheduler.remove(branch.sequence)
+        if branch.sequence in self._paused:
+            self._paused.remove(branch.sequence)
+        else:
+            self.scheduler.remove(branch.sequence)
         del self._branches[branch.sequence]
 
     def _count_admission(self, branch: Branch) -> None:
@@ -119,7 +137,7 @@ class Engine:
             deltas = branch.advance(span.stop - span.scored, logits, now)
         except GenerationError as error:
             self.abort(request)
-            return [Delta(request, branch.output.index, last=True, error=str(error))]
+            return [Delta(request, branch.output.index, last=True, error=error)]
         self.scheduler.commit(span)
         if not deltas:
             return deltas

@@ -8,19 +8,26 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from reprise.cache.chain import Chain, root_key
 from reprise.config import EngineConfig
-from reprise.engine.request import Request
+from reprise.engine.request import Request, Terms
 from reprise.errors import InvalidValue
 from reprise.models.generation import GenerationDefaults
 from reprise.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from reprise.sampling_params import SamplingParams
+from reprise.text.dialect import Conversation, Dialect
+from reprise.text.formats import ReplyForm
 from reprise.text.tokenizer import Tokenizer, well_formed
 from reprise.validation import require_integer, require_token_ids
 
+if TYPE_CHECKING:
+    from reprise.text.grammar import Grammars
+
 MAX_SALT_LENGTH = 128
+_PLAIN = ReplyForm()
 
 
 class Intake:
@@ -41,6 +48,8 @@ class Intake:
         self._eos_tokens = set(defaults.eos_token_ids)
         if tokenizer and tokenizer.eos_token_id is not None:
             self._eos_tokens.add(tokenizer.eos_token_id)
+        self._eos_tokens = {token for token in self._eos_tokens if token < vocab_size}
+        self._template_variables = config.template_variables
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -55,33 +64,66 @@ class Intake:
         given = {name: value for name, value in chosen.items() if value is not None}
         return SamplingParams(max_tokens=max_tokens, **self.defaults.sampling | given)
 
+    @cached_property
+    def dialect(self) -> Dialect:
+        config = self._config
+        parser = config.tool_call_parser and config.tool_call_parser.replace("llama4", "llama3")
+        return Dialect(self.tokenizer, None, parser, config.reasoning_parser, config.sort_tools)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from reprise.text.grammar import Grammars
+
+        return Grammars(self.tokenizer, self.vocab_size, self._eos_tokens)
+
+    def render(
+        self, conversation: Conversation, template: str | None = None
+    ) -> tuple[str, ReplyForm]:
+        dialect = replace(self.dialect, template=template) if template else self.dialect
+        variables = {**self._template_variables, **conversation.variables}
+        return dialect.render(replace(conversation, variables=variables))
+
+    def chat(
+        self,
+        conversation: Conversation,
+        params: SamplingParams,
+        terms: Terms,
+        template: str | None = None,
+    ) -> Request:
+        prompt, form = self.render(conversation, template)
+        return self.request(prompt, params, terms, form, add_special_tokens=False)
+
     def request(
         self,
         prompt: str | Sequence[int],
         params: SamplingParams,
+        terms: Terms,
+        form: ReplyForm | None = None,
         *,
-        salt: str | None = None,
-        tenant: str = "",
-        priority: int = 0,
         add_special_tokens: bool = True,
-        truncate: int | None = None,
-        field: str = "prompt",
     ) -> Request:
-        """Raises InvalidValue, which calls the prompt `field`, for anything that cannot run."""
-        arrival = time.monotonic()
-        params = replace(params)  # Checks it again: the caller may have changed it since.
+        """Raises InvalidValue for anything that cannot run. Only a chat has a `form`."""
+        arrival, field, form = time.monotonic(), "messages" if form else "prompt", form or _PLAIN
+        # The copy is checked again, since the caller may have changed the original.
+        skip_special = params.skip_special_tokens and not self._hides_marks(form)
+        params = replace(params, skip_special_tokens=skip_special)
         self._check_params(params)
-        _check_salt(salt)
-        require_integer("priority", priority, -(2**63), 2**63)
-        root = root_key(tenant, salt)
-        tokens = self._tokens(prompt, root, add_special_tokens, truncate, field)
+        _check_salt(terms.salt)
+        require_integer("priority", terms.priority, -(2**63), 2**63)
+        if self._config.scheduling_policy != "priority":
+            terms = replace(terms, priority=0)
+        root = root_key(terms.realm, terms.salt)
+        tokens = self._tokens(prompt, root, add_special_tokens, terms.truncate, field)
         chain = Chain(root, tokens, self._config.block_size)
         chain.key(len(tokens) // chain.block_size)  # Hashed here, off the engine's thread.
 
+        grammar = None
+        if params.structured_outputs or form.must_call:
+            grammar = self.grammars.compile(params.structured_outputs, form)
         limits = (self.max_model_len - len(tokens), params.max_tokens, self.defaults.max_tokens)
         end_tokens = set(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            end_tokens |= {token for token in self._eos_tokens if token < self.vocab_size}
+        if grammar or not params.ignore_eos:
+            end_tokens |= self._eos_tokens
         return Request(
             chain=chain,
             params=params,
@@ -89,8 +131,9 @@ class Intake:
             max_tokens=min(limit for limit in limits if limit is not None),
             end_tokens=frozenset(end_tokens),
             banned_runs=self._banned_runs(params.bad_words or []),
-            tenant=tenant,
-            priority=priority if self._config.scheduling_policy == "priority" else 0,
+            form=form,
+            grammar=grammar,
+            terms=terms,
             result=RequestOutput(
                 request_id=uuid.uuid4().hex,
                 prompt=well_formed(prompt) if isinstance(prompt, str) else None,
@@ -99,6 +142,10 @@ class Intake:
                 metrics=RequestMetrics(arrival),
             ),
         )
+
+    def _hides_marks(self, form: ReplyForm) -> bool:
+        """Whether text without special tokens would lack what the reply is parsed by."""
+        return any(mark in self.tokenizer.all_special_tokens for mark in form.marks)
 
     def _check_params(self, params: SamplingParams) -> None:
         for field in ("stop_token_ids", "allowed_token_ids", "logit_bias"):

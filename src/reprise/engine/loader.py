@@ -25,7 +25,7 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
     from reprise.backends.cpu.backend import CpuBackend
 
     backend = CpuBackend(config)
-    folder = locate(model, config.revision)
+    folder = locate(model, config.revision, config.download_dir)
     spec = read_spec(folder)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(
@@ -33,7 +33,7 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
             f"{spec.max_positions} positions. Lower it, or leave it out.",
             "max_model_len",
         )
-    defaults = read_generation_defaults(folder, config.generation_config)
+    defaults = read_generation_defaults(folder, config.generation_config, config.sampling_overrides)
     with ThreadPoolExecutor(1) as meanwhile:
         loading = meanwhile.submit(_load_tokenizer, folder, config)
         decoder = Decoder(spec, Checkpoint(folder), backend)

@@ -1,11 +1,27 @@
 """The one request that every protocol turns into, and the pieces that its answer comes back in."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reprise.cache.chain import Chain
+from reprise.errors import GenerationError
 from reprise.outputs import RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
+from reprise.text.formats import ReplyForm
+
+if TYPE_CHECKING:
+    from reprise.text.matcher import Matcher
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Terms:
+    """How a request is to be treated, whatever it asks."""
+
+    tenant: str = ""  # Whose share of the engine it runs in.
+    realm: str = ""  # Whose cache it uses: the tenant's, unless tenants share one.
+    salt: str | None = None
+    priority: int = 0
+    truncate: int | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -18,8 +34,9 @@ class Request:
     max_tokens: int
     end_tokens: frozenset[int]
     banned_runs: tuple[tuple[int, ...], ...]
-    tenant: str
-    priority: int
+    form: ReplyForm
+    grammar: "Matcher | None"  # At its start. Each branch takes a copy.
+    terms: Terms
     # The engine fills this in as it goes. Another thread may read what a delta has announced.
     result: RequestOutput
 
@@ -35,4 +52,4 @@ class Delta(NamedTuple):
     finish_reason: str | None = None
     seconds: float | None = None  # Since the branch's previous token, if it had one.
     last: bool = False  # Of the request.
-    error: str | None = None
+    error: GenerationError | None = None

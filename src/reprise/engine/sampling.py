@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprise.engine.request import Request
-from reprise.errors import GenerationError
+from reprise.errors import GenerationError, Unsatisfiable
 from reprise.sampling_params import SamplingParams
 
 Row = NDArray[np.float32]
@@ -27,7 +27,7 @@ def uniform(seed: int, branch: int, position: int) -> float:
 def best_token(logits: Row) -> int:
     token = int(logits.argmax())  # NumPy ranks NaN above everything.
     if logits[token] == -math.inf:
-        raise GenerationError("The request rules out every token. Loosen its constraints.")
+        raise Unsatisfiable("The request rules out every token. Loosen its constraints.")
     if not math.isfinite(logits[token]):
         raise GenerationError("The model's logits are not finite. Its weights may be damaged.")
     return token
@@ -88,6 +88,7 @@ class Sampler:
         self._answer = request.result.outputs[branch].token_ids
         self._counts: Counter[int] = Counter()
         self._prompt = np.unique(request.chain.tokens) if params.repetition_penalty != 1 else None
+        self._grammar = request.grammar.copy() if request.grammar else None
         self._adjusts = bool(
             params.presence_penalty
             or params.frequency_penalty
@@ -96,6 +97,7 @@ class Sampler:
             or params.allowed_token_ids
             or params.min_tokens
             or request.banned_runs
+            or request.grammar
         )
 
     def sample(self, logits: Row) -> int:
@@ -108,6 +110,8 @@ class Sampler:
         else:
             chance = uniform(request.seed, self._branch, len(self._answer))
             token = draw(logits, request.params, chance)
+        if self._grammar:
+            token = self._grammar.advance(token, logits)
         if self._adjusts:
             self._counts[token] += 1
         return token
@@ -127,7 +131,9 @@ class Sampler:
 
     def _mask(self, logits: Row) -> Row:
         request, answer = self._request, self._answer
-        if len(answer) < request.params.min_tokens:
+        if grammar := self._grammar:
+            grammar.mask(logits)
+        if len(answer) < request.params.min_tokens and not (grammar and grammar.is_complete):
             logits[list(request.end_tokens)] = -np.inf
         for *lead, last in request.banned_runs:
             if not lead or answer[-len(lead) :] == lead:

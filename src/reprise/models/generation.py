@@ -7,10 +7,11 @@ from typing import Any
 from reprise.errors import InvalidValue, ModelError
 from reprise.files import read_json
 from reprise.sampling_params import SamplingParams
-from reprise.validation import require_integer
+from reprise.validation import require_choice, require_integer
 
 _FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_OVERRIDABLE = (*_SAMPLING, "max_new_tokens", "eos_token_id")
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,18 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int]
 
 
-def read_generation_defaults(folder: Path, source: str) -> GenerationDefaults:
+def read_generation_defaults(
+    folder: Path, source: str, overrides: dict[str, Any]
+) -> GenerationDefaults:
     """`source` is auto for the model's own defaults, vllm for neutral ones, or another folder."""
     own = read_json(folder / _FILE, optional=True)
     if source in ("auto", "vllm"):
         chosen = own if source == "auto" else {}
     else:
         chosen = read_json(Path(source).expanduser() / _FILE)
+    for name in overrides:
+        require_choice("A key of override_generation_config", name, _OVERRIDABLE)
+    chosen = chosen | overrides
 
     eos_token_ids: list[int] = []
     for config in (own, chosen, read_json(folder / "config.json")):

@@ -1,6 +1,7 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
 from pathlib import Path
+from typing import Any
 
 from reprise.errors import ModelError
 from reprise.models.checkpoint import INDEX, shard_names
@@ -17,7 +18,7 @@ _SMALL_FILES = [
 ]
 
 
-def locate(model: str, revision: str | None = None) -> Path:
+def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
     """The model's folder. One that is already on disk is found without asking the network."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
@@ -26,11 +27,12 @@ def locate(model: str, revision: str | None = None) -> Path:
 
     from huggingface_hub import errors, try_to_load_from_cache
 
+    where: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir}
     try:
-        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        config = try_to_load_from_cache(model, "config.json", **where)
         if isinstance(config, str) and _is_complete(Path(config).parent):
             return Path(config).parent
-        return _download(model, revision)
+        return _download(model, where)
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{model} is gated. Ask for access at https://huggingface.co/{model}, then set "
@@ -58,12 +60,12 @@ def _is_complete(folder: Path) -> bool:
     return all((folder / name).exists() for name in needed)
 
 
-def _download(model: str, revision: str | None) -> Path:
+def _download(model: str, where: dict[str, Any]) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     # A model that cannot run is refused before its gigabytes arrive.
-    read_spec(Path(hf_hub_download(model, "config.json", revision=revision)).parent)
+    read_spec(Path(hf_hub_download(model, "config.json", **where)).parent)
     # The weights come last, so a folder that has them has everything.
-    folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
-    snapshot_download(model, revision=revision, allow_patterns=shard_names(folder))
+    folder = Path(snapshot_download(model, allow_patterns=_SMALL_FILES, **where))
+    snapshot_download(model, allow_patterns=shard_names(folder), **where)
     return folder

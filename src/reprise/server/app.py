@@ -1,23 +1,31 @@
 """The application, and running it."""
 
 import asyncio
+import logging
+import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
-from reprise.server import chat, completions, operations
+from reprise.errors import InvalidValue
+from reprise.server import chat, completions, messages, operations, responses, tokens
 from reprise.server.driver import Driver
 from reprise.server.errors import install_error_handlers
+from reprise.server.gate import Gate, allowed_origins
 from reprise.server.heartbeat import log_recent_work
 from reprise.server.metrics import Metrics
 from reprise.server.service import Service
 from reprise.server.settings import ServerSettings
 from reprise.version import __version__
+
+log = logging.getLogger(__name__)
 
 
 def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Engine) -> FastAPI:
@@ -40,13 +48,37 @@ def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Eng
     )
     app.state.service = Service(model, settings, intake, driver, metrics)
     install_error_handlers(app)
-    for protocol in (completions, chat, operations):
+    for protocol in (completions, chat, messages, responses, tokens, operations):
         app.include_router(protocol.router)
+    app.add_middleware(Gate, settings=settings, driver=driver)
+    if origins := allowed_origins(settings):
+        anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)
     return app
 
 
-def run(app: FastAPI, listener: socket.socket) -> None:
+def run(app: FastAPI, settings: ServerSettings, listener: socket.socket) -> None:
+    """Serve until a signal comes, and then until the running requests have finished."""
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, ws="none", timeout_keep_alive=75
+        app,
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=settings.shutdown_timeout,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
     )
-    uvicorn.Server(config).run([listener])
+    try:
+        config.load()
+    except OSError as error:
+        raise InvalidValue(f"Cannot use --ssl-certfile and --ssl-keyfile: {error}") from error
+    server = uvicorn.Server(config)
+    # Uvicorn raises the signal again once it has stopped, which would make a clean stop look bad.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    listener.listen()
+    host, port = listener.getsockname()[:2]
+    scheme = "https" if config.is_ssl else "http"
+    log.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+    server.run([listener])

@@ -1,19 +1,22 @@
 """The request fields that all protocols share."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, StrictInt, model_validator
+from pydantic import BaseModel, Field, StrictInt, model_validator
 
-from reprise.engine.intake import Intake
+from reprise.engine.request import Terms
 from reprise.errors import InvalidValue
-from reprise.sampling_params import SamplingParams
+from reprise.sampling_params import SamplingParams, StructuredOutputsParams
+from reprise.server.service import Service
+
+_T = TypeVar("_T")
+# A list that reports its first fault, and not one for each of a million items.
+Many = Annotated[list[_T], Field(fail_fast=True)]
+Object = dict[str, Any]
 
 
 class Body(BaseModel):
-    """Null means the same as absent. Unknown fields are ignored, unless listed as refused."""
-
-    # Fields that would change the answer, with the values at which they do not.
-    refused: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Null means the same as absent. Unknown fields are ignored."""
 
     @model_validator(mode="before")
     @classmethod
@@ -34,35 +37,101 @@ class Sampling(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[StrictInt] | None = None
-    bad_words: list[str] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    allowed_token_ids: Many[StrictInt] | None = None
+    bad_words: Many[str] | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[StrictInt] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
 
-class GenerationBody(Sampling, extra="allow"):
-    model: str | None = None
-    stream: bool = False
-    cache_salt: str | None = None
-    priority: int = 0
-    truncate_prompt_tokens: int | None = None
+class StructuredOutputs(Body, extra="forbid"):
+    json_schema: str | Object | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Many[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
 
+
+class NamedSchema(Body):
+    definition: Object | None = Field(None, alias="schema")
+
+
+class AnswerFormat(NamedSchema):
+    """Chat nests the schema in `json_schema`. The other protocols have it beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def params(self, field: str) -> StructuredOutputsParams | None:
+        if self.type == "text":
+            return None
+        schema = (self.json_schema or self).definition
+        if self.type == "json_schema" and schema is None:
+            raise InvalidValue(f"{field} lacks its schema. Add one, or use json_object.", field)
+        wanted = StructuredOutputsParams(json=schema, json_object=schema is None)
+        wanted.field = field
+        return wanted
+
+
+class ModelBody(Body, extra="allow"):
+    model: str | None = None
+
+    # Fields that would change the answer, with the values at which they do not.
     refused: ClassVar[dict[str, tuple[object, ...]]] = {
         "use_beam_search": (False,),
         "logits_processors": ([],),
         "prompt_embeds": (),
         "lora_request": (),
+        "chat_template": (),
     }
 
-    def sampling_params(self, intake: Intake, max_tokens: int | None, **own: Any) -> SamplingParams:
-        """`own` holds what each protocol spells in its own way."""
+    def check(self, service: Service) -> None:
+        service.require_model(self.model)
         for name, value in (self.model_extra or {}).items():
             if name in self.refused and value not in self.refused[name]:
                 raise InvalidValue(f"{name} is not supported. Leave it out.", name)
+
+
+class GenerationBody(Sampling, ModelBody):
+    stream: bool = False
+    cache_salt: str | None = None
+    priority: int = 0
+    truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_guided_fields(cls, data: Any) -> Any:
+        """Older clients of vLLM spell `structured_outputs` as `guided_json` and the like."""
+        if not isinstance(data, dict) or data.get("structured_outputs"):
+            return data
+        kinds = ("json", "regex", "choice", "grammar")
+        guided = {kind: data[name] for kind in kinds if data.get(name := f"guided_{kind}")}
+        return data | {"structured_outputs": guided} if guided else data
+
+    def terms(self, service: Service) -> Terms:
+        return Terms(
+            tenant=service.tenant,
+            realm=service.realm,
+            salt=self.cache_salt,
+            priority=self.priority,
+            truncate=self.truncate_prompt_tokens,
+        )
+
+    def sampling_params(
+        self, service: Service, max_tokens: int | None, **own: Any
+    ) -> SamplingParams:
+        """`own` holds what each protocol spells in its own way."""
         shared = {name: getattr(self, name) for name in Sampling.model_fields}
-        return intake.sampling_params(max_tokens, **shared | own)
+        if self.structured_outputs:
+            options = self.structured_outputs.model_dump(by_alias=True)
+            shared["structured_outputs"] = StructuredOutputsParams(**options)
+        given = {name: value for name, value in own.items() if value is not None}
+        return service.intake.sampling_params(max_tokens, **shared | given)

@@ -1,59 +1,76 @@
 """/v1/chat/completions"""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from reprise.engine.request import Delta
+from reprise.engine.request import Delta, Request
 from reprise.outputs import CompletionOutput, Scores
 from reprise.sampling_params import MAX_LOGPROBS
+from reprise.server.body import Many, Object
+from reprise.server.limits import BoundedRoute
 from reprise.server.openai import OpenAIBody, OpenAIReply
-from reprise.server.service import Served
+from reprise.server.reply import Event
+from reprise.server.service import Served, Service
+from reprise.server.tools import ToolFields
+from reprise.server.turn import Part, Turn
+from reprise.text.dialect import Conversation, effort_variables
 from reprise.validation import require_integer
 
-router = APIRouter()
+router = APIRouter(route_class=BoundedRoute)
 
 
-class ChatBody(OpenAIBody):
-    messages: list[dict[str, Any]]
+class ChatFields(ToolFields):
+    messages: Many[Object]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Object = {}  # noqa: RUF012
+    documents: Many[Object] | None = None
+    reasoning_effort: str | None = None
+
+    def conversation(self) -> Conversation:
+        variables = effort_variables(self.reasoning_effort) | {"documents": self.documents}
+        prompts = self.add_generation_prompt
+        return Conversation(
+            self.messages,
+            add_generation_prompt=not self.continue_final_message if prompts is None else prompts,
+            continue_final_message=self.continue_final_message,
+            variables=variables | self.chat_template_kwargs,
+            **self.tool_options(),
+        )
+
+
+class ChatBody(ChatFields, OpenAIBody):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    include_reasoning: bool = True
+
+    refused: ClassVar[dict[str, tuple[object, ...]]] = OpenAIBody.refused | {
+        "functions": ([],),
+        "audio": (),
+        "modalities": (["text"],),
+        "echo": (False,),
+        "add_special_tokens": (False,),
+    }
 
 
 @router.post("/v1/chat/completions")
 def create_chat_completion(body: ChatBody, service: Served) -> Response:
-    service.require_model(body.model)
+    body.check(service)
     require_integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS)
+    if body.max_completion_tokens is not None:
+        require_integer("max_completion_tokens", body.max_completion_tokens, 1)
     params = body.sampling_params(
-        service.intake,
-        body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        n=body.n,
+        service,
+        body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
-        prompt_logprobs=body.prompt_logprobs,
     )
-    prompt = service.intake.tokenizer.apply_chat_template(
-        body.messages,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-        tokenize=False,
-    )
-    request = service.intake.request(
-        prompt,
-        params,
-        salt=body.cache_salt,
-        priority=body.priority,
-        add_special_tokens=False,
-        truncate=body.truncate_prompt_tokens,
-        field="messages",
-    )
-    return ChatReply(service, body, [request])
+    request = service.intake.chat(body.conversation(), params, body.terms(service))
+    return ChatReply(service, body, request)
 
 
 class ChatReply(OpenAIReply):
@@ -61,38 +78,73 @@ class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, service: Service, body: ChatBody, request: Request) -> None:
+        super().__init__(service, body, [request])
+        self._request = request
+        self._shows_reasoning = body.include_reasoning
+        self._turns = [Turn(request.form) for _ in range(body.n)]
+
+    def absorb(self, delta: Delta) -> None:
+        self._message_delta(delta)
+
     def whole(self) -> dict[str, Any]:
-        (request,) = self.requests
         choices = [
             self._choice(output, output.token_ids, output.logprobs, ends=True)
-            | {"message": {"role": "assistant", "content": output.text}}
-            for output in request.result.outputs
+            | {"message": self._message(self._turns[output.index])}
+            for output in self._request.result.outputs
         ]
-        return self.body_with(
-            choices, prompt_logprobs=self.prompt_logprobs(request), **self._prompt_ids()
-        )
+        scores = self.prompt_logprobs(self._request)
+        return self.body_with(choices, prompt_logprobs=scores, **self._prompt_ids())
 
-    def opening(self) -> Iterator[str]:
+    def opening(self) -> Iterator[Event]:
         for index in range(self.options.n):
             delta = {"role": "assistant", "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self.chunk([choice], **self._prompt_ids())
 
-    def choices(self, delta: Delta) -> Iterator[dict[str, Any]]:
-        output = delta.request.result.outputs[delta.branch]
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        output, message = delta.request.result.outputs[delta.branch], self._message_delta(delta)
         scores, ends = [delta.scores] if delta.scores else None, delta.finish_reason is not None
-        yield self._choice(output, [delta.token], scores, ends) | {"delta": {"content": delta.text}}
+        return self._choice(output, [delta.token], scores, ends) | {"delta": message}
+
+    def _message_delta(self, delta: Delta) -> dict[str, Any]:
+        turn, texts = self._turns[delta.branch], {"reasoning": "", "content": ""}
+        calls: dict[int, dict[str, Any]] = {}
+        for what, part, text in turn.add(delta):
+            if part.kind != "call":
+                texts[part.kind] += text
+            elif what != "close":
+                blank = _call(part) if what == "open" else {"function": {"arguments": ""}}
+                call = calls.setdefault(part.index, blank | {"index": len(turn.calls) - 1})
+                call["function"]["arguments"] += text
+        message = self._extras(texts["reasoning"], list(calls.values()))
+        return (
+            message | {"content": texts["content"]} if texts["content"] or not message else message
+        )
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        content = turn.text("content") or (None if turn.calls else "")
+        extras = self._extras(turn.text("reasoning"), list(map(_call, turn.calls)))
+        return {"role": "assistant", "content": content, **extras}
+
+    def _extras(self, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+        # Clients look for reasoning under either name.
+        names = ("reasoning", "reasoning_content") if reasoning and self._shows_reasoning else ()
+        return dict.fromkeys(names, reasoning) | ({"tool_calls": calls} if calls else {})
 
     def _prompt_ids(self) -> dict[str, Any]:
-        ids = self.requests[0].result.prompt_token_ids
+        ids = self._request.result.prompt_token_ids
         return {"prompt_token_ids": ids} if self.options.return_token_ids else {}
 
     def _choice(
         self, output: CompletionOutput, tokens: list[int], rows: Sequence[Scores] | None, ends: bool
     ) -> dict[str, Any]:
+        reason = output.finish_reason if ends else None
+        if reason == "stop" and self._turns[output.index].calls:
+            reason = "tool_calls"
         choice: dict[str, Any] = {
             "index": output.index,
-            "finish_reason": output.finish_reason if ends else None,
+            "finish_reason": reason,
             "stop_reason": output.stop_reason if ends else None,
             "logprobs": rows and {"content": list(map(self._scored, tokens, rows))},
         }
@@ -107,5 +159,10 @@ class ChatReply(OpenAIReply):
             return {"token": self.token_name(token, scores), "logprob": score.logprob, "bytes": raw}
 
         ranked = sorted(scores, key=lambda token: scores[token].rank)
-        top = ranked[: self.requests[0].params.logprobs]
+        top = ranked[: self._request.params.logprobs]
         return entry(token) | {"top_logprobs": list(map(entry, top))}
+
+
+def _call(part: Part) -> dict[str, Any]:
+    function = {"name": part.name, "arguments": part.text}
+    return {"id": part.call_id, "type": "function", "function": function}

@@ -1,6 +1,6 @@
 """/v1/completions"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from fastapi import APIRouter
@@ -10,15 +10,17 @@ from starlette.responses import Response
 from reprise.engine.request import Delta, Request
 from reprise.errors import InvalidValue
 from reprise.outputs import Scores
+from reprise.server.body import Many
+from reprise.server.limits import BoundedRoute
 from reprise.server.openai import OpenAIBody, OpenAIReply
 from reprise.server.service import Served, Service
 
 MAX_ANSWERS = 1024
-router = APIRouter()
+router = APIRouter(route_class=BoundedRoute)
 
 
 class CompletionBody(OpenAIBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False
@@ -42,28 +44,20 @@ class CompletionBody(OpenAIBody):
 
 @router.post("/v1/completions")
 def create_completion(body: CompletionBody, service: Served) -> Response:
-    service.require_model(body.model)
-    echoed = body.logprobs if body.echo else None
+    body.check(service)
     params = body.sampling_params(
-        service.intake,
+        service,
         1 if body.echoes_only else body.max_tokens,
-        n=body.n,
         logprobs=body.logprobs,
-        prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
     )
     if len(body.prompts) * body.n > MAX_ANSWERS:
         raise InvalidValue(
             f"prompt and n ask for more than {MAX_ANSWERS} answers. Split the request.", "prompt"
         )
+    terms, special = body.terms(service), body.add_special_tokens
     requests = [
-        service.intake.request(
-            prompt,
-            params,
-            salt=body.cache_salt,
-            priority=body.priority,
-            add_special_tokens=body.add_special_tokens,
-            truncate=body.truncate_prompt_tokens,
-        )
+        service.intake.request(prompt, params, terms, add_special_tokens=special)
         for prompt in body.prompts
     ]
     return CompletionReply(service, body, requests)
@@ -80,6 +74,9 @@ class CompletionReply(OpenAIReply):
         self._offsets: dict[int, int] = {}  # How far each choice that has begun has got.
         self._tokenizer = service.intake.tokenizer if body.echo else None
 
+    def absorb(self, delta: Delta) -> None:
+        """The results hold it all."""
+
     def whole(self) -> dict[str, Any]:
         return self.body_with(
             [
@@ -89,9 +86,9 @@ class CompletionReply(OpenAIReply):
             ]
         )
 
-    def choices(self, delta: Delta) -> Iterator[dict[str, Any]]:
+    def choice(self, delta: Delta) -> dict[str, Any]:
         scores, ends = [delta.scores] if delta.scores else [], delta.finish_reason is not None
-        yield self._choice(delta.request, delta.branch, delta.text, [delta.token], scores, ends)
+        return self._choice(delta.request, delta.branch, delta.text, [delta.token], scores, ends)
 
     def _usage(self, completion_tokens: int) -> dict[str, Any]:
         return super()._usage(0 if self._body.echoes_only else completion_tokens)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -19,12 +20,17 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 
+# A request whose reader is this many tokens behind is paused.
+MAX_BACKLOG = 1024
+
+
 class Stream:
     """The deltas of one HTTP request's prompts, on their way to its client."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[Request], throttle: Callable[[bool], None]) -> None:
         self.requests = requests
         self.hung_up = False
+        self._throttle = throttle
         self._unfinished = len(requests)
         self._deltas: list[Delta] = []
         self._news = asyncio.Event()
@@ -36,6 +42,8 @@ class Stream:
     def put(self, delta: Delta) -> None:
         self._deltas.append(delta)
         self._unfinished -= delta.last
+        if len(self._deltas) == MAX_BACKLOG:
+            self._throttle(True)
         self._news.set()
 
     def hang_up(self) -> None:
@@ -49,8 +57,10 @@ class Stream:
                 await self._news.wait()
         self._news.clear()
         deltas, self._deltas = self._deltas, []
+        if len(deltas) >= MAX_BACKLOG:
+            self._throttle(False)
         if error := next((delta.error for delta in deltas if delta.error), None):
-            raise GenerationError(error)
+            raise error
         return deltas
 
 
@@ -59,16 +69,12 @@ class Driver:
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self.failure: str | None = None
+        self.load: Counter[str] = Counter()  # Prompts that run or wait, by tenant.
         self._engine = engine
         self._metrics = metrics
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._streams: dict[Request, Stream] = {}
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-
-    @property
-    def load(self) -> int:
-        """How many prompts are being answered or are waiting to be."""
-        return len(self._streams)
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -79,9 +85,10 @@ class Driver:
         await asyncio.to_thread(self._thread.join)
 
     def open(self, requests: Sequence[Request]) -> Stream:
-        stream = Stream(requests)
+        stream = Stream(requests, partial(self._throttle, requests))
         for request in requests:
             self._streams[request] = stream
+            self.load[request.terms.tenant] += 1
             self._jobs.put(partial(self._engine.submit, request))
         if self.failure:
             self._fail_streams()
@@ -90,7 +97,8 @@ class Driver:
     def close(self, stream: Stream) -> None:
         """Stop whatever is still being computed for the stream."""
         for request in stream.requests:
-            if self._streams.pop(request, None):
+            if request in self._streams:
+                self._forget(request)
                 self._jobs.put(partial(self._abort, request))
 
     async def call(self, function: Callable[[Engine], _T]) -> _T:
@@ -137,7 +145,16 @@ class Driver:
             if stream := self._streams.get(delta.request):
                 stream.put(delta)
                 if delta.last:
-                    del self._streams[delta.request]
+                    self._forget(delta.request)
+
+    def _forget(self, request: Request) -> None:
+        del self._streams[request]
+        self.load[request.terms.tenant] -= 1
+
+    def _throttle(self, requests: Sequence[Request], paused: bool) -> None:
+        for request in requests:
+            self._jobs.put(partial(self._engine.pause if paused else self._engine.resume, request))
 
     def _fail_streams(self) -> None:
-        self._deliver([Delta(r, 0, last=True, error=self.failure) for r in self._streams])
+        error = GenerationError(self.failure)
+        self._deliver([Delta(r, 0, last=True, error=error) for r in self._streams])

@@ -1,6 +1,7 @@
-"""Errors, in the shape that clients expect."""
+"""Errors, in the shape that each protocol's clients expect."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -8,13 +9,17 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from reprise.errors import InvalidValue
+from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
 
+# What vLLM calls each status, and what Anthropic does.
 _TYPES = {
-    400: "BadRequestError",
-    404: "NotFoundError",
-    500: "InternalServerError",
-    503: "ServiceUnavailableError",
+    400: ("BadRequestError", "invalid_request_error"),
+    401: ("AuthenticationError", "authentication_error"),
+    403: ("PermissionDeniedError", "permission_error"),
+    404: ("NotFoundError", "not_found_error"),
+    413: ("BadRequestError", "request_too_large"),
+    500: ("InternalServerError", "api_error"),
+    503: ("ServiceUnavailableError", "overloaded_error"),
 }
 
 
@@ -28,23 +33,40 @@ class Json(JSONResponse):
         return to_json(content).encode()
 
 
-def error_body(status: int, message: str, field: str | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(status, "BadRequestError")
+def error_body(path: str, status: int, message: str, field: str | None = None) -> dict[str, Any]:
+    kind, anthropic_kind = _TYPES.get(status, _TYPES[400])
+    if path.startswith("/v1/messages"):
+        return {"type": "error", "error": {"type": anthropic_kind, "message": message}}
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}
+
+
+def error_response(
+    path: str,
+    status: int,
+    message: str,
+    field: str | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Json:
+    return Json(error_body(path, status, message, field), status, headers)
+
+
+def status_of(error: GenerationError) -> int:
+    return 400 if isinstance(error, Unsatisfiable) else 500
 
 
 def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(InvalidValue)
-    async def invalid_value(_: Request, error: InvalidValue) -> Json:
-        return Json(error_body(400, str(error), error.field), 400)
+    async def invalid_value(request: Request, error: InvalidValue) -> Json:
+        return error_response(request.scope["path"], 400, str(error), error.field)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid_body(_: Request, error: RequestValidationError) -> Json:
-        return Json(error_body(400, *_describe(error)), 400)
+    async def invalid_body(request: Request, error: RequestValidationError) -> Json:
+        return error_response(request.scope["path"], 400, *_describe(error))
 
     @app.exception_handler(HTTPException)
-    async def refusal(_: Request, error: HTTPException) -> Json:
-        return Json(error_body(error.status_code, error.detail), error.status_code, error.headers)
+    async def refusal(request: Request, error: HTTPException) -> Json:
+        path = request.scope["path"]
+        return error_response(path, error.status_code, error.detail, headers=error.headers)
 
 
 def _describe(error: RequestValidationError) -> tuple[str, str | None]:
@@ -52,9 +74,6 @@ def _describe(error: RequestValidationError) -> tuple[str, str | None]:
     problems = error.errors()
     related = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
     problem = max(related, key=lambda problem: len(problem["loc"]))
-    if problem["type"] == "json_invalid":
-        reason = problem["ctx"]["error"]
-        return f"The body is not valid JSON: {reason} at character {problem['loc'][-1]}.", None
     if len(problem["loc"]) == 1:
         return "The body must be a JSON object, sent as Content-Type: application/json.", None
     field, *steps = problem["loc"][1:]
@@ -62,7 +81,7 @@ def _describe(error: RequestValidationError) -> tuple[str, str | None]:
     steps = [
         s for s in steps if isinstance(s, int) or (s.isidentifier() and s not in ("str", "int"))
     ]
-    path = field + "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)
+    path = field + "".join(f"[{s}]" if isinstance(s, int) else f".{s:.50}" for s in steps)
     if problem["type"] == "missing":
         return f"{path} is required. Add it to the request.", field
-    return f"{path}: {problem['msg'].removeprefix('Value error, ')}.", field
+    return f"{path}: {problem['msg'].removeprefix('Value error, '):.300}.", field

@@ -2,17 +2,16 @@
 
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from reprise.engine.request import Delta, Request
 from reprise.outputs import Scores
-from reprise.server.body import Body, GenerationBody
-from reprise.server.errors import error_body, to_json
-from reprise.server.reply import Reply
+from reprise.sampling_params import SamplingParams
+from reprise.server.body import AnswerFormat, Body, GenerationBody
+from reprise.server.reply import Event, Reply
 from reprise.server.service import Service
-
-_DONE = "data: [DONE]\n\n"
 
 
 class StreamOptions(Body):
@@ -27,12 +26,24 @@ class OpenAIBody(GenerationBody):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: str | None = None
+    response_format: AnswerFormat | None = None
+
+    def sampling_params(
+        self, service: Service, max_tokens: int | None, **own: Any
+    ) -> SamplingParams:
+        wanted = self.response_format and self.response_format.params("response_format")
+        if self.prompt_logprobs is not None:
+            own["prompt_logprobs"] = self.prompt_logprobs
+        return super().sampling_params(
+            service, max_tokens, n=self.n, structured_outputs=wanted, **own
+        )
 
 
 class OpenAIReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    last_words = "data: [DONE]\n\n"
 
     def __init__(self, service: Service, body: OpenAIBody, requests: Sequence[Request]) -> None:
         super().__init__(service.driver, requests, body.stream)
@@ -45,9 +56,9 @@ class OpenAIReply(Reply):
             "model": service.names[0],
         }
 
-    def choices(self, delta: Delta) -> Iterable[dict[str, Any]]:
-        """What a delta adds to its choice, if anything yet."""
-        raise NotImplementedError
+    @abstractmethod
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        """What a delta adds to its choice."""
 
     def body_with(self, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
         tokens = sum(len(o.token_ids) for request in self.requests for o in request.result.outputs)
@@ -60,23 +71,18 @@ class OpenAIReply(Reply):
             **more,
         }
 
-    def chunk(self, choices: list[dict[str, Any]], **more: Any) -> str:
+    def chunk(self, choices: list[dict[str, Any]], **more: Any) -> Event:
         if self.options.stream_options.continuous_usage_stats:
             more["usage"] = self._usage(self._streamed_tokens)
-        return _event({**self._head, "object": self.chunk_object, "choices": choices, **more})
+        return {**self._head, "object": self.chunk_object, "choices": choices, **more}
 
-    def events(self, delta: Delta) -> Iterator[str]:
+    def events(self, delta: Delta) -> Iterator[Event]:
         self._streamed_tokens += 1
-        for choice in self.choices(delta):
-            yield self.chunk([choice])
+        yield self.chunk([self.choice(delta)])
 
-    def closing(self) -> Iterator[str]:
+    def closing(self) -> Iterator[Event]:
         if self.options.stream_options.include_usage or self._forced_usage:
             yield self.chunk([], usage=self._usage(self._streamed_tokens))
-        yield _DONE
-
-    def failure(self, message: str) -> Iterable[str]:
-        return _event(error_body(500, message)), _DONE
 
     def token_name(self, token: int, scores: Scores) -> str:
         text = scores[token].decoded_token
@@ -107,7 +113,3 @@ class OpenAIReply(Reply):
                 "created_cache_tokens": sum(result.num_cache_creation_tokens for result in results),
             },
         }
-
-
-def _event(content: dict[str, Any]) -> str:
-    return f"data: {to_json(content)}\n\n"

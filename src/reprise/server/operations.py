@@ -1,17 +1,22 @@
 """The routes for operators and probes."""
 
 import time
+from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import Response
 
+from reprise.engine.engine import Engine
+from reprise.errors import InvalidValue
 from reprise.server.service import Served
 from reprise.version import __version__
 
 router = APIRouter()
 _STARTED = int(time.time())
+_OTHER_MODALITIES = """/v1/embeddings /pooling /classify /score /v1/score /rerank /v1/rerank
+    /v1/audio/{task} /v1/images/{task} /v1/load_lora_adapter /v1/unload_lora_adapter"""
 
 
 @router.get("/health")
@@ -29,7 +34,7 @@ async def version() -> dict[str, str]:
 
 @router.get("/load")
 async def load(service: Served) -> dict[str, int]:
-    return {"server_load": service.driver.load}
+    return {"server_load": service.driver.load[service.tenant]}
 
 
 @router.get("/metrics")
@@ -60,5 +65,18 @@ async def get_model(name: str, service: Served) -> dict[str, Any]:
 async def reset_prefix_cache(
     service: Served, reset_running_requests: bool = False, reset_external: bool = False
 ) -> dict[str, bool]:
-    done = await service.driver.call(lambda e: e.reset_prefix_cache(force=reset_running_requests))
-    return {"success": done}
+    # Keys that share one cache all own it.
+    tenant = None if service.settings.share_cache_across_keys else service.tenant
+    reset = partial(Engine.reset_prefix_cache, tenant=tenant, force=reset_running_requests)
+    return {"success": await service.driver.call(reset)}
+
+
+async def refuse_modality(request: Request) -> None:
+    raise InvalidValue(
+        f"{request.scope['path']:.100} is not supported. Reprise generates text from text: it has "
+        "no embeddings, reranking, images, audio or LoRA."
+    )
+
+
+for _path in _OTHER_MODALITIES.split():
+    router.add_api_route(_path, refuse_modality, methods=["POST"], include_in_schema=False)

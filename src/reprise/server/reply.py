@@ -1,6 +1,7 @@
 """Sending an answer, whole or as server-sent events, for as long as the client listens."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from reprise.engine.request import Delta, Request
 from reprise.errors import GenerationError
 from reprise.server.driver import Driver, Stream
-from reprise.server.errors import Json, error_body
+from reprise.server.errors import Json, error_body, status_of, to_json
 
 KEEP_ALIVE_SECONDS = 5
 _EVENT_HEADERS = [
@@ -19,70 +20,90 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+Event = dict[str, Any]
 
 
 class Reply(Response, ABC):
     """A protocol says how an answer looks. This runs the requests and does the sending."""
 
-    def __init__(self, driver: Driver, requests: Sequence[Request], streamed: bool | None) -> None:
+    last_words = ""  # What ends a stream, whatever has happened.
+
+    def __init__(self, driver: Driver, requests: Sequence[Request], streamed: bool) -> None:
         super().__init__()
         self.requests = requests
         self._driver = driver
         self._streamed = streamed
 
+    def absorb(self, delta: Delta) -> None:
+        """Take in a delta that is not streamed."""
+        for _ in self.events(delta):
+            pass
+
     @abstractmethod
     def whole(self) -> dict[str, Any]:
-        """The body, once every request has finished."""
+        """The body, once every delta is absorbed."""
 
-    def opening(self) -> Iterable[str]:
+    def opening(self) -> Iterable[Event]:
         return ()
 
     @abstractmethod
-    def events(self, delta: Delta) -> Iterable[str]: ...
+    def events(self, delta: Delta) -> Iterable[Event]: ...
 
     @abstractmethod
-    def closing(self) -> Iterable[str]: ...
+    def closing(self) -> Iterable[Event]: ...
 
-    @abstractmethod
-    def failure(self, message: str) -> Iterable[str]: ...
+    def failure(self, error: dict[str, Any]) -> Event:
+        """The event for an error body."""
+        return error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stream = self._driver.open(self.requests)
         watcher = asyncio.create_task(_watch(receive, stream))
         try:
             if self._streamed:
-                await self._send_events(stream, send)
-            elif response := await self._await_whole(stream):
+                await self._send_events(stream, scope["path"], send)
+            else:
+                response = await self._await_whole(stream, scope["path"])
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
             self._driver.close(stream)
 
-    async def _await_whole(self, stream: Stream) -> Response | None:
+    async def _await_whole(self, stream: Stream, path: str) -> Response:
         try:
             while stream.is_open:
-                await stream.take(KEEP_ALIVE_SECONDS)
+                for delta in await stream.take(KEEP_ALIVE_SECONDS):
+                    self.absorb(delta)
         except GenerationError as error:
-            return Json(error_body(500, str(error)), 500)
+            return Json(error_body(path, status_of(error), str(error)), status_of(error))
         return Response(status_code=499) if stream.hung_up else Json(self.whole())
 
-    async def _send_events(self, stream: Stream, send: Send) -> None:
-        async def write(events: Iterable[str], more: bool = True) -> None:
-            body = "".join(events).encode()
-            if body or not more:
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+    async def _send_events(self, stream: Stream, path: str, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await write(self.opening())
+        await write(_encode(self.opening()))
+        ending: Iterable[Event] = ()
         try:
+            due = time.monotonic() + KEEP_ALIVE_SECONDS
             while stream.is_open:
-                if deltas := await stream.take(KEEP_ALIVE_SECONDS):
-                    await write(event for delta in deltas for event in self.events(delta))
-                else:
-                    await write([": keep-alive\n\n"])
-            await write(() if stream.hung_up else self.closing(), more=False)
+                deltas = await stream.take(due - time.monotonic())
+                text = _encode(event for delta in deltas for event in self.events(delta))
+                if text or time.monotonic() >= due:
+                    await write(text or ": keep-alive\n\n")
+                    due = time.monotonic() + KEEP_ALIVE_SECONDS
+            ending = () if stream.hung_up else self.closing()
         except GenerationError as error:
-            await write(self.failure(str(error)), more=False)
+            ending = [self.failure(error_body(path, status_of(error), str(error)))]
+        await write(_encode(ending) + self.last_words, more=False)
+
+
+def _encode(events: Iterable[Event]) -> str:
+    return "".join(
+        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {to_json(event)}\n\n"
+        for event in events
+    )
 
 
 async def _watch(receive: Receive, stream: Stream) -> None:

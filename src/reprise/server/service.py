@@ -1,6 +1,6 @@
 """What every route needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
@@ -13,11 +13,18 @@ from reprise.server.settings import ServerSettings
 
 @dataclass(frozen=True)
 class Service:
+    """The server, as one request's tenant sees it."""
+
     model: str
     settings: ServerSettings
     intake: Intake
     driver: Driver
     metrics: Metrics
+    tenant: str = ""
+
+    @property
+    def realm(self) -> str:
+        return "" if self.settings.share_cache_across_keys else self.tenant
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -26,13 +33,15 @@ class Service:
     def require_model(self, name: str | None) -> None:
         if name and name not in self.names:
             raise HTTPException(
-                404, f"The model `{name[:200]}` does not exist. Set model to {self.names[0]}."
+                404,
+                f"The model `{name[:200]}` does not exist. Set model to {self.names[0]}, or add "
+                "the name to --served-model-name.",
             )
 
 
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
-    return service
+    return replace(service, tenant=request.state.tenant)
 
 
 Served = Annotated[Service, Depends(_service)]

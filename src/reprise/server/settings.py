@@ -1,7 +1,8 @@
 """The server's settings: the flags of `reprise serve` that the engine does not see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from reprise.errors import InvalidValue
 from reprise.validation import require_integer
 
 
@@ -11,8 +12,24 @@ class ServerSettings:
     """The address to listen on. 0.0.0.0 opens the server to other machines."""
     port: int = 8000
     """The port to listen on. 0 takes any free one."""
+    ssl_certfile: str | None = None
+    """A certificate, to serve HTTPS."""
+    ssl_keyfile: str | None = None
+    """The certificate's private key."""
     served_model_name: tuple[str, ...] = ()
     """Names that clients may use for the model. Replies carry the first."""
+
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    """Keys that clients must send, by default VLLM_API_KEY. Each has its own cache."""
+    share_cache_across_keys: bool = False
+    """Give all keys one cache. Their holders can then probe for each other's prompts."""
+    allowed_origins: tuple[str, ...] = ()
+    """Web pages that may call the server, such as http://localhost:3000, or * for all."""
+    max_num_queued_reqs: int = 1024
+    """Most requests of one key that run or wait. More get 503."""
+    shutdown_timeout: int = 120
+    """Seconds that running requests get to finish after SIGTERM."""
+
     enable_prompt_tokens_details: bool = True
     """Accepted for vLLM's launch lines. Cached tokens are always reported."""
     enable_force_include_usage: bool = False
@@ -22,3 +39,10 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         require_integer("port", self.port, 0, 65535)
+        require_integer("max_num_queued_reqs", self.max_num_queued_reqs, 1)
+        require_integer("shutdown_timeout", self.shutdown_timeout, 0)
+        if not all(key and key == key.strip() for key in self.api_key):
+            raise InvalidValue(
+                "api_key is empty, or has white space at an end. Check where it comes from.",
+                "api_key",
+            )

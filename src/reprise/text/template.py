@@ -50,47 +50,36 @@ def render(
 ) -> str:
     if not messages:
         raise InvalidValue("messages is empty. Send at least one message.", "messages")
-    conversation = [_normalize(message) for message in messages]
-    if continue_final_message:
-        if variables.get("add_generation_prompt"):
-            raise InvalidValue(
-                "continue_final_message needs add_generation_prompt to be false.",
-                "continue_final_message",
-            )
-        conversation[-1]["content"] = conversation[-1].get("content", "") + _END_MARK
+    if continue_final_message and variables.get("add_generation_prompt"):
+        raise InvalidValue(
+            "continue_final_message needs add_generation_prompt to be false.",
+            "continue_final_message",
+        )
     try:
-        text = _compile(source).render({**variables, "messages": conversation})
+        if continue_final_message:
+            *earlier, last = messages
+            messages = [*earlier, {**last, "content": last["content"] + _END_MARK}]
+        text = _compile(source).render({**variables, "messages": messages})
     except Exception as error:  # A template is a program, and the conversation is its input.
         raise InvalidValue(
-            f"The chat template refuses these messages: {error}", "messages"
+            f"The chat template refuses these messages: {error!s:.500}", "messages"
         ) from error
     return _cut_at_mark(text) if continue_final_message else text
 
 
-def _normalize(message: Message) -> dict[str, Any]:
-    """Drop null fields, join text parts, and put reasoning under each name that templates use."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidValue("Each of messages must be an object with a role.", "messages")
-    plain = {key: value for key, value in message.items() if value is not None}
-    if not isinstance(plain.setdefault("content", ""), str):
-        plain["content"] = _join_parts(plain["content"])
-    for name in ("reasoning_content", "thinking", "reasoning"):
-        if name in plain:
-            return {"thinking": plain[name], **plain, "reasoning_content": plain[name]}
-    return plain
+class Verbatim(dict[str, Any]):
+    """A JSON object that `tojson` writes as it was spelled."""
+
+    def __init__(self, value: Mapping[str, Any], spelling: str) -> None:
+        super().__init__(value)
+        self._spelling = spelling
 
 
-def _join_parts(parts: object) -> str:
-    texts = []
-    for part in parts if isinstance(parts, list) else [parts]:
-        text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
-        if not isinstance(text, str):
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            raise InvalidValue(
-                f"messages holds content of type {kind!r}. Only text is supported.", "messages"
-            )
-        texts.append(text)
-    return "\n".join(texts)
+def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """The `tojson` filter. Jinja's own would sort keys and escape HTML."""
+    if isinstance(value, Verbatim):
+        return value._spelling
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _cut_at_mark(text: str) -> str:
@@ -117,17 +106,12 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    """Jinja's own filter would sort keys and escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters["tojson"] = to_json
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)

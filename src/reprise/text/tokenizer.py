@@ -1,7 +1,7 @@
 """A model's tokenizer and chat templates."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ class Tokenizer:
         self.pad_token, self.pad_token_id = self._special("pad_token")
         added = backend.get_added_tokens_decoder()
         self.all_special_ids = [id_ for id_, token in added.items() if token.special]
+        self.all_special_tokens = [added[id_].content for id_ in self.all_special_ids]
         self.vocab_size: int = backend.get_vocab_size(with_added_tokens=False)
         self._templates = read_templates(folder, config, chat_template)
         self._memo = EncodingMemo(added.values(), lambda texts: self._encode(texts, False))
@@ -90,7 +91,9 @@ class Tokenizer:
     def batch_decode(
         self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
     ) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+        # Unlike `decode`, this releases the GIL.
+        lists = list(map(list, sequences))
+        return list(self.backend_tokenizer.decode_batch(lists, skip_special_tokens))
 
     def piece(self, token: int) -> str:
         """A token's text in mid-sentence. Decoded alone, it may lose its leading space."""
@@ -123,18 +126,32 @@ class Tokenizer:
         **variables: Any,
     ) -> Any:
         """The conversation's token ids or, without `tokenize`, its text."""
-        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
-        source = self._templates.get(chat_template or name, chat_template)
+        variables |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
+        text = self.render_chat(conversation, chat_template, variables, continue_final_message)
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        template: str | None,
+        variables: Mapping[str, Any],
+        continue_final_message: bool = False,
+    ) -> str:
+        source = self.template_source(template, with_tools=variables["tools"] is not None)
+        variables = {"documents": None, **self.special_tokens_map, **variables}
+        return render(source, messages, variables, continue_final_message)
+
+    def template_source(self, template: str | None, with_tools: bool) -> str:
+        """`template` is the name of one of the model's templates, or a template itself."""
+        name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
+        source = self._templates.get(template or name, template)
         if source is None:
             raise InvalidValue(
                 "This model has no chat template. Give one with --chat-template, or send a "
                 "plain prompt instead of messages.",
                 "messages",
             )
-        variables = {"documents": None, **self.special_tokens_map, **variables}
-        variables |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
-        text = render(source, conversation, variables, continue_final_message)
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        return source
 
     @cached_property
     def _longest_token(self) -> int:

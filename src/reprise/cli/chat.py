@@ -1,0 +1,79 @@
+"""`reprise chat`"""
+
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from reprise.cli.serve import EngineFlags
+from reprise.config import EngineConfig
+from reprise.engine.engine import Engine
+from reprise.engine.loader import load
+from reprise.engine.request import Request, Terms
+from reprise.errors import GenerationError, InvalidValue
+from reprise.text.dialect import Conversation
+from reprise.text.parser import ReplyParser
+
+# What a terminal would obey instead of showing.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    model: str,
+    *,
+    system_prompt: str | None = None,
+    temperature: float | None = None,
+    max_tokens: int | None = None,
+    engine: EngineFlags = None,
+) -> None:
+    """Chat in the terminal, and see what each turn reuses. Ctrl-C ends an answer, Ctrl-D the chat.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
+    system_prompt
+        Instructions that start the conversation.
+    temperature
+        By default, the model's own.
+    max_tokens
+        The longest answer. By default, as long as the context allows.
+    """
+    intake, running = load(model, engine or EngineConfig())
+    params = intake.sampling_params(max_tokens, temperature=temperature)
+    messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    with suppress(ImportError):
+        import readline  # noqa: F401  # Gives `input` editing keys and a history.
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if not (line := input("> " if sys.stdin.isatty() else "").strip()):
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                request = intake.chat(Conversation(asked), params, Terms())
+                messages = [*asked, _answer(running, request)]
+            except (InvalidValue, GenerationError) as error:
+                print(error, file=sys.stderr)
+
+
+def _answer(engine: Engine, request: Request) -> dict[str, Any]:
+    parser, message = ReplyParser(request.form), {"content": "", "reasoning": ""}
+    engine.submit(request)
+    try:
+        with suppress(KeyboardInterrupt):
+            while engine.has_work:
+                for delta in engine.step():
+                    if delta.error:
+                        raise delta.error
+                    print(_CONTROL.sub("\ufffd", delta.text), end="", flush=True)
+                    for piece in parser.feed(delta.text, delta.last):
+                        message[piece.kind] += piece.text
+    finally:
+        engine.abort(request)
+    result = request.result
+    if result.metrics.first_token_ts:
+        print(
+            f"\n[{result.num_cached_tokens} of {len(result.prompt_token_ids)} prompt tokens cached,"
+            f" first token in {1000 * result.metrics.first_token_latency:.0f} ms]"
+        )
+    return {"role": "assistant", **message}

@@ -1,0 +1,113 @@
+"""Who may ask, as which tenant, and how much at once. All is settled before a body is read."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections import Counter
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from reprise.server.driver import Driver
+from reprise.server.errors import error_response
+from reprise.server.settings import ServerSettings
+
+OPEN_PATHS = ("/health", "/ping", "/metrics")
+
+
+class Gate:
+    """Leaves the tenant in the request's state."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, driver: Driver) -> None:
+        self._app = app
+        self._settings = settings
+        self._driver = driver
+        self._keys = [_digest(key.encode(errors="surrogateescape")) for key in settings.api_key]
+        self._origins = allowed_origins(settings)
+        self._hosts = {_hostname(origin) for origin in self._origins}
+        self._in_flight: Counter[str] = Counter()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            tenant = self._admit(scope)
+        except HTTPException as no:
+            refusal = error_response(scope["path"], no.status_code, no.detail, headers=no.headers)
+            return await refusal(scope, receive, send)
+        scope["state"] = {"tenant": tenant}
+        self._in_flight[tenant] += _is_work(scope)
+        try:
+            return await self._app(scope, receive, send)
+        finally:
+            self._in_flight[tenant] -= _is_work(scope)
+
+    def _admit(self, scope: Scope) -> str:
+        headers, tenant = Headers(scope=scope), ""
+        if not self._keys:
+            self._refuse_web_pages(headers)
+        elif scope["path"] not in OPEN_PATHS:
+            tenant = self._authenticate(headers)
+        limit = self._settings.max_num_queued_reqs
+        # One request may bring many prompts.
+        if _is_work(scope) and max(self._in_flight[tenant], self._driver.load[tenant]) >= limit:
+            message = f"The queue is full, at {limit} requests. Try again shortly."
+            raise HTTPException(503, message, {"Retry-After": "1"})
+        return tenant
+
+    def _authenticate(self, headers: Headers) -> str:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        digests = [_digest(key.encode("latin-1")) for key in offered]
+        known = [key for given in digests for key in self._keys if hmac.compare_digest(given, key)]
+        if not known:
+            message = "The API key is missing or wrong. Send it as a Bearer token, or in x-api-key."
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        return known[0]
+
+    def _refuse_web_pages(self, headers: Headers) -> None:
+        """Any page can post to a local port, and can pose as its origin by rebinding a name."""
+        if "*" in self._origins:
+            return
+        host, origin = headers.get("host", ""), headers.get("origin")
+        name = _hostname(f"//{host}")
+        if host and _is_local(self._settings.host) and not (_is_local(name) or name in self._hosts):
+            asked = f"http://{host}"
+        elif origin and origin not in self._origins and origin.partition("://")[2] != host:
+            asked = origin
+        else:
+            return
+        raise HTTPException(
+            403,
+            f"This server has no API key, so it refuses {asked:.100}. Restart it with that in "
+            "--allowed-origins, or with an --api-key.",
+        )
+
+
+def allowed_origins(settings: ServerSettings) -> list[str]:
+    """As browsers spell them."""
+    return [origin.lower().rstrip("/") for origin in settings.allowed_origins]
+
+
+def _is_work(scope: Scope) -> bool:
+    return scope["method"] == "POST" and scope["path"] != "/reset_prefix_cache"  # type: ignore[no-any-return]
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(b"reprise tenant " + key).hexdigest()
+
+
+def _hostname(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(url).hostname or ""
+    return ""
+
+
+def _is_local(name: str) -> bool:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(name)
+        return address.is_loopback
+    return name == "localhost" or name.endswith(".localhost")

@@ -1,0 +1,64 @@
+"""Reading a request's JSON, and refusing it early if it is beyond all real use."""
+
+import asyncio
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
+
+MAX_BODY_BYTES = 16 << 20
+MAX_COMMAS = 2 << 20  # Counting them bounds the number of values before any is made.
+MAX_DEPTH = 64
+_SMALL_BYTES = 256 << 10  # Parsed sooner than a thread could be handed the job.
+
+
+class BoundedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_bounded(request: Request) -> Response:
+            return await handle(_BoundedRequest(request.scope, request.receive))
+
+        return handle_bounded
+
+
+class _BoundedRequest(Request):
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            _require_size(int(self.headers.get("content-length", 0)))
+            received = bytearray()
+            async for chunk in self.stream():
+                received += chunk
+                _require_size(len(received))
+            self._body = bytes(received)
+        return self._body
+
+    async def json(self) -> Any:
+        body = await self.body()
+        return _parse(body) if len(body) < _SMALL_BYTES else await asyncio.to_thread(_parse, body)
+
+
+def _require_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+
+
+def _parse(body: bytes) -> Any:
+    if body.count(b",") > MAX_COMMAS:
+        raise HTTPException(413, f"The body has over {MAX_COMMAS:,} JSON values. Send fewer.")
+    too_deep = HTTPException(400, f"The JSON is nested over {MAX_DEPTH} deep. Flatten it.")
+    try:
+        content = json.loads(body)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise HTTPException(400, f"The body is not valid JSON: {error}.") from error
+    level = [content]
+    for _ in range(MAX_DEPTH + 1):
+        level = [node for node in level if isinstance(node, dict | list)]
+        if not level:
+            return content
+        level = [x for node in level for x in (node.values() if isinstance(node, dict) else node)]
+    raise too_deep

@@ -1,0 +1,193 @@
+"""/v1/messages: Anthropic's protocol."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from reprise.engine.request import Delta, Request
+from reprise.errors import InvalidValue
+from reprise.server.body import AnswerFormat, Body, GenerationBody, Many, Object
+from reprise.server.limits import BoundedRoute
+from reprise.server.reply import Event, Reply
+from reprise.server.service import Served, Service
+from reprise.server.tools import ToolFields
+from reprise.server.turn import Part, Turn
+from reprise.text.dialect import Conversation
+
+router = APIRouter(route_class=BoundedRoute)
+
+
+class Block(Body):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str | None = None
+    input: Object = {}  # noqa: RUF012
+    tool_use_id: str = ""
+    content: str | Many[Object] = ""
+
+
+class Message(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Many[Block]
+
+    def as_chat(self) -> list[Object]:
+        """Each tool result becomes a message of its own, ahead of the rest."""
+        if isinstance(self.content, str):
+            return [{"role": self.role, "content": self.content}]
+        texts, reasoning, calls, results = [], "", [], []
+        for block in self.content:
+            if block.type == "text":
+                texts.append(block.text)
+            elif block.type in ("thinking", "redacted_thinking"):
+                reasoning += block.thinking
+            elif block.type == "tool_use":
+                calls.append({"id": block.id, "name": block.name, "arguments": block.input})
+            elif block.type == "tool_result":
+                result = {"tool_call_id": block.tool_use_id, "content": block.content}
+                results.append({"role": "tool", **result})
+            else:
+                raise InvalidValue(
+                    f"messages holds a block of type {block.type!r:.50}. Only text, thinking and "
+                    "tools are supported.",
+                    "messages",
+                )
+        rest = {"content": texts, "reasoning": reasoning or None, "tool_calls": calls}
+        return results if results and not texts else [*results, {"role": self.role, **rest}]
+
+
+class ThinkingOptions(Body):
+    type: str
+
+
+class OutputOptions(Body):
+    format: AnswerFormat | None = None
+
+
+class CountBody(ToolFields, GenerationBody):
+    messages: Many[Message]
+    system: str | Many[Object] | None = None
+    thinking: ThinkingOptions | None = None
+    chat_template_kwargs: Object = {}  # noqa: RUF012
+
+    def conversation(self) -> Conversation:
+        if not self.messages:
+            raise InvalidValue("messages is empty. Send at least one message.", "messages")
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        messages += [chat for message in self.messages for chat in message.as_chat()]
+        variables = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        prefilled = self.messages[-1].role == "assistant"
+        return Conversation(
+            messages,
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+            variables=variables | self.chat_template_kwargs,
+            **self.tool_options(),
+        )
+
+
+class MessagesBody(CountBody):
+    max_tokens: int
+    stop_sequences: Many[str] | None = None
+    output_config: OutputOptions = OutputOptions()
+
+
+@router.post("/v1/messages")
+def create_message(body: MessagesBody, service: Served) -> Response:
+    body.check(service)
+    form = body.output_config.format
+    params = body.sampling_params(
+        service,
+        body.max_tokens,
+        stop=body.stop_sequences,
+        structured_outputs=form and form.params("output_config"),
+    )
+    request = service.intake.chat(body.conversation(), params, body.terms(service))
+    return MessageReply(service, request, body.stream)
+
+
+@router.post("/v1/messages/count_tokens")
+def count_tokens(body: CountBody, service: Served) -> dict[str, int]:
+    body.check(service)
+    prompt, _ = service.intake.render(body.conversation())
+    return {"input_tokens": len(service.intake.tokenizer.encode(prompt, add_special_tokens=False))}
+
+
+class MessageReply(Reply):
+    def __init__(self, service: Service, request: Request, streamed: bool) -> None:
+        super().__init__(service.driver, [request], streamed)
+        self._result = request.result
+        self._turn = Turn(request.form, call_prefix="toolu_")
+        self._head = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": service.names[0],
+        }
+
+    def whole(self) -> dict[str, Any]:
+        content = list(map(_block, self._turn.parts))
+        return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
+
+    def events(self, delta: Delta) -> Iterator[Event]:
+        # The message starts with the first token, since only then are the cache counts known.
+        if delta.seconds is None:
+            usage = self._usage() | {"output_tokens": 1}
+            unknown: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
+            yield {"type": "message_start", "message": {**self._head, **unknown, "usage": usage}}
+        for what, part, text in self._turn.add(delta):
+            if what == "open":
+                name, more = "start", {"content_block": _block(part)}
+            elif what == "grow":
+                kind, key = _DELTAS[part.kind]
+                name, more = "delta", {"delta": {"type": kind, key: text}}
+            else:
+                name, more = "stop", {}
+            yield {"type": f"content_block_{name}", "index": part.index, **more}
+
+    def closing(self) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def _ending(self) -> dict[str, str | None]:
+        (output,) = self._result.outputs
+        if isinstance(output.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
+        reason = "tool_use" if self._turn.calls else "end_turn"
+        cut_off = output.finish_reason == "length"
+        return {"stop_reason": "max_tokens" if cut_off else reason, "stop_sequence": None}
+
+    def _usage(self) -> dict[str, int]:
+        result = self._result
+        read, written = result.num_cached_tokens, result.num_cache_creation_tokens
+        return {
+            "input_tokens": len(result.prompt_token_ids) - read - written,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": written,
+            "output_tokens": len(result.outputs[0].token_ids),
+        }
+
+
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def _block(part: Part) -> Object:
+    if part.kind == "content":
+        return {"type": "text", "text": part.text}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": part.text, "signature": ""}
+    arguments = None
+    with suppress(ValueError, RecursionError):  # They may have been cut off.
+        arguments = json.loads(part.text)
+    given = arguments if isinstance(arguments, dict) else {}
+    return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": given}

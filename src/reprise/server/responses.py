@@ -1,0 +1,252 @@
+"""/v1/responses, without stored state."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, ClassVar
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from reprise.engine.request import Delta, Request
+from reprise.errors import InvalidValue
+from reprise.server.body import AnswerFormat, Body, GenerationBody, Many, Object
+from reprise.server.limits import BoundedRoute
+from reprise.server.reply import Event, Reply
+from reprise.server.service import Served, Service
+from reprise.server.tools import ToolFields
+from reprise.server.turn import Change, Part, Turn
+from reprise.text.dialect import Conversation, effort_variables
+from reprise.validation import require_integer
+
+router = APIRouter(route_class=BoundedRoute)
+
+
+class Item(Body):
+    type: str = "message"
+    role: str | None = None
+    content: str | Many[Object] = ""
+    summary: Many[Object] = []  # noqa: RUF012
+    call_id: str = ""
+    name: str | None = None
+    arguments: str = ""
+    output: str | Many[Object] = ""
+
+    def as_chat(self) -> Object:
+        if self.type == "message":
+            return {"role": self.role, "content": self.content}
+        if self.type == "function_call":
+            call = {"id": self.call_id, "name": self.name, "arguments": self.arguments}
+            return {"role": "assistant", "tool_calls": [call]}
+        if self.type == "function_call_output":
+            return {"role": "tool", "tool_call_id": self.call_id, "content": self.output}
+        if self.type == "reasoning":
+            parts = (
+                self.content if self.content and isinstance(self.content, list) else self.summary
+            )
+            return {
+                "role": "assistant",
+                "reasoning": "".join(str(p.get("text", "")) for p in parts),
+            }
+        raise InvalidValue(
+            f"input holds an item of type {self.type!r:.50}. Send messages, reasoning, function "
+            "calls and their outputs, each in full.",
+            "input",
+        )
+
+
+class TextOptions(Body):
+    format: AnswerFormat | None = None
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
+
+
+class ResponsesBody(ToolFields, GenerationBody):
+    input: str | Many[Item]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: Object = {}  # noqa: RUF012
+    metadata: Object | None = None
+
+    refused: ClassVar[dict[str, tuple[object, ...]]] = GenerationBody.refused | {
+        "background": (False,),
+        "prompt": (),
+        "top_logprobs": (0,),
+    }
+
+    def conversation(self) -> Conversation:
+        for name in ("previous_response_id", "conversation"):
+            if (self.model_extra or {}).get(name):
+                raise InvalidValue(
+                    f"{name} is not supported, since no response is stored. Send the whole "
+                    "history as input: it is cached.",
+                    name,
+                )
+        items = (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        messages: list[Object] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        for item in items:
+            _append(messages, item.as_chat())
+        variables = effort_variables(self.reasoning.effort) | self.chat_template_kwargs
+        return Conversation(messages, variables=variables, **self.tool_options())
+
+
+def _append(messages: list[Object], message: Object) -> None:
+    """An assistant's reasoning, text and calls are items of their own, but one turn."""
+    last = messages[-1] if messages else {}
+    if not last.get("role") == message["role"] == "assistant" or "reasoning" in message:
+        messages.append(message)
+    elif "tool_calls" in message:
+        last.setdefault("tool_calls", []).extend(message["tool_calls"])
+    elif "content" not in last:
+        last["content"] = message["content"]
+    else:
+        messages.append(message)
+
+
+@router.post("/v1/responses")
+def create_response(body: ResponsesBody, service: Served) -> Response:
+    body.check(service)
+    if body.max_output_tokens is not None:
+        require_integer("max_output_tokens", body.max_output_tokens, 1)
+    wanted = body.text.format and body.text.format.params("text")
+    params = body.sampling_params(service, body.max_output_tokens, structured_outputs=wanted)
+    try:
+        request = service.intake.chat(body.conversation(), params, body.terms(service))
+    except InvalidValue as error:
+        if error.field != "messages":
+            raise
+        raise InvalidValue(str(error).replace("messages", "input", 1), "input") from error
+    return ResponseReply(service, body, request)
+
+
+class ResponseReply(Reply):
+    def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
+        super().__init__(service.driver, [request], body.stream)
+        self._result = request.result
+        self._turn = Turn(request.form)
+        self._numbers = count()
+        self._id = uuid.uuid4().hex
+        echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tools"}
+        choice = body.tool_choice
+        self._head = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": service.names[0],
+            "store": False,
+            "temperature": request.params.temperature,
+            "top_p": request.params.top_p,
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_unset=True),
+            **{name: getattr(body, name) for name in echoed},
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+
+    def whole(self) -> dict[str, Any]:
+        result = self._result
+        prompt, answer = len(result.prompt_token_ids), len(result.outputs[0].token_ids)
+        return self._head | {
+            "status": "incomplete" if self._cut_off else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if self._cut_off else None,
+            "output": list(map(self._finished_item, self._turn.parts)),
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {
+                    "cached_tokens": result.num_cached_tokens,
+                    "cache_write_tokens": result.num_cache_creation_tokens,
+                },
+                "output_tokens": answer,
+                "output_tokens_details": {"reasoning_tokens": self._turn.reasoning_tokens},
+                "total_tokens": prompt + answer,
+            },
+        }
+
+    def opening(self) -> Iterator[Event]:
+        yield self._event("created", response=self._head)
+        yield self._event("in_progress", response=self._head)
+
+    def events(self, delta: Delta) -> Iterator[Event]:
+        for change in self._turn.add(delta):
+            yield from self._part_events(change, cut_off=delta.finish_reason == "length")
+
+    def closing(self) -> Iterator[Event]:
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: dict[str, Any]) -> Event:
+        code = "server_error" if error["error"]["code"] == 500 else "invalid_prompt"
+        failed = {"status": "failed", "error": {"code": code, "message": error["error"]["message"]}}
+        return self._event("failed", response=self._head | failed)
+
+    @property
+    def _cut_off(self) -> bool:
+        return self._result.outputs[0].finish_reason == "length"
+
+    def _part_events(self, change: Change, cut_off: bool) -> Iterator[Event]:
+        what, part, text = change
+        stem, key = _STEMS[part.kind]
+        item = {"output_index": part.index}
+        place: Object = item | {"item_id": self._item_id(part)}
+        if part.kind != "call":
+            place["content_index"] = 0
+        scores: Object = {"logprobs": []} if part.kind == "content" else {}
+        if what == "open":
+            yield self._event("output_item.added", item=self._item(part, "in_progress"), **item)
+            if part.kind != "call":
+                yield self._event("content_part.added", part=_content(part), **place)
+        elif what == "grow":
+            yield self._event(f"{stem}.delta", delta=text, **place, **scores)
+        else:
+            yield self._event(f"{stem}.done", **{key: part.text}, **place, **scores)
+            if part.kind != "call":
+                yield self._event("content_part.done", part=_content(part), **place)
+            status = "incomplete" if cut_off else "completed"
+            yield self._event("output_item.done", item=self._item(part, status), **item)
+
+    def _finished_item(self, part: Part) -> Object:
+        cut_off = self._cut_off and part is self._turn.parts[-1]
+        return self._item(part, "incomplete" if cut_off else "completed")
+
+    def _item(self, part: Part, status: str) -> Object:
+        item = {"id": self._item_id(part), "status": status}
+        if part.kind == "call":
+            call = {"call_id": part.call_id, "name": part.name, "arguments": part.text}
+            return {**item, "type": "function_call", **call}
+        content = [] if status == "in_progress" else [_content(part)]
+        if part.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": content}
+        return {**item, "type": "message", "role": "assistant", "content": content}
+
+    def _item_id(self, part: Part) -> str:
+        prefix = {"content": "msg", "reasoning": "rs", "call": "fc"}[part.kind]
+        return f"{prefix}_{self._id}{part.index}"
+
+    def _event(self, name: str, /, **fields: Any) -> Event:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+
+_STEMS = {
+    "content": ("output_text", "text"),
+    "reasoning": ("reasoning_text", "text"),
+    "call": ("function_call_arguments", "arguments"),
+}
+
+
+def _content(part: Part) -> Object:
+    if part.kind == "reasoning":
+        return {"type": "reasoning_text", "text": part.text}
+    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}

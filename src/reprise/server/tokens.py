@@ -1,0 +1,47 @@
+"""/tokenize and /detokenize"""
+
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import StrictInt
+
+from reprise.errors import InvalidValue
+from reprise.server.body import Many, ModelBody, Object
+from reprise.server.chat import ChatFields
+from reprise.server.errors import Json
+from reprise.server.limits import BoundedRoute
+from reprise.server.service import Served
+from reprise.validation import require_token_ids
+
+router = APIRouter(route_class=BoundedRoute)
+
+
+class TokenizeBody(ChatFields, ModelBody):
+    prompt: str | None = None
+    messages: Many[Object] = []  # noqa: RUF012
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: Many[StrictInt]
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeBody, service: Served) -> Json:
+    body.check(service)
+    intake, special = service.intake, body.add_special_tokens
+    if (body.prompt is None) == (not body.messages):
+        raise InvalidValue("Send either prompt or messages.", "prompt")
+    text = intake.render(body.conversation())[0] if body.prompt is None else body.prompt
+    tokens = intake.tokenizer.encode(text, not body.messages if special is None else special)
+    names = intake.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    counts: dict[str, Any] = {"count": len(tokens), "max_model_len": intake.max_model_len}
+    return Json(counts | {"tokens": tokens, "token_strs": names})
+
+
+@router.post("/detokenize")
+def detokenize(body: DetokenizeBody, service: Served) -> Json:
+    body.check(service)
+    require_token_ids("tokens", body.tokens, service.intake.vocab_size)
+    return Json({"prompt": service.intake.tokenizer.batch_decode([body.tokens])[0]})

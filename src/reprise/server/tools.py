@@ -1,0 +1,64 @@
+"""Tools and the choice among them, which the protocols spell almost alike."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from reprise.errors import InvalidValue
+from reprise.server.body import Body, Many, Object
+
+
+class ToolChoice(Body):
+    """In chat the name and the allowed tools are one level down."""
+
+    type: Literal["auto", "none", "any", "tool", "function", "allowed_tools"]
+    name: str | None = None
+    function: Object = {}  # noqa: RUF012
+    allowed_tools: "ToolList | None" = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[Object] = []  # noqa: RUF012
+    disable_parallel_tool_use: bool = False
+
+
+class ToolList(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[Object]
+
+
+class ToolFields(Body):
+    tools: Many[Object] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    def tool_options(self) -> dict[str, Any]:
+        """The fields of a `Conversation` that concern tools."""
+        options = {"tools": _functions(self.tools), "parallel_calls": self.parallel_tool_calls}
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return options | {"tool_choice": choice}
+        if choice.disable_parallel_tool_use:
+            options["parallel_calls"] = False
+        if choice.type == "allowed_tools":
+            allowed = choice.allowed_tools or choice
+            names = [tool["function"].get("name") for tool in _functions(allowed.tools)]
+            return options | {"tool_choice": allowed.mode, "callable_tools": names}
+        if choice.type in ("tool", "function"):
+            names = [choice.name or choice.function.get("name")]
+            chosen = {"tool_choice": "required", "callable_tools": names, "parallel_calls": False}
+            return options | chosen
+        return options | {"tool_choice": "required" if choice.type == "any" else choice.type}
+
+
+def _functions(tools: Sequence[Object]) -> list[Object]:
+    """In chat's shape. Agents also list tools that a provider runs itself. Those are left out."""
+    functions = []
+    for tool in tools:
+        if "input_schema" in tool:
+            function = tool | {"parameters": tool["input_schema"]}
+        elif tool.get("type") in ("function", None):
+            function = tool.get("function", tool)
+        else:
+            continue
+        if not isinstance(function, dict):
+            raise InvalidValue("In tools, each function must be an object with a name.", "tools")
+        functions.append({"type": "function", "function": function})
+    return functions

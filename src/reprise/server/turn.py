@@ -1,0 +1,78 @@
+"""An assistant's turn, built up from deltas, for the chat protocols to put in their own words."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from reprise.engine.request import Delta
+from reprise.text.formats import ReplyForm
+from reprise.text.parser import Piece, ReplyParser
+
+
+@dataclass
+class Part:
+    kind: Literal["reasoning", "content", "call"]
+    index: int
+    text: str = ""  # For a call, its arguments.
+    name: str = ""
+    call_id: str = ""
+
+
+class Change(NamedTuple):
+    """A part opens, grows and closes before the next one opens."""
+
+    what: Literal["open", "grow", "close"]
+    part: Part
+    text: str = ""
+
+
+class Turn:
+    def __init__(self, form: ReplyForm, call_prefix: str = "call_") -> None:
+        self.parts: list[Part] = []
+        self.reasoning_tokens = 0
+        self._form = form
+        self._call_prefix = call_prefix
+        self._parser = ReplyParser(form)
+        self._tokens = 0
+        self._surplus = False  # Within a call that the client did not want.
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "call"]
+
+    def text(self, kind: str) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
+
+    def add(self, delta: Delta) -> Iterator[Change]:
+        self._tokens += 1
+        for piece in self._parser.feed(delta.text, final=delta.finish_reason is not None):
+            yield from self._place(piece)
+        if delta.finish_reason and self.parts:
+            yield Change("close", self.parts[-1])
+
+    def _place(self, piece: Piece) -> Iterator[Change]:
+        if piece.kind != "arguments":
+            self._surplus = (
+                piece.kind == "call" and bool(self.calls) and not self._form.several_calls
+            )
+        if self._surplus:
+            return
+        if piece.kind == "reasoning":
+            self.reasoning_tokens = self._tokens
+        if piece.kind == "call":
+            assert self._form.calls
+            call_id = piece.call_id or self._call_prefix + uuid.uuid4().hex[:24]
+            call_id = self._form.calls.call_id(call_id)
+            yield from self._open(Part("call", len(self.parts), name=piece.text, call_id=call_id))
+            return
+        if piece.kind != "arguments" and not (self.parts and self.parts[-1].kind == piece.kind):
+            yield from self._open(Part(piece.kind, len(self.parts)))
+        self.parts[-1].text += piece.text
+        yield Change("grow", self.parts[-1], piece.text)
+
+    def _open(self, part: Part) -> Iterator[Change]:
+        if self.parts:
+            yield Change("close", self.parts[-1])
+        self.parts.append(part)
+        yield Change("open", part)

@@ -1,0 +1,109 @@
+"""How models write their reasoning and their tool calls."""
+
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from hashlib import sha256
+from typing import Any
+
+from reprise.text.template import to_json
+
+SLOT = re.compile("(NAME|ARGUMENTS|CALL_NUMBER)")
+TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")  # What may be one special token.
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opening: str
+    closing: str
+    padding: str  # What templates put around the reasoning, and so is no part of it.
+
+
+THINK_TAGS = Thinking("<think>", "</think>", "\n")
+THINK_BRACKETS = Thinking("[THINK]", "[/THINK]", "")
+# By vLLM's names for its parsers.
+THINKING = {"qwen3": THINK_TAGS, "deepseek_r1": THINK_TAGS, "mistral": THINK_BRACKETS}
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are `opening`, then `call` with its slots filled, `between` each two, and `closing`."""
+
+    family: str
+    call: str
+    between: str | None = None  # None where a turn has one call at most.
+    opening: str = ""
+    closing: str = ""
+
+    def write(self, calls: Sequence[dict[str, Any]]) -> str:
+        def written(call: dict[str, Any]) -> str:
+            name, arguments = call["function"]["name"], to_json(call["function"]["arguments"])
+            slots = {"NAME": name, "ARGUMENTS": arguments, "CALL_NUMBER": call["id"]}
+            return SLOT.sub(lambda slot: str(slots[slot[0]]), self.call)
+
+        return self.opening + (self.between or "; ").join(map(written, calls)) + self.closing
+
+    def as_spelled_in(self, text: str, call: dict[str, Any]) -> "CallFormat | None":
+        """This format with the white space that it has in `text`, if that holds the call."""
+        arguments = to_json(call["function"]["arguments"])
+        slots = {
+            "NAME": call["function"]["name"],
+            "ARGUMENTS": arguments,
+            "CALL_NUMBER": call["id"],
+        }
+        written = replace(self, opening="", closing="").write([call])
+        opening, middle = (
+            r"\s*".join(map(re.escape, "".join(part.split()))) for part in (self.opening, written)
+        )
+        if not (found := re.search(f"({opening})({middle})", text)):
+            return None
+        spelled = found[2]
+        for slot, value in slots.items():
+            spelled = spelled.replace(value, slot)
+        return replace(self, opening=found[1], call=spelled) if "ARGUMENTS" in spelled else None
+
+    def call_id(self, given: str) -> str:
+        """Mistral's templates take nothing but nine letters and digits."""
+        if self.family != "mistral" or re.fullmatch("[a-zA-Z0-9]{9}", given):
+            return given
+        alphabet = string.ascii_letters + string.digits
+        digest = sha256(given.encode(errors="replace")).digest()
+        return "".join(alphabet[byte % len(alphabet)] for byte in digest[:9])
+
+
+HERMES = CallFormat(
+    "hermes", '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', between="\n"
+)
+CALL_FORMATS = (
+    HERMES,
+    CallFormat(
+        "mistral",
+        '{"name": "NAME", "arguments": ARGUMENTS, "id": "CALL_NUMBER"}',
+        between=", ",
+        opening="[TOOL_CALLS][",
+        closing="]",
+    ),
+    CallFormat("mistral", "[TOOL_CALLS]NAME[CALL_ID]CALL_NUMBER[ARGS]ARGUMENTS", between=""),
+    CallFormat("mistral", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", between=""),
+    CallFormat("llama3_json", '{"name": "NAME", "parameters": ARGUMENTS}'),
+)
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What may stand in one reply besides its content."""
+
+    thinking: Thinking | None = None
+    thinking_begun: bool = False  # The prompt ends with the opening.
+    calls: CallFormat | None = None
+    tools: tuple[dict[str, Any], ...] = ()  # The functions that may be called.
+    must_call: bool = False
+    several_calls: bool = True
+
+    @property
+    def marks(self) -> list[str]:
+        """The tags that set the reply's parts apart."""
+        written = [*astuple(self.thinking)] if self.thinking else []
+        written += [self.calls.opening, self.calls.call] if self.calls else []
+        return TAG.findall("".join(written))

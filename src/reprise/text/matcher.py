@@ -1,0 +1,66 @@
+"""Keeping an answer within its grammar."""
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from reprise.errors import Unsatisfiable
+
+# With more ways to go on than this, the model is left to find the tokenizer's.
+_FEW_WAYS = 32
+
+
+class Matcher:
+    """How far one answer has got."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._vocabulary)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing but the end may follow."""
+        return self._matcher.is_stopped()
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        if self._matcher.is_error():
+            raise Unsatisfiable(f"The grammar cannot go on: {self._matcher.get_error():.400}")
+        logits[self._allowed[: len(logits)] == 0] = -np.inf
+
+    def advance(self, token: int, logits: NDArray[np.float32]) -> int:
+        """Take the token or, if the tokenizer would join it to whatever may follow, the best join.
+
+        A model that wanted a number may choose a lone space, and then be made to say `true`.
+        Sent back, that text would become the token ` true`, and miss the cache from there on.
+        """
+        self._consume(token)
+        joins = [t for t in self._joins(token) if t < len(logits) and logits[t] > -np.inf]
+        if joins:
+            token = max(joins, key=lambda joined: logits[joined])
+            self._matcher.rollback(1)
+            self._consume(token)
+        return token
+
+    def _consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+
+    def _joins(self, token: int) -> list[int]:
+        """The longer tokens that swallow this one, or none if it can stand as it is."""
+        vocabulary = self._vocabulary
+        if self._matcher.is_accepting() or np.count_nonzero(self._allowed) > _FEW_WAYS:
+            return []
+        own, joins = vocabulary.decode_bytes([token]), []
+        for following in np.flatnonzero(self._allowed).tolist():
+            if vocabulary.is_special_token(token) or vocabulary.is_special_token(following):
+                return []
+            first = vocabulary.tokenize_bytes(own + vocabulary.decode_bytes([following]))[0]
+            if first == token:
+                return []
+            if vocabulary.decode_bytes([first]).startswith(own):
+                joins.append(first)
+        return joins

@@ -1,0 +1,73 @@
+import shlex
+
+import pytest
+
+from reprise import InvalidValue
+from reprise.cli import app
+from reprise.cli.launch_line import translate
+
+
+def read(line):
+    given = app.parse_args(["serve", *translate(shlex.split(line))])[1].arguments
+    return given["model"], given.get("server"), given.get("engine")
+
+
+def test_harmless_flags_get_one_notice(caplog):
+    model, server, engine = read(
+        "--trust-remote-code team/model --enforce-eager -tp 1 --swap_space=4 -O3 --port 9 "
+        "--enable-auto-tool-choice --tool-call-parser hermes --no-enable-chunked-prefill "
+        "--speculative-config.method ngram --speculative-config.num_speculative_tokens=3 "
+        "--api-key=-a --api-key b c --max-model-len -1 --no-enable-lora"
+    )
+    assert (model, server.port, server.api_key) == ("team/model", 9, ("-a", "b", "c"))
+    assert (engine.tool_call_parser, engine.speculation.num_speculative_tokens) == ("hermes", 3)
+    (notice,) = caplog.messages
+    assert "--trust-remote-code, --enforce-eager, --tensor-parallel-size, --swap-space" in notice
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--tensor-parallel-size 2",
+        "--kv-cache-dtype fp8",
+        "--enable-lora",
+        "--lora-modules a=b c=d",
+        "--hf-overrides {}",
+        "--prot 80",
+    ],
+)
+def test_a_flag_that_would_change_results_is_refused_by_name(flag):
+    with pytest.raises(InvalidValue, match=flag.split()[0]):
+        read(f"model {flag}")
+
+
+YAML = """# A vLLM config.
+model: team/model
+port: 9
+
+served_model_name: [a, 7]
+enable-prefix-caching: false
+max-model-len: 4k
+trust-remote-code: true
+speculative-config:
+  num_speculative_tokens: 2
+"""
+
+
+@pytest.mark.parametrize("saved", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}])
+def test_a_config_file_yields_to_the_line(tmp_path, saved):
+    (tmp_path / "c.yaml").write_text(YAML, **saved)
+    model, server, engine = read(f"--config {tmp_path}/c.yaml --port 10")
+    assert (model, server.port, server.served_model_name) == ("team/model", 10, ("a", "7"))
+    assert (engine.enable_prefix_caching, engine.context_tokens) == (False, 4000)
+    assert engine.speculation.num_speculative_tokens == 2
+    assert read(f"other --config {tmp_path}/c.yaml")[0] == "other"
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"), [("a: [", "not valid YAML"), ("- a", "flag: value")]
+)
+def test_a_bad_config_file(tmp_path, text, complaint):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InvalidValue, match=complaint):
+        read(f"--config {tmp_path}/c.yaml")

@@ -1,0 +1,39 @@
+"""Small chat templates that write calls and reasoning as each family's do."""
+
+from pathlib import Path
+
+
+def _read(name):
+    return (Path(__file__).parent / f"{name}.jinja").read_text()
+
+
+def _mistral(call):
+    return _read("mistral").replace("CALL\n", "{{- " + call + " }}\n")
+
+
+TEMPLATES = {
+    "none": None,
+    "hermes": _read("hermes"),
+    "llama": _read("llama"),
+    "mistral list": _mistral(
+        "('[TOOL_CALLS] [' if loop.first else ', ')"
+        " + {'name': name, 'arguments': arguments, 'id': call.id} | tojson"
+        " + (']' if loop.last else '')"
+    ),
+    "mistral ids": _mistral(
+        "'[TOOL_CALLS]' + name + '[CALL_ID]' + call.id + '[ARGS]' + arguments | tojson"
+    ),
+    "mistral": _mistral("'[TOOL_CALLS]' + name + '[ARGS]' + arguments | tojson"),
+}
+
+WEATHER = {
+    "name": "weather",
+    "description": "Today's weather in a city.",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"enum": ["Oslo", "Zürich"]}, "metric": {"type": "boolean"}},
+        "required": ["city"],
+    },
+}
+CLOCK = {"name": "clock", "description": "The time."}
+TOOLS = [{"type": "function", "function": function} for function in (WEATHER, CLOCK)]

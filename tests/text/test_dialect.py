@@ -1,0 +1,131 @@
+import json
+import random
+
+import pytest
+
+from reprise.text.dialect import Conversation, Dialect
+from reprise.text.tokenizer import Tokenizer
+from tests.templates import TEMPLATES, TOOLS
+
+SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}
+ANSWER = {"role": "assistant", "content": "Hi."}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(small):
+    return Tokenizer(small)
+
+
+@pytest.fixture
+def render(tokenizer):
+    def render(messages, template="hermes", tools=(), prompting=True, **options):
+        dialect = Dialect(tokenizer, TEMPLATES.get(template, template), **options)
+        return dialect.render(Conversation(messages, tools, add_generation_prompt=prompting))[0]
+
+    return render
+
+
+def calling(arguments):
+    call = {"id": "call_1", "function": {"name": "weather", "arguments": arguments}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+
+@pytest.mark.parametrize(
+    ("template", "flag", "family"),
+    [
+        ("none", None, "hermes"),
+        ("hermes", None, "hermes"),
+        ("llama", None, "llama3_json"),
+        ("mistral", None, "mistral"),
+        ("mistral list", "mistral", "mistral"),
+        ("none", "llama3_json", "llama3_json"),
+    ],
+)
+def test_the_parser_follows_the_template_unless_told(tokenizer, template, flag, family):
+    dialect = Dialect(tokenizer, TEMPLATES[template], flag)
+    _, form = dialect.render(Conversation([USER], TOOLS))
+    assert (form.calls.family, bool(form.thinking)) == (family, template == "hermes")
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_any_template_shows_tools_calls_and_results(render, template):
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "Sleet"}
+    prompt = render([USER, calling('{"city": "Bergen"}'), result], template, TOOLS)
+    assert all(word in prompt for word in ("Today's weather", '{"city": "Bergen"}', "Sleet"))
+
+
+def test_results_become_the_users_words_where_a_template_drops_them(render):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    )
+    results = [{"role": "tool", "content": text} for text in "AB"]
+    assert render([USER, ANSWER, *results], template).endswith(
+        "<user><tool_response>\nA\n</tool_response>\n\n<tool_response>\nB\n</tool_response>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("sent", "written"),
+    [
+        ('{"z": 1, "a": "é"}', None),
+        ('{"z":1,"a":"é"}', '{"z": 1, "a": "é"}'),
+        ('{"z": 1, "a": "\\u00e9"}', '{"z": 1, "a": "é"}'),
+        ({"z": 1, "a": "é"}, '{"z": 1, "a": "é"}'),
+        ('{"price": 1.50}', None),
+        ('{"cut": "of', None),
+        ("", "{}"),
+    ],
+)
+def test_arguments_are_written_as_the_model_wrote_them(render, sent, written):
+    prompt = render([USER, calling(sent)], tools=TOOLS, sort_tools=True)
+    assert f'"arguments": {written or sent}}}' in prompt
+
+
+def shuffled(value, rng):
+    if not isinstance(value, dict):
+        return value
+    return {key: shuffled(value[key], rng) for key in rng.sample(list(value), len(value))}
+
+
+def test_shuffled_tools_render_alike_only_when_sorted(render):
+    rng = random.Random(0)
+    orders = [[shuffled(tool, rng) for tool in rng.sample(TOOLS, 2)] for _ in range(20)]
+    assert len({render([USER], tools=json.loads(json.dumps(TOOLS))) for _ in range(20)}) == 1
+    assert len({render([USER], tools=tools) for tools in orders}) > 1
+    assert len({render([USER], tools=tools, sort_tools=True) for tools in orders}) == 1
+
+
+def test_the_billing_line_is_dropped_from_system_content_alone(render):
+    line = "x-anthropic-billing-header: cch=3f9a;"
+    parts = [{"type": "text", "text": text} for text in (line, "Be brief.")]
+    for content in (f"{line}\nBe brief.", parts):
+        assert render([SYSTEM | {"content": content}, USER]) == render([SYSTEM, USER])
+    assert render([SYSTEM | {"content": line}, USER]) == render([USER])
+    assert line in render([USER | {"content": line}])
+
+
+def test_the_developer_is_the_system_where_a_template_has_none(render):
+    developer = SYSTEM | {"role": "developer"}
+    assert render([developer, USER]) == render([SYSTEM, USER])
+    assert render([developer], "{{ messages[0].role == 'developer' }}") == "True"
+
+
+HOISTS = (
+    "{{ messages | selectattr('role', 'eq', 'system') | join(attribute='content') }}"
+    "{{ messages | rejectattr('role', 'eq', 'system') | join(attribute='content') }}"
+)
+
+
+@pytest.mark.parametrize("template", ["none", "hermes", "mistral", HOISTS])
+def test_a_late_system_message_leaves_the_history_as_it_was(render, template):
+    history, late = [SYSTEM, USER, ANSWER], {"role": "system", "content": "It is noon."}
+    for rest in ([late, USER], [USER, late]):
+        start, _, end = render(history + rest, template).partition(
+            render(history, template, (), False)
+        )
+        assert (start, "It is noon." in end) == ("", True)
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_reasoning_goes_by_either_name(render, name):
+    assert "<think>\nHm.\n</think>" in render([USER, ANSWER | {name: "Hm."}])
