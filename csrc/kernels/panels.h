@@ -90,19 +90,22 @@ void pack_panel(const Matrix& matrix, const Neuron* all, int panel) {
       scale = max(scale, Format::scale(x, panels.segment_size(s)));
     }
   }
-  for (int s = 0; s < panels.segments; ++s) {
-    const int size = panels.segment_size(s);
-    std::byte* to = panels.at(panel, s * kSegment);
-    for (int column = 0; column < kPanelWidth; ++column, to += 4) {
-      typename Format::Value values[kSegment] = {};
-      if (neurons[column]) {
-        read_segment<Format>(*neurons[column], matrix.inputs, s * kSegment, size, x);
-        narrow<Format>(x, size, footer.scales[column], values);
+  for (int first = 0; first < kPanelWidth; first += kLanes) {
+    typename Format::Value values[kLanes][kSegment] = {};
+    for (int s = 0; s < panels.segments; ++s) {
+      const int size = panels.segment_size(s);
+      for (int i = 0; i < kLanes && neurons[first + i]; ++i) {
+        read_segment<Format>(*neurons[first + i], matrix.inputs, s * kSegment, size, x);
+        narrow<Format>(x, size, footer.scales[first + i], values[i]);
       }
-#pragma GCC unroll 8
-      for (int lane = 0; lane < size / kPerLane<Format>; ++lane) {
-        const auto bits = load<uint32_t>(values + lane * kPerLane<Format>);
-        store(to + lane * kPanelRowBytes, bits ^ kLaneFlip<Format>);
+      for (int input = 0; input < size; input += kLanes * kPerLane<Format>) {
+        Floats square[kLanes];
+        for (int i = 0; i < kLanes; ++i) square[i] = load(values[i] + input);
+        transpose(square);
+        std::byte* to = panels.at(panel, s * kSegment + input) + 4 * first;
+        for (int i = 0; i < kLanes; ++i) {
+          store(to + i * kPanelRowBytes, Words(square[i]) ^ kLaneFlip<Format>);
+        }
       }
     }
   }

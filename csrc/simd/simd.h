@@ -88,6 +88,19 @@ Floats exchange(Floats x) {
   }(kEachLane);
 }
 
+template <int Distance = 1>
+REPRISE_INLINE void transpose(Floats (&rows)[kLanes]) {
+  const Ints far = (lane_numbers() & Distance) != 0;
+  REPRISE_UNROLL
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & Distance) continue;
+    const Floats a = rows[row], b = rows[row + Distance];
+    rows[row] = far ? exchange<Distance>(b) : a;
+    rows[row + Distance] = far ? b : exchange<Distance>(a);
+  }
+  if constexpr (2 * Distance < kLanes) transpose<2 * Distance>(rows);
+}
+
 template <int Distance = kLanes / 2, class Combine>
 REPRISE_INLINE float reduce(Floats x, Combine combine) {
   if constexpr (Distance == 0) {

@@ -2,8 +2,11 @@
 
 import math
 import reprlib
+from array import array
 from collections.abc import Collection
 from numbers import Integral, Real
+
+import numpy as np
 
 from reprise.errors import InvalidValue
 
@@ -31,6 +34,8 @@ def require_choice(field: str, value: object, choices: Collection[object]) -> No
 
 
 def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    if isinstance(ids, array) and ids.typecode == "I" and np.max(ids, initial=0) < vocab_size:
+        return
     for token in ids:
         if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < vocab_size:
             raise InvalidValue(

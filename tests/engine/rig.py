@@ -32,14 +32,15 @@ class Rig:
     def step(self, plan=None):
         plan = plan or self.scheduler.plan()
         self.admitted += plan.admitted
+        spans = [(span.sequence, span.start, span.stop) for span in plan.spans]
         for source, target in plan.copies:
             self.slots[target] = list(self.slots[source])
-        for sequence, start, stop, _ in plan.spans:
+        for sequence, start, stop in spans:
             self.computed += stop - start
             for position in range(start, stop):
                 block, slot = divmod(position, self.size)
                 self.slots[sequence.table[block]][slot] = _prefix(sequence, position)
-        for sequence, _, stop, _ in plan.spans:
+        for sequence, _, stop in spans:
             for position in range(stop):
                 block, slot = divmod(position, self.size)
                 assert self.slots[sequence.table[block]][slot] == _prefix(sequence, position)

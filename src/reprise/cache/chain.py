@@ -22,12 +22,13 @@ class Chain:
     of that. So either one stands for every token up to the block's end.
     """
 
-    __slots__ = ("_keys", "block_size", "tokens")
+    __slots__ = ("_keys", "_labels", "block_size", "tokens")
 
     def __init__(self, root: bytes, tokens: Iterable[int], block_size: int) -> None:
         self.tokens = array("I", tokens)
         self.block_size = block_size
         self._keys = [root]
+        self._labels: list[bytes] = []  # Of the blocks that have been hashed.
 
     def label(self, block: int, stop: int | None = None) -> bytes:
         """The label of the given block, were the chain to end at `stop`."""
@@ -39,13 +40,22 @@ class Chain:
     def key(self, blocks: int) -> bytes:
         """The key of the chain's first so many blocks, which must be full."""
         keys, size = self._keys, self.block_size
-        while len(keys) <= blocks:
-            start = (len(keys) - 1) * size
-            keys.append(sha256(keys[-1] + self.tokens[start : start + size].tobytes()).digest())
+        if blocks >= len(keys):
+            key, width = keys[-1], size * TOKEN_BYTES
+            rest = self.tokens[(len(keys) - 1) * size : blocks * size].tobytes()
+            for start in range(0, len(rest), width):
+                self._labels.append(label := key + rest[start : start + width])
+                keys.append(key := sha256(label).digest())
         return keys[blocks]
+
+    def labels(self, blocks: int) -> list[bytes]:
+        """The labels of the first so many blocks, which must be full."""
+        self.key(blocks)
+        return self._labels[:blocks]
 
     def copy(self, stop: int) -> "Chain":
         """A new chain of the first `stop` tokens, which need not be hashed again."""
         chain = Chain(self._keys[0], self.tokens[:stop], self.block_size)
         chain._keys = self._keys[: stop // self.block_size + 1]
+        chain._labels = self._labels[: stop // self.block_size]
         return chain

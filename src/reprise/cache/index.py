@@ -1,6 +1,7 @@
 """Finding blocks by what they hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from sortedcontainers import SortedList
 
@@ -10,9 +11,9 @@ from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
 class PrefixIndex:
     """Computed blocks, full or not, by label.
 
-    Labels are also kept sorted. Siblings start with the same key, so the one that has most in
-    common with any label is that label's neighbour, however many children the parent has. That
-    gives a hash table a radix tree's reach: matching to the token.
+    Siblings are also kept sorted, so the one that has most in common with any label is that
+    label's neighbour, however many children the parent has. That gives a hash table a radix tree's
+    reach: matching to the token.
 
     Invariant: no label is the start of another.
     """
@@ -20,7 +21,8 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._blocks: dict[bytes, int] = {}
         self._labels: dict[int, bytes] = {}
-        self._sorted: SortedList[bytes] = SortedList()
+        # By parent's key. Most blocks are only children, and need no list.
+        self._children: dict[bytes, bytes | SortedList[bytes]] = {}
         self.get = self._blocks.get
 
     def __contains__(self, block: int) -> bool:
@@ -31,6 +33,9 @@ class PrefixIndex:
 
     def __len__(self) -> int:
         return len(self._labels)
+
+    def blocks(self, labels: Iterable[bytes]) -> tuple[int, ...]:
+        return tuple(map(self._blocks.__getitem__, labels))
 
     def nearest(self, label: bytes) -> tuple[int | None, int]:
         """The sibling that starts most like `label`, and how many tokens they have in common."""
@@ -56,18 +61,29 @@ class PrefixIndex:
             self.discard(replaced)
         self._blocks[label] = block
         self._labels[block] = label
-        self._sorted.add(label)
+        siblings = self._children.setdefault(label[:KEY_BYTES], label)
+        if not isinstance(siblings, bytes):
+            siblings.add(label)
+        elif siblings is not label:
+            self._children[label[:KEY_BYTES]] = SortedList([siblings, label])
         return block, replaced
 
     def discard(self, block: int) -> None:
-        if (label := self._labels.pop(block, None)) is not None:
-            del self._blocks[label]
-            self._sorted.remove(label)
+        if (label := self._labels.pop(block, None)) is None:
+            return
+        del self._blocks[label]
+        siblings = self._children[label[:KEY_BYTES]]
+        if isinstance(siblings, bytes) or len(siblings) == 1:
+            del self._children[label[:KEY_BYTES]]
+        else:
+            siblings.remove(label)
 
-    def _neighbours(self, label: bytes) -> list[bytes]:
-        before = next(self._sorted.irange(None, label, (True, False), reverse=True), None)
-        after = next(self._sorted.irange(label), None)
-        return [other for other in (before, after) if other is not None]
+    def _neighbours(self, label: bytes) -> Sequence[bytes]:
+        siblings = self._children.get(label[:KEY_BYTES])
+        if siblings is None or isinstance(siblings, bytes):
+            return (siblings,) if siblings else ()
+        before = siblings.irange(None, label, (True, False), reverse=True)
+        return [*islice(before, 1), *islice(siblings.irange(label), 1)]
 
 
 def _common_bytes(a: bytes, b: bytes) -> int:

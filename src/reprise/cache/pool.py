@@ -49,17 +49,15 @@ class BlockPool:
         """How many whole blocks of the chain's first `limit` tokens are cached."""
         # A cached block's ancestors are all cached, so there is one edge to look for.
         blocks = range(limit // chain.block_size)
+        if not blocks or self._index.get(chain.label(0)) is None:
+            return 0
         return bisect_left(blocks, True, key=lambda i: self._index.get(chain.label(i)) is None)
 
     def match(self, chain: Chain, limit: int) -> Hit:
         """The longest cached prefix of the chain's first `limit` tokens."""
-        blocks: list[int] = []
-        for number in range(limit // chain.block_size):
-            if (block := self._index.get(chain.label(number))) is None:
-                break
-            blocks.append(block)
+        blocks = self._index.blocks(chain.labels(self.cached_blocks(chain, limit)))
         donor, tokens = self._index.nearest(chain.label(len(blocks), limit))
-        return Hit(len(blocks) * chain.block_size + tokens, tuple(blocks), donor)
+        return Hit(len(blocks) * chain.block_size + tokens, blocks, donor)
 
     def claim(self, hit: Hit, size: int, tenant: str) -> list[int] | None:
         """A table of `size` blocks that starts with the hit's, or None if there is no room.
@@ -67,7 +65,7 @@ class BlockPool:
         The donor is not held. It may even be handed out again at once, so copies must be made in
         the order of their claims, and before anything is computed.
         """
-        if size - sum(block in self._users for block in hit.blocks) > self.available:
+        if size - sum(map(self._users.__contains__, hit.blocks)) > self.available:
             return None
         for block in hit.blocks:
             self._use(block)
@@ -112,13 +110,12 @@ class BlockPool:
     def release(self, table: Sequence[int]) -> None:
         """Stop using a table's blocks. Those that were published stay cached."""
         for block in reversed(table):
-            self._users[block] -= 1
-            if not self._users[block]:
-                del self._users[block]
-                if block in self._index:
-                    self._idle[block] = None
-                else:
-                    self._free.append(block)
+            if others := self._users.pop(block) - 1:
+                self._users[block] = others
+            elif block in self._index:
+                self._idle[block] = None
+            else:
+                self._free.append(block)
 
     def forget(self, tenants: Iterable[str] | None = None) -> None:
         """Drop what these tenants, or all, have cached. Its present users must publish no more."""

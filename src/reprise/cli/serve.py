@@ -12,6 +12,7 @@ from cyclopts import Parameter
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.errors import InvalidValue
+from reprise.models.hub import locate
 from reprise.server.settings import ServerSettings
 
 EngineFlags = Annotated[EngineConfig | None, Parameter(name="*", group="Engine")]
@@ -37,10 +38,12 @@ def serve(model: str, *, server: ServerFlags = None, engine: EngineFlags = None)
     sys.setswitchinterval(0.0005)
     # Starting makes many objects and little garbage.
     gc.disable()
-    # The web framework takes about as long to import as a small model takes to load.
+    config = engine or EngineConfig()
+    folder = locate(model, config.revision, config.download_dir)
+    # The web framework takes about as long to import as a small model's weights take to pack.
     importing = threading.Thread(target=import_module, args=["reprise.server.app"])
     importing.start()
-    loaded = load(model, engine or EngineConfig())
+    loaded = load(str(folder), config)
     importing.join()
 
     from reprise.server.app import create_app, run

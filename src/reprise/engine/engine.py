@@ -163,12 +163,12 @@ class Engine:
 
 def _batch(spans: list[Span]) -> Batch:
     tokens, tables = array("I"), array("i")
-    for sequence, start, stop, _ in spans:
-        known = sequence.chain.tokens
-        tokens += known[start:stop]
-        if stop > len(known):
-            tokens.extend(sequence.draft[: stop - len(known)])
-        tables += sequence.table
+    for span in spans:
+        known = span.sequence.chain.tokens
+        tokens += known[span.start : span.stop]
+        if span.stop > len(known):
+            tokens.extend(span.sequence.draft[: span.stop - len(known)])
+        tables += span.sequence.table
     return Batch(
         tokens=tokens,
         starts=[span.start for span in spans],

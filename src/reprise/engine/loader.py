@@ -44,8 +44,7 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
     max_model_len = _context_length(config, spec, blocks * config.block_size)
     runner = backend.compile(decoder.forward, spec.kv_shape, blocks)
     log.info(
-        "Loaded %s on %s. The KV cache holds %s tokens (%.2f GiB), and the context is %s.",
-        model,
+        "The model runs on %s. The KV cache holds %s tokens (%.2f GiB), and the context is %s.",
         backend,
         f"{blocks * config.block_size:,}",
         blocks * block_bytes / 2**30,

@@ -16,6 +16,8 @@ from reprise.errors import GenerationError, Unsatisfiable
 from reprise.sampling_params import SamplingParams
 
 Row = NDArray[np.float32]
+# A token that is this much less likely than the best is never drawn. That spares most of the work.
+_NEGLIGIBLE = 1e-8
 
 
 def uniform(seed: int, branch: int, position: int) -> float:
@@ -35,35 +37,28 @@ def best_token(logits: Row) -> int:
 
 def draw(logits: Row, params: SamplingParams, chance: float) -> int:
     """Apply temperature, min_p, top_k and top_p in vLLM's order, and pick at `chance`."""
-    weights = logits - logits[best_token(logits)]
-    weights *= np.float32(1 / params.temperature)
-    np.exp(weights, out=weights)
-
-    floor = max(params.min_p, 1e-30)
-    if 0 < params.top_k < len(weights):
-        floor = max(floor, np.partition(weights, -params.top_k)[-params.top_k])
-    elif params.top_p < 1 and not params.min_p:
-        return _pick(weights, _nucleus(weights, params.top_p), chance)
-    tokens = np.flatnonzero(weights >= floor)
+    peak = logits[best_token(logits)]
+    floor = float(peak) + params.temperature * math.log(max(params.min_p, _NEGLIGIBLE))
+    tokens = np.flatnonzero(logits >= floor)
+    scores = logits[tokens]
+    if 0 < params.top_k < len(tokens):
+        kept = scores >= np.partition(scores, -params.top_k)[-params.top_k]
+        tokens, scores = tokens[kept], scores[kept]
+    weights = np.exp((scores - peak) * np.float32(1 / params.temperature))
     if params.top_p < 1:
-        tokens = tokens[_nucleus(weights[tokens], params.top_p)]
-    return _pick(weights, tokens, chance)
+        kept = _nucleus(weights, params.top_p)
+        tokens, weights = tokens[kept], weights[kept]
+    edges = weights.cumsum(dtype=np.float64)
+    return int(tokens[edges.searchsorted(chance * edges[-1])])
 
 
-def _nucleus(weights: Row, top_p: float) -> NDArray[np.intp]:
-    """The fewest heaviest entries that make up `top_p` of the total, with any ties."""
+def _nucleus(weights: Row, top_p: float) -> NDArray[np.bool_]:
+    """Marks the fewest heaviest entries that make up `top_p` of the total, with any ties."""
     total = float(weights.sum())
     # Entries below this cannot add up to the part that is cut off, so they need no sorting.
-    near = np.flatnonzero(weights >= min(1, (1 - top_p) * total / len(weights)))
-    candidates = weights[near]
-    heaviest = np.sort(candidates)[::-1]
-    last = np.searchsorted(np.cumsum(heaviest, dtype=np.float64), top_p * total)
-    return near[candidates >= float(heaviest[min(int(last), len(near) - 1)])]
-
-
-def _pick(weights: Row, tokens: NDArray[np.intp], chance: float) -> int:
-    edges = np.cumsum(weights[tokens], dtype=np.float64)
-    return int(tokens[np.searchsorted(edges, chance * edges[-1])])
+    heaviest = np.sort(weights[weights >= min(1, (1 - top_p) * total / len(weights))])[::-1]
+    last = heaviest.cumsum(dtype=np.float64).searchsorted(top_p * total)
+    return weights >= float(heaviest[min(int(last), len(heaviest) - 1)])
 
 
 def top_logprobs(logits: Row, token: int, count: int) -> dict[int, tuple[float, int]]:

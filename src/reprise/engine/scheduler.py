@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
 
 from reprise.cache.pool import BlockPool, Hit
 from reprise.engine.queue import PATIENCE, WaitingQueue
@@ -14,7 +13,8 @@ from reprise.engine.sequence import Sequence
 MAX_SCORED = 64
 
 
-class Span(NamedTuple):
+@dataclass(slots=True)
+class Span:
     """Positions to compute, the last `scored` of them with logits. It may end in draft tokens."""
 
     sequence: Sequence
@@ -64,6 +64,7 @@ class Scheduler:
         self._arrivals = count()
         self._shares: Counter[str] = Counter()  # Running sequences by tenant.
         self._prefilling: list[Sequence] = []
+        self._short: list[Sequence] = []  # Those whose newest token has no block yet.
         self._refused: str | None = None  # The tenant for whom the last plan had no room.
 
     @property
@@ -108,14 +109,19 @@ class Scheduler:
 
         Drafts that were rejected lie past the chain's end, so they never reach the cache.
         """
-        sequence, start, stop, scored = span
+        sequence, start, stop, scored = span.sequence, span.start, span.stop, span.scored
         chain = sequence.chain
-        sequence.computed = stop = min(stop, len(chain.tokens) - 1)
+        if stop >= len(chain.tokens):
+            stop = len(chain.tokens) - 1
+        sequence.computed = stop
         if scored:
             sequence.unscored = stop
         # A prompt's last tokens are worth finding at once. An answer's can wait for a full block.
+        in_block = stop % chain.block_size
+        if not in_block and stop == len(sequence.table) * chain.block_size:
+            self._short.append(sequence)
         if not scored or stop - start == 1:
-            stop -= stop % chain.block_size
+            stop -= in_block
         if stop > start and sequence.writes_cache:
             self.pool.publish(chain, sequence.table, start, stop)
 
@@ -136,7 +142,7 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Find a block for each sequence whose newest token needs one, preempting if need be."""
-        short = [s for s in self.running if len(s.table) * s.chain.block_size < len(s.chain.tokens)]
+        short, self._short = self._short, []
         for sequence in short:
             while sequence in self.running and not self.pool.available:
                 self._preempt(self._victim())
@@ -231,15 +237,14 @@ class Scheduler:
 
     def _add_drafts(self, spans: list[Span], budget: int) -> None:
         """Lengthen decode spans by their drafts, with whatever budget and blocks are spare."""
-        for number, (sequence, start, stop, _) in enumerate(spans):
-            if not sequence.draft or not budget:
-                continue
+        for span in [span for span in spans if span.sequence.draft]:
+            sequence, start, stop = span.sequence, span.start, span.stop
             size, table = sequence.chain.block_size, sequence.table
             end = stop + min(len(sequence.draft), budget)
             while len(table) * size < end and self.pool.available:
                 table.append(self.pool.allocate(sequence.tenant))
             end = min(end, len(table) * size)
-            spans[number] = Span(sequence, start, end, end - start)
+            span.stop, span.scored = end, end - start
             budget -= end - stop
 
     def _preempt(self, sequence: Sequence) -> None:

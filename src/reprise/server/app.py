@@ -5,10 +5,11 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import uvicorn
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
@@ -26,6 +27,7 @@ from reprise.server.settings import ServerSettings
 from reprise.version import __version__
 
 log = logging.getLogger(__name__)
+_INTAKE_THREADS = 8
 
 
 def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Engine) -> FastAPI:
@@ -35,11 +37,14 @@ def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Eng
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         driver.start()
-        heartbeat = asyncio.create_task(log_recent_work(engine))
-        if settings.disable_log_stats:
-            heartbeat.cancel()
+        # Each thread that holds a request competes with the event loop for the GIL.
+        current_default_thread_limiter().total_tokens = _INTAKE_THREADS
+        chores = [asyncio.create_task(_prepare_grammars(intake, engine))]
+        if not settings.disable_log_stats:
+            chores.append(asyncio.create_task(log_recent_work(engine)))
         yield
-        heartbeat.cancel()
+        for chore in chores:
+            chore.cancel()
         await driver.stop()
 
     # The interactive docs pages are off because they load scripts from other hosts.
@@ -55,6 +60,16 @@ def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Eng
         anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)
     return app
+
+
+async def _prepare_grammars(intake: Intake, engine: Engine) -> None:
+    """This would stall every stream, so it waits for the first half second without any."""
+    computed = None
+    while engine.has_work or computed != engine.counts.computed:
+        computed = engine.counts.computed
+        await asyncio.sleep(0.5)
+    with suppress(ValueError):  # A model that cannot have grammars says so when asked for one.
+        await asyncio.to_thread(lambda: intake.grammars.prepare())
 
 
 def run(app: FastAPI, settings: ServerSettings, listener: socket.socket) -> None:

@@ -63,6 +63,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _texts(content: object) -> list[str]:
+    if isinstance(content, str):
+        return [content]
     texts = []
     for part in _listed(content):
         text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part

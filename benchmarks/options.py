@@ -1,0 +1,117 @@
+"""What each option costs or gains. The two sides take turns, on the same prompts.
+
+    python benchmarks/options.py [--model MODEL] [--rounds N] [COMPARISON ...]
+
+Each figure is the median over the rounds of the option's speed over the baseline's.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from functools import cache
+
+from reprise import LLM, SamplingParams
+from reprise.bench.workloads import words
+from reprise.engine.request import Terms
+
+ENGINES = {
+    "plain": {},
+    "uncached": {"enable_prefix_caching": False},
+    "speculating": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}},
+    "int8": {"quantization": "int8"},
+}
+SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+TOPICS = ["a lighthouse", "bread", "the moon", "a chess game", "an old bicycle", "rain", "bees"]
+NOTICE = """The library will close at six on Friday so that the reading room can be painted. Books that
+are due on that day may be returned on Monday without a fine. The children's story hour moves to the
+town hall, where it begins at ten as usual. We thank the volunteers who carried four thousand volumes
+down to the cellar, and we hope that they will help to carry them up again."""
+
+
+def chat(text):
+    return f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def unrelated(rng):
+    return [words(rng, 100) for _ in range(8)], 16
+
+
+def shared(rng):
+    prefix = words(rng, 500)
+    return [f"{prefix} {words(rng, 20)}" for _ in range(8)], 16
+
+
+def streams(rng):
+    return [chat(f"Write a story about {rng.choice(TOPICS)}.") for _ in range(16)], 48
+
+
+def story(rng):
+    return [chat(f"Write a story about {rng.choice(TOPICS)}.")], 96
+
+
+def quotation(rng):
+    return [chat(f"Repeat this notice word for word.\n\n{NOTICE}") + NOTICE[:11]], 72
+
+
+def document(rng):
+    return [words(rng, 512)], 1
+
+
+# The workload, whether just its decoding counts, and each side's engine and sampling.
+COMPARISONS = {
+    "caching-no-reuse": (unrelated, False, ("plain", {}), ("uncached", {})),
+    "caching-shared": (shared, False, ("plain", {}), ("uncached", {})),
+    "sampling": (streams, True, ("plain", SAMPLED), ("twin", {})),
+    "speculation-quoting": (quotation, True, ("speculating", {}), ("plain", {})),
+    "speculation-story": (story, True, ("speculating", {}), ("plain", {})),
+    "int8-prefill": (document, False, ("int8", {}), ("plain", {})),
+    "int8-decode": (story, True, ("int8", {}), ("plain", {})),
+}
+
+
+@cache
+def load(model, engine):
+    return LLM(model, **ENGINES.get(engine, {}))
+
+
+def compare(model, rng, workload, decoding, *sides):
+    """The sides alternate step by step, so that both meet the same swings of the machine."""
+    prompts, length = workload(rng)
+    spent, batches = {}, {}
+    for name, sampling in sides:
+        llm = load(model, name)
+        llm.reset_prefix_cache()
+        params = SamplingParams(**{"temperature": 0} | sampling, max_tokens=length, ignore_eos=True)
+        batches[llm._engine] = [llm._intake.request(prompt, params, Terms()) for prompt in prompts]
+        spent[llm._engine] = 0
+        for request in batches[llm._engine]:
+            llm._engine.submit(request)
+    while busy := [engine for engine in spent if engine.has_work]:
+        engine = min(busy, key=spent.get)
+        counts = not decoding or all(r.result.metrics.first_token_ts for r in batches[engine])
+        start = time.perf_counter()
+        engine.step()
+        spent[engine] += counts * (time.perf_counter() - start)
+    option, baseline = spent.values()
+    return baseline / option
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("comparisons", nargs="*", help=", ".join(COMPARISONS))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    rng = random.Random(0)
+    for name in arguments.comparisons or COMPARISONS:
+        ratios = [
+            compare(arguments.model, rng, *COMPARISONS[name]) for _ in range(arguments.rounds)
+        ]
+        print(
+            f"{name:22}{statistics.median(ratios):7.3f}x  ({min(ratios):.3f} to {max(ratios):.3f})"
+        )
+
+
+if __name__ == "__main__":
+    main()

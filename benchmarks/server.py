@@ -1,0 +1,82 @@
+"""The server as a process: its start, its rest, and its memory and health under many streams.
+
+python benchmarks/server.py [MODEL] [--streams N]
+"""
+
+import argparse
+import random
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from urllib.request import urlopen
+
+import numpy as np
+import psutil
+
+from reprise.bench.client import Client
+from reprise.bench.launch import launch
+from reprise.bench.workloads import words
+from reprise.models.hub import locate
+
+HELLO = [{"role": "user", "content": "Hello"}]
+rng = random.Random(0)
+
+
+def first_answer(model):
+    start = time.perf_counter()
+    with launch(model) as server:
+        Client(server.url).chat(HELLO, 1)
+        return time.perf_counter() - start
+
+
+def crowd(url, streams):
+    client = Client(url)
+    with ThreadPoolExecutor(streams) as pool:
+        questions = [[{"role": "user", "content": words(rng, 4)}] for _ in range(streams)]
+        answers = pool.map(lambda question: client.chat(question, 16), questions)
+        assert all(answer.output_tokens == 16 for answer in answers)
+
+
+def health_in_a_crowd(url, streams):
+    """How long each answer took. The crowd has its own process, so as not to slow the asking."""
+    waits = []
+    with ProcessPoolExecutor(1) as elsewhere:
+        running = elsewhere.submit(crowd, url, streams)
+        while not running.done():
+            start = time.perf_counter()
+            urlopen(f"{url}/health").close()
+            waits.append(1000 * (time.perf_counter() - start))
+            time.sleep(0.05)
+        running.result()
+    return waits
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--streams", type=int, default=200)
+    arguments = parser.parse_args()
+    weights = sum(path.stat().st_size for path in locate(arguments.model).glob("*.safetensors"))
+
+    starts = [first_answer(arguments.model) for _ in range(5)]
+    print(f"First answer: {statistics.median(starts):.2f} s after the command")
+    # A pool that one wave fills, so that any later growth is a leak.
+    with launch(arguments.model, "--num-gpu-blocks-override", "320") as server:
+        process = psutil.Process(server.process.pid)
+        Client(server.url).chat(HELLO, 1)
+        time.sleep(3)
+        print(f"Idle: {process.cpu_percent(5):.1f}% of a core")
+        print(
+            f"Memory: {process.memory_info().rss / 1e6:.0f} MB, for {weights / 1e6:.0f} MB of weights"
+        )
+        for _ in range(3):
+            waits = health_in_a_crowd(server.url, arguments.streams)
+            print(
+                f"{arguments.streams} streams: {process.memory_info().rss / 1e6:.0f} MB, /health in "
+                f"{statistics.median(waits):.0f} ms, {np.percentile(waits, 99):.0f} ms at p99 and "
+                f"{max(waits):.0f} ms at worst"
+            )
+
+
+if __name__ == "__main__":
+    main()
