@@ -16,6 +16,7 @@ import numpy as np
 from reprise import SamplingParams
 from reprise.bench.workloads import words
 from reprise.cache.chain import Chain
+from reprise.cache.density import HISTORY_PER_BLOCK, HitDensity
 from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
@@ -33,14 +34,21 @@ rng = random.Random(0)
 
 
 class StandIn:
-    def run(self, copies, batch):
+    def copy(self, source, target):
+        pass
+
+    def run(self, batch):
         return np.zeros((sum(batch.scored), 2), np.float32)
+
+
+def make_pool(blocks):
+    return BlockPool(blocks, HitDensity(HISTORY_PER_BLOCK * blocks))
 
 
 def make_engine(tokenizer, blocks, step_tokens):
     config = EngineConfig(max_num_seqs=RUNNING, max_num_batched_tokens=step_tokens)
     intake = Intake(config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**17, 2**20)
-    return intake, Engine(config, StandIn(), blocks, None)
+    return intake, Engine(config, StandIn(), make_pool(blocks), None)
 
 
 def random_tokens(count):
@@ -108,7 +116,7 @@ class BareLoad(Load):
     """The same, on the scheduler and the cache alone."""
 
     def __init__(self, blocks, waiting):
-        self.scheduler = Scheduler(BlockPool(blocks), RUNNING, 2**16)
+        self.scheduler = Scheduler(make_pool(blocks), RUNNING, 2**16)
         self.lengths = {}
         self.fill(blocks, waiting)
 

@@ -23,10 +23,12 @@ ENGINES = {
 }
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 TOPICS = ["a lighthouse", "bread", "the moon", "a chess game", "an old bicycle", "rain", "bees"]
-NOTICE = """The library will close at six on Friday so that the reading room can be painted. Books that
-are due on that day may be returned on Monday without a fine. The children's story hour moves to the
-town hall, where it begins at ten as usual. We thank the volunteers who carried four thousand volumes
-down to the cellar, and we hope that they will help to carry them up again."""
+NOTICE = (
+    "The library will close at six on Friday so that the reading room can be painted. Books that "
+    "are due on that day may be returned on Monday without a fine. The children's story hour moves "
+    "to the town hall, where it begins at ten as usual. We thank the volunteers who carried four "
+    "thousand volumes down to the cellar, and we hope that they will help to carry them up again."
+)
 
 
 def chat(text):

@@ -84,7 +84,7 @@ def main():
     ballast = Arena().allocate(1 << 30)
     ballast[:] = 1
     for start in range(0, 256 * BLOCK, CHUNK):  # Fills every block with real keys and values.
-        runner.run((), make_batch(1, CHUNK, 0, start, spec.vocab_size))
+        runner.run(make_batch(1, CHUNK, 0, start, spec.vocab_size))
 
     rates, rows = defaultdict(list), defaultdict(list)
     spun, half_spun = backend.device.spin(500), half.spin(500)
@@ -97,7 +97,7 @@ def main():
             rates["read"].append(read)
 
             batch, before = make_batch(*step, spec.vocab_size), runner.program.seconds
-            taken = seconds(runner.run, (), batch)
+            taken = seconds(runner.run, batch)
             spent = {kind: runner.program.seconds[kind] - before[kind] for kind in before}
             in_weights, in_attention = multiply_adds(spec, *step)
             kv_bytes = len(set(batch.tables)) * backend.block_bytes(spec.kv_shape)

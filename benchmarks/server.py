@@ -51,6 +51,10 @@ def health_in_a_crowd(url, streams):
     return waits
 
 
+def megabytes(process):
+    return f"{process.memory_info().rss / 1e6:.0f} MB"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -66,15 +70,13 @@ def main():
         Client(server.url).chat(HELLO, 1)
         time.sleep(3)
         print(f"Idle: {process.cpu_percent(5):.1f}% of a core")
-        print(
-            f"Memory: {process.memory_info().rss / 1e6:.0f} MB, for {weights / 1e6:.0f} MB of weights"
-        )
+        print(f"Memory: {megabytes(process)}, for {weights / 1e6:.0f} MB of weights")
         for _ in range(3):
             waits = health_in_a_crowd(server.url, arguments.streams)
+            median, rare, worst = np.percentile(waits, (50, 99, 100))
             print(
-                f"{arguments.streams} streams: {process.memory_info().rss / 1e6:.0f} MB, /health in "
-                f"{statistics.median(waits):.0f} ms, {np.percentile(waits, 99):.0f} ms at p99 and "
-                f"{max(waits):.0f} ms at worst"
+                f"{arguments.streams} streams: {megabytes(process)}, /health in {median:.0f} ms, "
+                f"{rare:.0f} ms at p99 and {worst:.0f} ms at worst"
             )
 
 

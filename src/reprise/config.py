@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
 from reprise.errors import InvalidValue
@@ -12,19 +12,20 @@ from reprise.validation import require_choice, require_integer, require_number
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
 SchedulingPolicy = Literal["fcfs", "priority"]
+EvictionPolicy = Literal["hit-density", "lru"]
 ToolParser = Literal["hermes", "llama3_json", "llama4_json", "mistral"]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral"]
 
 
 def parse_size(field: str, size: int | str | None) -> int | None:
-    """Read a count as vLLM does: 1k is 1,000 and 1K is 1,024; likewise m, g and t."""
+    """Read a count as vLLM does: 1k is 1,000 and 1K is 1,024; likewise m, g and t. Also GB, GiB."""
     if size is None:
         return None
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgt]?)", str(size).strip(), re.IGNORECASE)
-    if match:
-        number, unit = match.groups()
-        power = " kmgt".index(unit.lower())
-        if count := int(float(number) * (1024 if unit.isupper() else 1000) ** power):
+    pattern = r"(\d{1,20}(?:\.\d+)?) ?([kmgt]?)(i?b)?"
+    if match := re.fullmatch(pattern, str(size).strip(), re.IGNORECASE):
+        number, unit, suffix = match.groups()
+        binary = len(suffix) == 2 if suffix else unit.isupper()
+        if count := int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit.lower())):
             return count
     raise InvalidValue(
         f"{field} must be a positive count such as 4096, 32k or 2G, not {size!r}.", field
@@ -106,6 +107,18 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = None
     """Size of the KV cache in blocks. Overrides the other sizes."""
 
+    eviction_policy: EvictionPolicy = "hit-density"
+    """hit-density learns from the traffic which prefixes come back. lru keeps the most recent."""
+    pin_quota: float = 0.5
+    """Share of the KV cache that one API key may pin."""
+
+    cache_dir: str | None = None
+    """A folder that keeps prefixes across restarts. What it holds reveals prompts."""
+    cache_dir_size: int | str = "10G"
+    """The most that the folder may hold, for all the models and servers that use it."""
+    cache_url: str | None = field(default=None, repr=False)
+    """A Valkey or Redis server through which replicas share prefixes: valkey://host:6379."""
+
     max_model_len: int | str | None = None
     """Most tokens in a prompt and its answer together. By default, the model's or what fits."""
     max_num_seqs: int = 128
@@ -132,6 +145,11 @@ class EngineConfig:
         require_choice(
             "reasoning_parser", self.reasoning_parser, (*get_args(ReasoningParser), None)
         )
+        require_choice("eviction_policy", self.eviction_policy, get_args(EvictionPolicy))
+        require_number("pin_quota", self.pin_quota, 0, 1)
+        require_integer("cache_dir_size", self.cache_dir_bytes, 1 << 19)
+        if (self.cache_dir or self.cache_url) and not self.enable_prefix_caching:
+            raise InvalidValue("A cache folder or URL needs prefix caching. Turn that on again.")
         require_integer("block_size", self.block_size, 16, 4096)
         if self.block_size % 16:
             raise InvalidValue("block_size must be a multiple of 16, such as 32.", "block_size")
@@ -174,3 +192,7 @@ class EngineConfig:
     @property
     def cache_bytes(self) -> int | None:
         return parse_size("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
+
+    @property
+    def cache_dir_bytes(self) -> int:
+        return parse_size("cache_dir_size", self.cache_dir_size) or 0

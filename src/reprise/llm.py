@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields
 from numbers import Integral
 from typing import Any, NotRequired, TypedDict, TypeVar
@@ -118,9 +119,10 @@ class LLM:
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        """Forget every cached prefix."""
+        """Forget every cached prefix, in every tier. False if a tier could not."""
         with self._lock:
-            return self._engine.reset_prefix_cache(force=reset_running_requests)
+            outcomes = self._engine.reset_prefix_cache(force=reset_running_requests)
+            return outcomes is not None and all(outcome.result() for outcome in outcomes)
 
     def _each_params(
         self, given: SamplingParams | Sequence[SamplingParams] | None, count: int
@@ -136,23 +138,14 @@ class LLM:
         bar: Any = use_tqdm if callable(use_tqdm) else tqdm
         progress = bar(total=len(requests), desc="Prompts", disable=not use_tqdm)
         prompt_tokens = cached_tokens = 0
-        with self._lock, progress:
-            try:
-                for request in requests:
-                    self._engine.submit(request)
-                while self._engine.has_work:
-                    for delta in self._engine.step():
-                        if delta.error:
-                            raise delta.error
-                        if delta.last:
-                            prompt_tokens += len(delta.request.result.prompt_token_ids)
-                            cached_tokens += delta.request.result.num_cached_tokens
-                            rate = f"{cached_tokens / prompt_tokens:.0%}"
-                            progress.set_postfix(cached=rate, refresh=False)
-                            progress.update()
-            finally:
-                for request in requests:
-                    self._engine.abort(request)
+        with self._lock, progress, closing(self._engine.run(requests)) as deltas:
+            for delta in deltas:
+                if delta.last:
+                    prompt_tokens += len(delta.request.result.prompt_token_ids)
+                    cached_tokens += delta.request.result.num_cached_tokens
+                    rate = f"{cached_tokens / prompt_tokens:.0%}"
+                    progress.set_postfix(cached=rate, refresh=False)
+                    progress.update()
         return [request.result for request in requests]
 
 

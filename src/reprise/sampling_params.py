@@ -73,6 +73,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     skip_reading_prefix_cache: bool | None = None
+    skip_writing_prefix_cache: bool | None = None
     extra_args: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """Checks for values that come from users."""
 
 import math
+import re
 import reprlib
 from array import array
 from collections.abc import Collection
@@ -9,6 +10,8 @@ from numbers import Integral, Real
 import numpy as np
 
 from reprise.errors import InvalidValue
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def _require_range(field: str, value: object, kind: type, low: float, high: float) -> None:
@@ -43,3 +46,15 @@ def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None
                 f"Use ids from 0 to {vocab_size - 1}.",
                 field,
             )
+
+
+def parse_duration(field: str, given: object) -> float:
+    """Seconds, from a number of them or from a text such as 5m."""
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", str(given).strip().lower()):
+        seconds = float(match[1]) * _SECONDS[match[2]]
+        if 0 < seconds <= 30 * _SECONDS["d"]:
+            return seconds
+    raise InvalidValue(
+        f"{field} needs a time such as 90s, 5m or 1h, of at most 30d, not {reprlib.repr(given)}.",
+        field,
+    )

@@ -9,8 +9,8 @@ from reprise.engine.sequence import Sequence
 class Rig:
     """A slot of the cache holds the prefix that it was computed from, so any wrong read shows."""
 
-    def __init__(self, blocks=64, block_size=4, max_sequences=8, step_tokens=32):
-        self.pool = BlockPool(blocks)
+    def __init__(self, blocks=64, block_size=4, max_sequences=8, step_tokens=32, policy=None):
+        self.pool = BlockPool(blocks, policy)
         self.scheduler = Scheduler(self.pool, max_sequences, step_tokens)
         self.size = block_size
         self.slots = [[None] * block_size for _ in range(blocks)]
@@ -37,9 +37,7 @@ class Rig:
             self.slots[target] = list(self.slots[source])
         for sequence, start, stop in spans:
             self.computed += stop - start
-            for position in range(start, stop):
-                block, slot = divmod(position, self.size)
-                self.slots[sequence.table[block]][slot] = _prefix(sequence, position)
+            self._write(sequence, start, stop)
         for sequence, _, stop in spans:
             for position in range(stop):
                 block, slot = divmod(position, self.size)
@@ -48,15 +46,30 @@ class Rig:
             self._answer(span)
         return plan
 
+    def restore(self, share=1):
+        """End every fetch, with this share of its blocks."""
+        for sequence in [sequence for sequence in self.scheduler.running if sequence.fetching]:
+            first = sequence.computed // self.size * self.size
+            stop = first + int(share * (sequence.stored - first)) // self.size * self.size
+            self._write(sequence, first, stop)
+            self.scheduler.restore(sequence, max(stop, sequence.computed))
+
     def finish(self):
         while self.lengths:
-            assert self.step().spans, "There is work, but no progress."
+            self.restore()
+            plan = self.step()
+            assert plan.spans or plan.fetches, "There is work, but no progress."
 
     def serve(self, prompt, **options):
         """The cached tokens of a request that runs to its end."""
         sequence = self.add(prompt, **options)
         self.finish()
         return sequence.cached_tokens
+
+    def _write(self, sequence, start, stop):
+        for position in range(start, stop):
+            block, slot = divmod(position, self.size)
+            self.slots[sequence.table[block]][slot] = _prefix(sequence, position)
 
     def _answer(self, span):
         sequence, tokens = span.sequence, span.sequence.chain.tokens

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
+from reprise.cache.density import HitDensity
 from tests.engine.rig import Rig
 
 # With two token values, prompts share much by chance.
@@ -20,11 +21,13 @@ class Traffic(RuleBasedStateMachine):
         spare=st.sampled_from([0, 2, 8, 1000]),
         sequences=st.integers(1, 5),
         budget=st.integers(1, 24),
+        history=st.sampled_from([None, 0, 20]),
     )
-    def start(self, size, spare, sequences, budget):
-        self.rig = Rig(-(-LONGEST // size) + spare, size, sequences, budget)
+    def start(self, size, spare, sequences, budget, history):
+        policy = None if history is None else HitDensity(history)
+        self.rig = Rig(-(-LONGEST // size) + spare, size, sequences, budget, policy)
         self.budget, self.roomy = budget, spare == 1000
-        self.seen = []
+        self.seen, self.pins = [], []
         self.finished = set()  # Prefixes that a pool with room to spare must still hold.
 
         def match(chain, limit, match=self.rig.pool.match):
@@ -41,7 +44,7 @@ class Traffic(RuleBasedStateMachine):
         """What each listed block really holds, up to its last listed token."""
         return {
             self.rig.slots[block][(len(label) - KEY_BYTES) // TOKEN_BYTES - 1]
-            for block, label in self.rig.pool._index._labels.items()
+            for block, label in self.rig.pool._index.items()
         }
 
     @rule(
@@ -50,12 +53,36 @@ class Traffic(RuleBasedStateMachine):
         answer=st.integers(1, 6),
         tenant=st.sampled_from("aab"),
         priority=st.sampled_from([0, 0, 1]),
+        stored=st.sampled_from([0, 0, 1, 9]),
     )
-    def submit(self, data, more, answer, tenant, priority):
-        earlier = data.draw(st.sampled_from([[], *self.seen]))
+    def submit(self, data, more, answer, tenant, priority, stored):
+        earlier = data.draw(st.sampled_from([[], *(chain.tokens for chain in self.seen)]))
         start = list(earlier[: data.draw(st.integers(0, LONGEST))])
         prompt = (start + more)[: LONGEST - answer] or [0]
-        self.seen.append(self.rig.add(prompt, answer, tenant, priority=priority).chain.tokens)
+        stored = min(stored, (len(prompt) - 1) // self.rig.size) * self.rig.size
+        self.seen.append(
+            self.rig.add(prompt, answer, tenant, priority=priority, stored=stored).chain
+        )
+
+    @rule(share=st.sampled_from([0, 0.5, 1]))
+    def end_fetches(self, share):
+        self.rig.restore(share)
+
+    @precondition(lambda self: self.seen)
+    @rule(
+        data=st.data(), blocks=st.integers(1, 4), action=st.sampled_from(["pin", "unpin", "drop"])
+    )
+    def keep_or_drop(self, data, blocks, action):
+        chain = data.draw(st.sampled_from(self.seen))
+        blocks = min(blocks, len(chain.tokens) // self.rig.size)
+        if action == "drop":
+            self.rig.scheduler.drop(chain.keys(blocks)[-1:])
+            self.finished.clear()
+        elif action == "pin":
+            self.pins.append(chain.labels(blocks))
+            self.rig.pool.pin(self.pins[-1], +1)
+        elif self.pins:
+            self.rig.pool.pin(self.pins.pop(0), -1)
 
     @precondition(lambda self: self.rig.lengths)
     @rule(steps=st.integers(1, 4), draft=bits)
@@ -85,7 +112,10 @@ class Traffic(RuleBasedStateMachine):
     def every_block_is_in_one_state(self):
         pool = self.rig.pool
         assert pool._users == Counter(b for s in self.rig.scheduler.running for b in s.table)
-        touched = sorted([*pool._users, *pool._idle, *pool._free])
+        idle = {block for block, _ in pool._index.items()} - set(pool._users)
+        parents = {pool._parents[block] for block, _ in pool._index.items()}
+        assert sorted([*pool._leaves, *pool._pinned_leaves]) == sorted(idle - parents)
+        touched = sorted([*pool._users, *idle, *pool._free])
         assert touched == list(range(len(touched)))
         assert len(touched) <= pool.capacity
 

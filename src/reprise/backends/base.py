@@ -78,14 +78,26 @@ class Ops(Protocol):
 class Runner(Protocol):
     """A model with its KV cache."""
 
-    def run(self, copies: Sequence[tuple[int, int]], batch: Batch) -> Floats:
-        """Copy blocks in order, then compute the batch. The logits last until the next call."""
+    def run(self, batch: Batch) -> Floats:
+        """The logits last until the next call."""
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def export(self, block: int) -> bytes:
+        """A block in the stored layout, which is the same for every backend."""
+
+    def restore(self, block: int, kv: memoryview) -> None:
+        """Any thread may fill a block that no batch uses."""
 
     def release_memory(self) -> None:
         """Give back the memory of a cache that holds nothing."""
 
 
 class Backend(Protocol):
+    @property
+    def arithmetic(self) -> str:
+        """Two backends with the same name here compute the same bits."""
+
     def matrix(
         self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
     ) -> Matrix:

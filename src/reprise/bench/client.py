@@ -2,16 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from http.client import HTTPException
-from typing import Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
+from reprise.connection import Connection
 from reprise.errors import InvalidValue
-
-_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +19,11 @@ class Timing:
 
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._url = url
+        self._connection = Connection(url, api_key)
         try:
-            self._model = json.loads(b"".join(self._lines("models")))["data"][0]["id"]
-        except (json.JSONDecodeError, LookupError, TypeError) as error:
+            self._model = self._connection.json("/v1/models")["data"][0]["id"]
+        except (LookupError, TypeError) as error:
             raise InvalidValue(f"{url} lists no models. Is it OpenAI-compatible?") from error
 
     def chat(self, messages: list[dict[str, str]], max_tokens: int) -> Timing:
@@ -45,7 +37,7 @@ class Client:
             "stream_options": {"include_usage": True},
         }
         text, usage, first, start = "", None, None, time.perf_counter()
-        for line in self._lines("chat/completions", body):
+        for line in self._connection.lines("/v1/chat/completions", body):
             data = line.removeprefix(b"data:").strip()
             if not data.startswith(b"{"):
                 continue
@@ -63,14 +55,3 @@ class Client:
             raise InvalidValue(f"{self._url} must stream its answer and end it with the usage.")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Timing(text, first, usage["prompt_tokens"], usage["completion_tokens"], cached)
-
-    def _lines(self, route: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
-        url, data = f"{self._url}/v1/{route}", json.dumps(body).encode() if body else None
-        try:
-            with urlopen(Request(url, data, self._headers), timeout=_TIMEOUT_SECONDS) as response:
-                yield from response
-        except HTTPError as error:
-            detail = error.read(500).decode(errors="replace")
-            raise InvalidValue(f"{url} answered {error.code}: {detail!r}") from error
-        except (OSError, HTTPException) as error:
-            raise InvalidValue(f"Cannot reach {url}: {error}. Is the server running?") from error

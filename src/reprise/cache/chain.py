@@ -48,6 +48,11 @@ class Chain:
                 keys.append(key := sha256(label).digest())
         return keys[blocks]
 
+    def keys(self, blocks: int) -> list[bytes]:
+        """The key of each of the first so many blocks, which must be full."""
+        self.key(blocks)
+        return self._keys[1 : blocks + 1]
+
     def labels(self, blocks: int) -> list[bytes]:
         """The labels of the first so many blocks, which must be full."""
         self.key(blocks)

@@ -1,6 +1,6 @@
 """Finding blocks by what they hold."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from sortedcontainers import SortedList
@@ -24,12 +24,11 @@ class PrefixIndex:
         # By parent's key. Most blocks are only children, and need no list.
         self._children: dict[bytes, bytes | SortedList[bytes]] = {}
         self.get = self._blocks.get
+        self.label = self._labels.get
+        self.items = self._labels.items
 
     def __contains__(self, block: int) -> bool:
         return block in self._labels
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._labels)
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -46,19 +45,18 @@ class PrefixIndex:
                 block, tokens = self._blocks[other], common
         return block, tokens
 
-    def add(self, label: bytes, block: int) -> tuple[int, int | None]:
-        """List `block`, unless another already holds all of its tokens.
-
-        Returns the block that is now listed for those tokens, and any shorter one that it replaced.
-        """
-        replaced = None
+    def relatives(self, label: bytes) -> tuple[int | None, int | None]:
+        """A block that holds all of the label's tokens, or else one that holds just their start."""
+        shorter = None
         for other in self._neighbours(label):
             if other.startswith(label):
                 return self._blocks[other], None
             if label.startswith(other):
-                replaced = self._blocks[other]
-        if replaced is not None:
-            self.discard(replaced)
+                shorter = self._blocks[other]
+        return None, shorter
+
+    def add(self, label: bytes, block: int) -> None:
+        """The label must have no relatives."""
         self._blocks[label] = block
         self._labels[block] = label
         siblings = self._children.setdefault(label[:KEY_BYTES], label)
@@ -66,11 +64,9 @@ class PrefixIndex:
             siblings.add(label)
         elif siblings is not label:
             self._children[label[:KEY_BYTES]] = SortedList([siblings, label])
-        return block, replaced
 
-    def discard(self, block: int) -> None:
-        if (label := self._labels.pop(block, None)) is None:
-            return
+    def remove(self, block: int) -> None:
+        label = self._labels.pop(block)
         del self._blocks[label]
         siblings = self._children[label[:KEY_BYTES]]
         if isinstance(siblings, bytes) or len(siblings) == 1:

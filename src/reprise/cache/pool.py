@@ -1,12 +1,16 @@
-"""The blocks of the KV cache: who uses each, what it holds, and which goes next."""
+"""The blocks of the KV cache: who uses each, what it holds, and which may go."""
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from reprise.cache.chain import Chain
+from reprise.cache.eviction import LeastRecent, Policy
 from reprise.cache.index import PrefixIndex
+
+_ROOT = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,17 +25,25 @@ class Hit:
 class BlockPool:
     """Every block is in use, idle (unused but cached), or free.
 
-    Whoever uses a block uses all its ancestors, and releases them after it. So the block that has
-    been idle longest has no cached children, and eviction takes only leaves.
+    Only an idle block with no cached children can be evicted. Whoever uses a block uses all its
+    ancestors, so every idle block becomes such a leaf in its turn. Pinned ones go last, but they
+    do go: a pin never keeps a request from running.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, policy: Policy | None = None) -> None:
         self.capacity = capacity
+        self.evictions = 0
+        self._policy = policy or LeastRecent()
         self._index = PrefixIndex()
         self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()
         self._free: list[int] = []
-        self._tenants: list[str] = []  # By block. Blocks past its end have never been touched.
+        self._pins: Counter[bytes] = Counter()  # By label, so that they outlast an eviction.
+        self._leaves: set[int] = set()  # Those that are on offer to the policy.
+        self._pinned_leaves: dict[int, None] = {}
+        # By block. Blocks past the end of these have never been touched.
+        self._tenants: list[str] = []
+        self._parents: list[int] = []
+        self._children: list[int] = []
 
     @property
     def in_use(self) -> int:
@@ -44,6 +56,10 @@ class BlockPool:
     @property
     def cached(self) -> int:
         return len(self._index)
+
+    @property
+    def pinned(self) -> int:
+        return len(self._pins)
 
     def cached_blocks(self, chain: Chain, limit: int) -> int:
         """How many whole blocks of the chain's first `limit` tokens are cached."""
@@ -68,71 +84,115 @@ class BlockPool:
         if size - sum(map(self._users.__contains__, hit.blocks)) > self.available:
             return None
         for block in hit.blocks:
-            self._use(block)
-        self._touch(hit.donor)
+            self._users[block] = self._users.get(block, 0) + 1
+        if hit.blocks:
+            self._withdraw(hit.blocks[-1])
         return [*hit.blocks, *(self.allocate(tenant) for _ in range(size - len(hit.blocks)))]
 
     def allocate(self, tenant: str) -> int:
         """An empty block. One must be available."""
-        if self._free:
-            block = self._free.pop()
-        elif len(self._tenants) < self.capacity:
-            block = len(self._tenants)
+        if not self._free and len(self._tenants) < self.capacity:
+            self._free.append(len(self._tenants))
             self._tenants.append(tenant)
-        else:
-            block, _ = self._idle.popitem(last=False)
-            self._index.discard(block)
+            self._parents.append(_ROOT)
+            self._children.append(0)
+        elif not self._free:
+            self.evictions += 1
+            victim = self._policy.choose() if self._leaves else next(iter(self._pinned_leaves))
+            self._unlist(victim)
+        block = self._free.pop()
         self._tenants[block] = tenant
         self._users[block] = 1
         return block
 
-    def publish(self, chain: Chain, table: MutableSequence[int], start: int, stop: int) -> None:
+    def publish(
+        self, chain: Chain, table: MutableSequence[int], start: int, stop: int, last: bool = False
+    ) -> None:
         """Let others find the chain's tokens from `start` to `stop`, which are computed.
 
-        A full block that is cached already replaces its twin in `table`. They are equal bit for
-        bit, so nothing is stored twice.
+        A block that is cached already replaces its twin in `table`, if that is full or will never
+        be written again (`last`). They are equal bit for bit, so nothing is stored twice.
         """
         size = chain.block_size
         for number in range(start // size, -(-stop // size)):
-            own = table[number]
-            listed, replaced = self._index.add(chain.label(number, stop), own)
-            if replaced is not None:
-                self._free_if_idle(replaced)
-            if listed == own:
-                continue
-            if (number + 1) * size <= stop:
-                self._use(listed)
-                self.release([own])
-                table[number] = listed
-            else:
-                self._touch(listed)
+            own, label = table[number], chain.label(number, stop)
+            longer, shorter = self._index.relatives(label)
+            if longer is None:
+                if shorter is not None:
+                    self._unlist(shorter)
+                self._list(own, label, table[number - 1] if number else _ROOT)
+            elif longer != own and (last or (number + 1) * size <= stop):
+                self._withdraw(longer)
+                self._users[longer] = self._users.get(longer, 0) + 1
+                self._let_go([own])
+                table[number] = longer
 
     def release(self, table: Sequence[int]) -> None:
         """Stop using a table's blocks. Those that were published stay cached."""
-        for block in reversed(table):
+        labels = list(takewhile(bool, map(self._index.label, table)))
+        self._policy.use(table[: len(labels)], list(map(hash, labels)))
+        self._let_go(table)
+
+    def pin(self, labels: Iterable[bytes], change: int) -> None:
+        """Add a pin to each of a chain's blocks or, with -1, take one away."""
+        for label in labels:
+            self._pins[label] += change
+            if not self._pins[label]:
+                del self._pins[label]
+            if (block := self._index.get(label)) is not None:
+                self._withdraw(block)
+                self._offer_if_leaf(block)
+
+    def labels(self, tenant: str | None = None) -> list[bytes]:
+        """What a tenant, or everybody, has cached."""
+        return [
+            label for block, label in self._index.items() if tenant in (None, self._tenants[block])
+        ]
+
+    def forget(self, labels: Iterable[bytes]) -> None:
+        """Drop blocks, with which all their descendants must go. Users must publish no more."""
+        for label in labels:
+            if (block := self._index.get(label)) is not None:
+                self._unlist(block)
+
+    def _list(self, block: int, label: bytes, parent: int) -> None:
+        self._index.add(label, block)
+        self._parents[block] = parent
+        if parent != _ROOT:
+            self._children[parent] += 1
+
+    def _unlist(self, block: int) -> None:
+        self._withdraw(block)
+        self._index.remove(block)
+        self._policy.gone(block)
+        if block not in self._users:
+            self._free.append(block)
+        if (parent := self._parents[block]) != _ROOT:
+            self._children[parent] -= 1
+            self._offer_if_leaf(parent)
+
+    def _let_go(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
             if others := self._users.pop(block) - 1:
                 self._users[block] = others
-            elif block in self._index:
-                self._idle[block] = None
-            else:
+            elif block not in self._index:
                 self._free.append(block)
+            elif not self._children[block]:
+                self._offer_if_leaf(block)
 
-    def forget(self, tenants: Iterable[str] | None = None) -> None:
-        """Drop what these tenants, or all, have cached. Its present users must publish no more."""
-        chosen = set(self._tenants if tenants is None else tenants)
-        for block in [block for block in self._index if self._tenants[block] in chosen]:
-            self._index.discard(block)
-            self._free_if_idle(block)
+    def _offer_if_leaf(self, block: int) -> None:
+        label = self._index.label(block)
+        if label is None or self._children[block] or block in self._users:
+            return
+        if label in self._pins:
+            self._pinned_leaves[block] = None
+        else:
+            self._leaves.add(block)
+            self._policy.offer(block)
 
-    def _use(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self._users[block] = self._users.get(block, 0) + 1
-
-    def _touch(self, block: int | None) -> None:
-        if block is not None and block in self._idle:
-            self._idle.move_to_end(block)
-
-    def _free_if_idle(self, block: int) -> None:
-        if block in self._idle:
-            del self._idle[block]
-            self._free.append(block)
+    def _withdraw(self, block: int) -> None:
+        if block in self._leaves:
+            self._leaves.remove(block)
+            self._policy.withdraw(block)
+        else:
+            self._pinned_leaves.pop(block, None)

@@ -6,10 +6,13 @@ import sys
 from cyclopts import App
 
 from reprise.cli.bench import bench
+from reprise.cli.cache import cache
 from reprise.cli.chat import chat
 from reprise.cli.launch_line import translate
 from reprise.cli.serve import serve
+from reprise.cli.simulate import simulate
 from reprise.errors import InvalidValue, ModelError
+from reprise.tiers.store import StoreError
 from reprise.version import __version__
 
 app = App(
@@ -19,7 +22,9 @@ app = App(
 )
 app.command(serve)
 app.command(chat)
+app.command(cache)
 app.command(bench)
+app.command(simulate)
 
 
 def main() -> None:
@@ -28,7 +33,7 @@ def main() -> None:
     try:
         arguments = sys.argv[1:]
         app(["serve", *translate(arguments[1:])] if arguments[:1] == ["serve"] else arguments)
-    except (InvalidValue, ModelError) as error:
+    except (InvalidValue, ModelError, StoreError) as error:
         message = str(error)
         if isinstance(error, InvalidValue) and error.field and error.field.islower():
             flag = "--" + error.field.replace("_", "-")

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from reprise.cli.serve import EngineFlags
@@ -58,18 +58,11 @@ def chat(
 
 def _answer(engine: Engine, request: Request) -> dict[str, Any]:
     parser, message = ReplyParser(request.form), {"content": "", "reasoning": ""}
-    engine.submit(request)
-    try:
-        with suppress(KeyboardInterrupt):
-            while engine.has_work:
-                for delta in engine.step():
-                    if delta.error:
-                        raise delta.error
-                    print(_CONTROL.sub("\ufffd", delta.text), end="", flush=True)
-                    for piece in parser.feed(delta.text, delta.last):
-                        message[piece.kind] += piece.text
-    finally:
-        engine.abort(request)
+    with suppress(KeyboardInterrupt), closing(engine.run([request])) as deltas:
+        for delta in deltas:
+            print(_CONTROL.sub("\ufffd", delta.text), end="", flush=True)
+            for piece in parser.feed(delta.text, delta.last):
+                message[piece.kind] += piece.text
     result = request.result
     if result.metrics.first_token_ts:
         print(

@@ -30,8 +30,11 @@ class Branch:
             tenant=request.terms.tenant,
             priority=request.terms.priority,
             reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
-            writes_cache=caching,
+            writes_cache=caching and not params.skip_writing_prefix_cache,
         )
+        if index == 0:
+            size = request.chain.block_size
+            self.sequence.stored = min(request.found.blocks, self.sequence.reusable // size) * size
         self._sampler = Sampler(request, index)
         self._drafter = Drafter(speculation) if speculation else None
         self._tokenizer = tokenizer if params.detokenize else None

@@ -2,19 +2,24 @@
 
 import time
 from array import array
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import dataclass, field
 
 from reprise.backends.base import Batch, Runner
 from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
 from reprise.engine.branch import Branch
+from reprise.engine.keeper import Keeper, Outcomes
+from reprise.engine.offload import Offload
 from reprise.engine.request import Delta, Request
 from reprise.engine.sampling import Row
-from reprise.engine.scheduler import Scheduler, Span
+from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import DraftCounts
 from reprise.errors import GenerationError
 from reprise.text.tokenizer import Tokenizer
+from reprise.tiers.stack import Tiers
 
 
 @dataclass
@@ -23,32 +28,44 @@ class Counts:
 
     prompt: int = 0
     queried: int = 0
-    hit: int = 0
+    hit: int = 0  # In the pool.
     generated: int = 0
     computed: int = 0
+    restored: Counter[str] = field(default_factory=Counter)  # By tier.
+
+    @property
+    def reused(self) -> int:
+        return self.hit + self.restored.total()
 
 
 class Engine:
     """Runs requests a step at a time. One thread drives it."""
 
     def __init__(
-        self, config: EngineConfig, runner: Runner, blocks: int, tokenizer: Tokenizer | None
+        self,
+        config: EngineConfig,
+        runner: Runner,
+        pool: BlockPool,
+        tokenizer: Tokenizer | None,
+        tiers: Tiers | None = None,
     ) -> None:
         self.config = config
         self.counts = Counts()
         self._speculation = config.speculation
         longest = self._speculation.num_speculative_tokens if self._speculation else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
-        self.scheduler = Scheduler(BlockPool(blocks), config.max_num_seqs, config.step_tokens)
+        self.scheduler = Scheduler(pool, config.max_num_seqs, config.step_tokens)
         self.runner = runner
+        self.tiers = tiers
+        self.keeper = Keeper(self.scheduler, tiers, config.pin_quota)
+        self._offload = Offload(tiers, runner) if tiers else None
         self._tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, list[Branch]] = {}  # With their unfinished branches.
-        self._paused: set[Sequence] = set()
 
     @property
     def has_work(self) -> bool:
-        return len(self._branches) > len(self._paused)
+        return len(self._branches) > len(self.scheduler.paused)
 
     def submit(self, request: Request) -> None:
         self._requests[request] = []
@@ -62,33 +79,50 @@ class Engine:
         return bool(branches)
 
     def pause(self, request: Request) -> None:
-        """Set a request aside, as if preempted, until its reader has caught up."""
+        """Set a request aside until its reader has caught up."""
         for branch in self._requests.get(request, ()):
-            self.scheduler.remove(branch.sequence)
-            self._paused.add(branch.sequence)
+            self._leave_tiers(branch)
+            self.scheduler.pause(branch.sequence)
 
     def resume(self, request: Request) -> None:
         for branch in self._requests.get(request, ()):
-            self._paused.remove(branch.sequence)
             self.scheduler.add(branch.sequence)
 
-    def reset_prefix_cache(self, tenant: str | None = None, *, force: bool = False) -> bool:
-        done = self.scheduler.reset(tenant, force=force)
-        for sequence in self._paused:
-            if done and tenant in (None, sequence.tenant):
-                sequence.writes_cache = False
+    def reset_prefix_cache(
+        self, tenant: str | None = None, *, force: bool = False
+    ) -> Outcomes | None:
+        outcomes = self.keeper.reset(tenant, force)
         if not self.scheduler.pool.in_use and not self.scheduler.pool.cached:
             self.runner.release_memory()
-        return done
+        return outcomes
+
+    def run(self, requests: list[Request]) -> Generator[Delta, None, None]:
+        """See requests through, for a caller that has the engine to itself."""
+        try:
+            for request in requests:
+                self.submit(request)
+            while self.has_work:
+                for delta in self.step():
+                    if delta.error:
+                        raise delta.error
+                    yield delta
+        finally:
+            for request in requests:
+                self.abort(request)
+            if self.tiers:
+                self.tiers.flush()
 
     def step(self) -> list[Delta]:
-        plan = self.scheduler.plan()
-        for sequence in plan.admitted:
-            self._count_admission(self._branches[sequence])
+        self.keeper.pins.expire(time.time())
+        plan = self._plan()
+        if not plan.spans:
+            if self._offload:
+                self._offload.wait()
+            return []
         # Sequences that share blocks become neighbours, so attention reads those blocks once.
         spans = sorted(plan.spans, key=lambda span: span.sequence.table)
         batch = _batch(spans)
-        logits = self.runner.run(plan.copies, batch)
+        logits = self.runner.run(batch)
         self.counts.computed += len(batch.tokens)
 
         deltas: list[Delta] = []
@@ -100,23 +134,46 @@ class Engine:
             row += span.scored
         return deltas
 
+    def _plan(self) -> Plan:
+        """The next step, with its blocks made ready."""
+        offload = self._offload
+        for sequence, stop, restored in offload.arrivals() if offload else ():
+            self.scheduler.restore(sequence, stop)
+            self._count_admission(self._branches[sequence], restored)
+        plan = self.scheduler.plan()
+        for sequence in plan.admitted:
+            self._count_admission(self._branches[sequence], Counter())
+        for sequence in plan.preempted:
+            self._leave_tiers(self._branches[sequence])
+        for source, target in plan.copies:
+            self.runner.copy(source, target)
+        for sequence in plan.fetches:
+            assert offload
+            offload.fetch(self._branches[sequence].request, sequence)
+        return plan
+
     def _open(self, request: Request, index: int, sibling: Sequence | None = None) -> None:
         caching = self.config.enable_prefix_caching
         branch = Branch(request, index, self._tokenizer, caching, self._speculation)
         if sibling:
             branch.sequence.writes_cache = sibling.writes_cache
+            branch.sequence.saved = sibling.saved
         self._branches[branch.sequence] = branch
         self._requests[request].append(branch)
         self.scheduler.add(branch.sequence, sibling=sibling)
 
     def _close(self, branch: Branch) -> None:
-        if branch.sequence in self._paused:
-            self._paused.remove(branch.sequence)
-        else:
-            self.scheduler.remove(branch.sequence)
+        self._leave_tiers(branch)
+        self.scheduler.remove(branch.sequence)
         del self._branches[branch.sequence]
 
-    def _count_admission(self, branch: Branch) -> None:
+    def _leave_tiers(self, branch: Branch) -> None:
+        """Before anything else is written to the branch's blocks."""
+        if self._offload:
+            self._offload.cancel(branch.sequence)
+            self._offload.save(branch.request, branch.sequence, now=True)
+
+    def _count_admission(self, branch: Branch, restored: Counter[str]) -> None:
         if branch.output.index:
             return
         sequence, result = branch.sequence, branch.request.result
@@ -126,7 +183,9 @@ class Engine:
         if sequence.writes_cache:
             result.num_cache_creation_tokens = prompt - result.num_cached_tokens
         self.counts.prompt += prompt
-        self.counts.hit += result.num_cached_tokens
+        self.counts.hit += result.num_cached_tokens - restored.total()
+        if restored:  # A new object, since another thread may be reading the old.
+            self.counts.restored = self.counts.restored + restored
         if sequence.reads_cache and result.prompt_logprobs is None:
             self.counts.queried += prompt
 
@@ -139,6 +198,9 @@ class Engine:
             self.abort(request)
             return [Delta(request, branch.output.index, last=True, error=error)]
         self.scheduler.commit(span)
+        first = bool(deltas) and not metrics.first_token_ts
+        if self._offload:
+            self._offload.save(request, span.sequence, now=first)
         if not deltas:
             return deltas
 
@@ -146,8 +208,10 @@ class Engine:
         if drafted > 0:
             self.draft_counts.record(drafted, len(deltas) - 1)
         metrics.last_token_ts = now
-        if not metrics.first_token_ts:
+        if first:
             metrics.first_token_ts = now
+            if span.sequence.writes_cache:
+                self.keeper.pin_marked(request)
             # The prompt is cached now, so the other branches share it like any other hit.
             for index in range(1, request.params.n):
                 self._open(request, index, sibling=branch.sequence)

@@ -3,12 +3,15 @@
 None of this touches the engine's state, so it runs on any thread.
 """
 
+import operator
 import random
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from reprise.cache.chain import Chain, root_key
@@ -20,7 +23,9 @@ from reprise.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from reprise.sampling_params import SamplingParams
 from reprise.text.dialect import Conversation, Dialect
 from reprise.text.formats import ReplyForm
+from reprise.text.marks import followed_by, marked_starts
 from reprise.text.tokenizer import Tokenizer, well_formed
+from reprise.tiers.stack import Found, Tiers
 from reprise.validation import require_integer, require_token_ids
 
 if TYPE_CHECKING:
@@ -38,11 +43,13 @@ class Intake:
         defaults: GenerationDefaults,
         vocab_size: int,
         max_model_len: int,
+        tiers: Tiers | None = None,
     ) -> None:
         self.defaults = defaults
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self._config = config
+        self._tiers = tiers
         self._tokenizer = tokenizer
         self._seeds = random.Random(config.seed)
         self._eos_tokens = set(defaults.eos_token_ids)
@@ -91,7 +98,25 @@ class Intake:
         template: str | None = None,
     ) -> Request:
         prompt, form = self.render(conversation, template)
-        return self.request(prompt, params, terms, form, add_special_tokens=False)
+        request = self.request(prompt, params, terms, form, add_special_tokens=False)
+        pinned, chain = [*request.pinned], request.chain
+        for seconds, start in marked_starts(conversation).items():
+            with suppress(InvalidValue):  # A template may refuse a conversation that is cut there.
+                marked = self._continued(start, "?", chain.key(0), template)
+                pinned.append((_common_length(marked, chain.tokens), seconds))
+        return replace(request, pinned=tuple(pinned))
+
+    def prefix(self, start: Conversation, terms: Terms) -> Sequence[int]:
+        """The tokens of every conversation that begins so, up to the user's next words."""
+        root = root_key(terms.realm, terms.salt)
+        one, other = (self._continued(start, text, root) for text in ("This", "How"))
+        return one[: _common_length(one, other)]
+
+    def _continued(
+        self, start: Conversation, text: str, root: bytes, template: str | None = None
+    ) -> Sequence[int]:
+        prompt, _ = self.render(followed_by(start, text), template)
+        return self._tokens(prompt, root, False, None, "messages")
 
     def request(
         self,
@@ -134,6 +159,8 @@ class Intake:
             form=form,
             grammar=grammar,
             terms=terms,
+            found=self._tiers.find(terms.realm, chain) if self._tiers else Found(),
+            pinned=((len(tokens), terms.retention),) if terms.retention else (),
             result=RequestOutput(
                 request_id=uuid.uuid4().hex,
                 prompt=well_formed(prompt) if isinstance(prompt, str) else None,
@@ -194,6 +221,10 @@ class Intake:
         spellings = (space + word.lstrip() for word in words for space in ("", " "))
         runs = (tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings)
         return tuple(run for run in runs if run and run[-1] < self.vocab_size)
+
+
+def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(operator.eq, a, b)))
 
 
 def _check_salt(salt: object) -> None:

@@ -6,19 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reprise.backends.base import Backend
+from reprise.cache.density import HISTORY_PER_BLOCK, RECORD_BYTES, HitDensity
+from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
-from reprise.errors import InvalidValue
+from reprise.errors import InvalidValue, ModelError
 from reprise.models.checkpoint import Checkpoint
 from reprise.models.decoder import Decoder
 from reprise.models.generation import read_generation_defaults
 from reprise.models.hub import locate
+from reprise.models.identity import identify, stamps
 from reprise.models.spec import ModelSpec, read_spec
 from reprise.text.tokenizer import Tokenizer
+from reprise.tiers.stack import Tiers
+from reprise.tiers.store import Space
 from reprise.validation import require_number
 
 log = logging.getLogger(__name__)
+_HISTORY_SHARE = 0.02  # Of the pool's memory, for remembering what was evicted.
 
 
 def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
@@ -27,6 +33,7 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
     backend = CpuBackend(config)
     folder = locate(model, config.revision, config.download_dir)
     spec = read_spec(folder)
+    checkpoint, unchanged = Checkpoint(folder), stamps(folder)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(
             f"max_model_len is {config.context_tokens}, but the model has only "
@@ -34,10 +41,13 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
             "max_model_len",
         )
     defaults = read_generation_defaults(folder, config.generation_config, config.sampling_overrides)
-    with ThreadPoolExecutor(1) as meanwhile:
+    with ThreadPoolExecutor(2) as meanwhile:
         loading = meanwhile.submit(_load_tokenizer, folder, config)
-        decoder = Decoder(spec, Checkpoint(folder), backend)
-    tokenizer = loading.result()
+        opening = meanwhile.submit(_open_tiers, folder, config, backend.arithmetic)
+        decoder = Decoder(spec, checkpoint, backend)
+    tokenizer, tiers = loading.result(), opening.result()
+    if stamps(folder) != unchanged:
+        raise ModelError(f"The model in {folder} changed while it was loading. Start again.")
 
     block_bytes = backend.block_bytes(spec.kv_shape)
     blocks = config.num_gpu_blocks_override or _cache_bytes(config, backend) // block_bytes
@@ -50,8 +60,25 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
         blocks * block_bytes / 2**30,
         f"{max_model_len:,}",
     )
-    intake = Intake(config, tokenizer, defaults, spec.vocab_size, max_model_len)
-    return intake, Engine(config, runner, blocks, tokenizer)
+    intake = Intake(config, tokenizer, defaults, spec.vocab_size, max_model_len, tiers)
+    return intake, Engine(config, runner, _pool(config, blocks, block_bytes), tokenizer, tiers)
+
+
+def _pool(config: EngineConfig, blocks: int, block_bytes: int) -> BlockPool:
+    if config.eviction_policy == "lru":
+        return BlockPool(blocks)
+    affordable = int(_HISTORY_SHARE * block_bytes / RECORD_BYTES * blocks)
+    return BlockPool(blocks, HitDensity(min(HISTORY_PER_BLOCK * blocks, affordable)))
+
+
+def _open_tiers(folder: Path, config: EngineConfig, arithmetic: str) -> Tiers | None:
+    if not (config.cache_dir or config.cache_url):
+        return None
+    notes = config.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "reprise")
+    model = identify(folder, Path(notes).expanduser())
+    tiers = Tiers(config, Space(model, arithmetic, config.block_size), str(folder.resolve()))
+    tiers.report()
+    return tiers
 
 
 def _load_tokenizer(folder: Path, config: EngineConfig) -> Tokenizer | None:

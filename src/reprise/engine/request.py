@@ -8,6 +8,7 @@ from reprise.errors import GenerationError
 from reprise.outputs import RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
 from reprise.text.formats import ReplyForm
+from reprise.tiers.stack import Found
 
 if TYPE_CHECKING:
     from reprise.text.matcher import Matcher
@@ -22,6 +23,7 @@ class Terms:
     salt: str | None = None
     priority: int = 0
     truncate: int | None = None
+    retention: float = 0  # Seconds to pin the whole prompt for.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -37,6 +39,8 @@ class Request:
     form: ReplyForm
     grammar: "Matcher | None"  # At its start. Each branch takes a copy.
     terms: Terms
+    found: Found
+    pinned: tuple[tuple[int, float], ...]  # Prefixes to keep: so many tokens, so many seconds.
     # The engine fills this in as it goes. Another thread may read what a delta has announced.
     result: RequestOutput
 

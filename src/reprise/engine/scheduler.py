@@ -1,10 +1,11 @@
 """Deciding what each step computes. Integers only: no tensors, I/O, threads or clock."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from itertools import count
 
+from reprise.cache.forest import Forest
 from reprise.cache.pool import BlockPool, Hit
 from reprise.engine.queue import PATIENCE, WaitingQueue
 from reprise.engine.sequence import Sequence
@@ -28,6 +29,8 @@ class Plan:
     copies: tuple[tuple[int, int], ...]  # (from, to) blocks, to copy first and in this order.
     spans: tuple[Span, ...]
     admitted: tuple[Sequence, ...]  # For the first time.
+    fetches: tuple[Sequence, ...]  # To fill from the tiers, after the copies. See `restore`.
+    preempted: tuple[Sequence, ...]
 
 
 @dataclass(slots=True)
@@ -38,12 +41,13 @@ class _Ledger:
     grants: dict[Sequence, int] = field(default_factory=dict)
     copies: list[tuple[int, int]] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
+    fetches: list[Sequence] = field(default_factory=list)
 
     def grant(self, sequence: Sequence, keep: int) -> None:
         """Give the sequence what it owes, but leave `keep` tokens of the budget."""
         granted = self.grants.get(sequence, 0)
         wanted = min(sequence.owed, sequence.unscored + MAX_SCORED - sequence.computed) - granted
-        if (tokens := min(wanted, self.budget - keep)) > 0:
+        if (tokens := min(wanted, self.budget - keep)) > 0 and not sequence.fetching:
             self.grants[sequence] = granted + tokens
             self.budget -= tokens
 
@@ -58,12 +62,14 @@ class Scheduler:
         self.pool = pool
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}
+        self.paused: set[Sequence] = set()
         self._waiting: dict[str, WaitingQueue] = {}
         self._max_sequences = min(max_sequences, step_tokens)
         self._step_tokens = step_tokens
-        self._arrivals = count()
+        self._arrivals = itertools.count()
         self._shares: Counter[str] = Counter()  # Running sequences by tenant.
         self._prefilling: list[Sequence] = []
+        self._preempted: list[Sequence] = []  # Since the last plan.
         self._short: list[Sequence] = []  # Those whose newest token has no block yet.
         self._refused: str | None = None  # The tenant for whom the last plan had no room.
 
@@ -74,6 +80,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence, *, sibling: Sequence | None = None) -> None:
         """Queue a sequence, at the back or, for a branch, in its sibling's place."""
+        self.paused.discard(sequence)
         sequence.arrival = sibling.arrival if sibling else next(self._arrivals)
         self._waiting.setdefault(sequence.tenant, WaitingQueue()).add(sequence)
 
@@ -81,6 +88,8 @@ class Scheduler:
         """End a sequence, finished or not. What it has computed stays cached."""
         if sequence in self.running:
             self._release(sequence)
+        elif sequence in self.paused:
+            self.paused.remove(sequence)
         else:
             self._waiting[sequence.tenant].remove(sequence)
 
@@ -102,7 +111,16 @@ class Scheduler:
         for sequence, tokens in ledger.grants.items():
             stop = sequence.computed + tokens
             spans.append(Span(sequence, sequence.computed, stop, max(0, stop - sequence.unscored)))
-        return Plan(tuple(ledger.copies), tuple(spans), tuple(ledger.admitted))
+        preempted, self._preempted = tuple(self._preempted), []
+        admitted, fetches = tuple(ledger.admitted), tuple(ledger.fetches)
+        return Plan(tuple(ledger.copies), tuple(spans), admitted, fetches, preempted)
+
+    def restore(self, sequence: Sequence, stop: int) -> None:
+        """End a fetch that has reached `stop`. That completes the sequence's admission."""
+        if sequence.writes_cache and stop > sequence.computed:
+            self.pool.publish(sequence.chain, sequence.table, sequence.computed, stop)
+        sequence.computed = sequence.cached_tokens = stop
+        sequence.fetching = False
 
     def commit(self, span: Span) -> None:
         """Record a computed span, after the tokens drawn from it have joined its chain.
@@ -127,18 +145,30 @@ class Scheduler:
 
     def reset(self, tenant: str | None = None, *, force: bool = False) -> bool:
         """Empty one tenant's cache, or all. Unless forced, not while its sequences hold blocks."""
-
-        def affected(sequences: Iterator[Sequence]) -> list[Sequence]:
-            return [s for s in sequences if tenant is None or s.tenant == tenant]
-
-        running = affected(iter(self.running))
-        if running and not force:
+        if not force and any(tenant in (None, sequence.tenant) for sequence in self.running):
             return False
         # Work that began before the reset must not put its prefix back.
-        for sequence in running + affected(s for queue in self._waiting.values() for s in queue):
-            sequence.writes_cache = False
-        self.pool.forget(None if tenant is None else [tenant])
+        for sequence in self._everybody():
+            sequence.writes_cache &= tenant not in (None, sequence.tenant)
+        self.pool.forget(self.pool.labels(tenant))
         return True
+
+    def drop(self, keys: Container[bytes]) -> None:
+        """Forget these blocks, and all that continue them."""
+        for sequence in self._everybody():
+            chain = sequence.chain
+            whole = chain.keys(len(chain.tokens) // chain.block_size)
+            sequence.writes_cache &= not any(key in keys for key in whole)
+        forest = Forest(self.pool.labels())
+        self.pool.forget(forest.subtrees([key for key in forest.labels if key in keys]).values())
+
+    def pause(self, sequence: Sequence) -> None:
+        """Set a sequence aside, as if preempted, until it is added again."""
+        self.remove(sequence)
+        self.paused.add(sequence)
+
+    def _everybody(self) -> Iterator[Sequence]:
+        return itertools.chain(self.running, self.paused, *self._waiting.values())
 
     def _grow(self) -> None:
         """Find a block for each sequence whose newest token needs one, preempting if need be."""
@@ -228,7 +258,10 @@ class Scheduler:
         sequence.computed = hit.tokens
         if hit.donor is not None:
             ledger.copies.append((hit.donor, table[len(hit.blocks)]))
-        if sequence.cached_tokens is None:
+        if sequence.cached_tokens is None and sequence.stored > hit.tokens:
+            sequence.fetching = True
+            ledger.fetches.append(sequence)
+        elif sequence.cached_tokens is None:
             sequence.cached_tokens = hit.tokens
             ledger.admitted.append(sequence)
         self.running[sequence] = None
@@ -250,14 +283,15 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         self.preemptions += 1
+        self._preempted.append(sequence)
         sequence.passed_over = PATIENCE
         self._waiting.setdefault(sequence.tenant, WaitingQueue()).add(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         stop = sequence.computed
         if sequence.writes_cache and stop % sequence.chain.block_size:
-            self.pool.publish(sequence.chain, sequence.table, stop - 1, stop)
+            self.pool.publish(sequence.chain, sequence.table, stop - 1, stop, last=True)
         self.pool.release(sequence.table)
         del sequence.table[:], self.running[sequence]
-        sequence.computed = 0
+        sequence.computed, sequence.fetching = 0, False
         self._shares[sequence.tenant] -= 1

@@ -17,6 +17,8 @@ class Sequence:
     priority: int = 0
     reads_cache: bool = True
     writes_cache: bool = True
+    stored: int = 0  # How many of its tokens the tiers may have: whole blocks, all reusable.
+    saved: int = 0  # How many of its blocks have been handed to the tiers.
     # Guesses at the next tokens, to be checked by the next step if there is room.
     draft: list[int] = field(default_factory=list)
 
@@ -24,6 +26,7 @@ class Sequence:
     table: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0
     cached_tokens: int | None = None  # Fixed at the first admission.
+    fetching: bool = False  # Admitted, but waiting for blocks from the tiers.
     arrival: int = 0
     passed_over: int = 0
 

@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -16,10 +17,10 @@ from starlette.middleware.cors import CORSMiddleware
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.errors import InvalidValue
-from reprise.server import chat, completions, messages, operations, responses, tokens
+from reprise.server import chat, completions, messages, operations, prefixes, responses, tokens
 from reprise.server.driver import Driver
 from reprise.server.errors import install_error_handlers
-from reprise.server.gate import Gate, allowed_origins
+from reprise.server.gate import Gate, allowed_origins, tenants
 from reprise.server.heartbeat import log_recent_work
 from reprise.server.metrics import Metrics
 from reprise.server.service import Service
@@ -51,9 +52,13 @@ def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Eng
     app = FastAPI(
         title="Reprise", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    app.state.service = Service(model, settings, intake, driver, metrics)
+    app.state.service = Service(model, settings, intake, engine, driver, metrics)
+    for name in settings.warm:
+        prefixes.warm_at_start(
+            app.state.service, Path(name).expanduser(), tenants(settings) or [""]
+        )
     install_error_handlers(app)
-    for protocol in (completions, chat, messages, responses, tokens, operations):
+    for protocol in (completions, chat, messages, responses, tokens, prefixes, operations):
         app.include_router(protocol.router)
     app.add_middleware(Gate, settings=settings, driver=driver)
     if origins := allowed_origins(settings):

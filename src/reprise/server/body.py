@@ -8,6 +8,8 @@ from reprise.engine.request import Terms
 from reprise.errors import InvalidValue
 from reprise.sampling_params import SamplingParams, StructuredOutputsParams
 from reprise.server.service import Service
+from reprise.text.marks import seconds_of
+from reprise.validation import parse_duration
 
 _T = TypeVar("_T")
 # A list that reports its first fault, and not one for each of a million items.
@@ -46,6 +48,8 @@ class Sampling(Body):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    skip_reading_prefix_cache: bool | None = None
+    skip_writing_prefix_cache: bool | None = None
 
 
 class StructuredOutputs(Body, extra="forbid"):
@@ -105,6 +109,8 @@ class GenerationBody(Sampling, ModelBody):
     priority: int = 0
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputs | None = None
+    cache_control: Object | None = None
+    prompt_cache_retention: str = "in_memory"
 
     @model_validator(mode="before")
     @classmethod
@@ -117,7 +123,11 @@ class GenerationBody(Sampling, ModelBody):
         return data | {"structured_outputs": guided} if guided else data
 
     def terms(self, service: Service) -> Terms:
+        retention = seconds_of(self.cache_control) if self.cache_control else 0
+        if self.prompt_cache_retention not in ("in_memory", "in-memory"):
+            retention = parse_duration("prompt_cache_retention", self.prompt_cache_retention)
         return Terms(
+            retention=retention,
             tenant=service.tenant,
             realm=service.realm,
             salt=self.cache_salt,

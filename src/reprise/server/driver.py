@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from reprise.engine.engine import Engine
+from reprise.engine.keeper import Outcomes
 from reprise.engine.request import Delta, Request
 from reprise.errors import GenerationError
 from reprise.server.metrics import Metrics
@@ -83,6 +84,8 @@ class Driver:
     async def stop(self) -> None:
         self._jobs.put(None)
         await asyncio.to_thread(self._thread.join)
+        if self._engine.tiers:
+            await asyncio.to_thread(self._engine.tiers.flush)
 
     def open(self, requests: Sequence[Request]) -> Stream:
         stream = Stream(requests, partial(self._throttle, requests))
@@ -158,3 +161,7 @@ class Driver:
     def _fail_streams(self) -> None:
         error = GenerationError(self.failure)
         self._deliver([Delta(r, 0, last=True, error=error) for r in self._streams])
+
+
+async def succeeded(outcomes: Outcomes | None) -> bool:
+    return outcomes is not None and all(await asyncio.gather(*map(asyncio.wrap_future, outcomes)))

@@ -25,7 +25,7 @@ class Gate:
         self._app = app
         self._settings = settings
         self._driver = driver
-        self._keys = [_digest(key.encode(errors="surrogateescape")) for key in settings.api_key]
+        self._keys = tenants(settings)
         self._origins = allowed_origins(settings)
         self._hosts = {_hostname(origin) for origin in self._origins}
         self._in_flight: Counter[str] = Counter()
@@ -87,13 +87,18 @@ class Gate:
         )
 
 
+def tenants(settings: ServerSettings) -> list[str]:
+    """A tenant goes by a digest of its key, here and in whatever is stored."""
+    return [_digest(key.encode(errors="surrogateescape")) for key in settings.api_key]
+
+
 def allowed_origins(settings: ServerSettings) -> list[str]:
     """As browsers spell them."""
     return [origin.lower().rstrip("/") for origin in settings.allowed_origins]
 
 
 def _is_work(scope: Scope) -> bool:
-    return scope["method"] == "POST" and scope["path"] != "/reset_prefix_cache"  # type: ignore[no-any-return]
+    return bool(scope["method"] == "POST" and scope["path"] != "/reset_prefix_cache")
 
 
 def _digest(key: bytes) -> str:

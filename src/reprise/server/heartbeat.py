@@ -18,12 +18,12 @@ async def log_recent_work(engine: Engine, period: float = PERIOD_SECONDS) -> Non
         await asyncio.sleep(period)
         if counts == before:
             continue
-        queried, hit = counts.queried - before.queried, counts.hit - before.hit
+        queried, hit = counts.queried - before.queried, counts.reused - before.reused
         log.info(
             "Prefix cache hit rate: %s recently, %s in all. Prompts %.0f tok/s, answers %.1f "
             "tok/s. Running %d, waiting %d, KV cache in use %.1f%%.",
             _rate(hit, queried),
-            _rate(counts.hit, counts.queried),
+            _rate(counts.reused, counts.queried),
             (counts.prompt - before.prompt) / period,
             (counts.generated - before.generated) / period,
             len(scheduler.running),

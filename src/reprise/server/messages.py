@@ -31,6 +31,7 @@ class Block(Body):
     input: Object = {}  # noqa: RUF012
     tool_use_id: str = ""
     content: str | Many[Object] = ""
+    cache_control: Object | None = None
 
 
 class Message(Body):
@@ -42,23 +43,30 @@ class Message(Body):
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
         texts, reasoning, calls, results = [], "", [], []
+        control = None
         for block in self.content:
             if block.type == "text":
-                texts.append(block.text)
+                texts.append({"text": block.text, "cache_control": block.cache_control})
             elif block.type in ("thinking", "redacted_thinking"):
                 reasoning += block.thinking
             elif block.type == "tool_use":
                 calls.append({"id": block.id, "name": block.name, "arguments": block.input})
+                control = block.cache_control or control
             elif block.type == "tool_result":
                 result = {"tool_call_id": block.tool_use_id, "content": block.content}
-                results.append({"role": "tool", **result})
+                results.append({"role": "tool", "cache_control": block.cache_control, **result})
             else:
                 raise InvalidValue(
                     f"messages holds a block of type {block.type!r:.50}. Only text, thinking and "
                     "tools are supported.",
                     "messages",
                 )
-        rest = {"content": texts, "reasoning": reasoning or None, "tool_calls": calls}
+        rest = {
+            "content": texts,
+            "reasoning": reasoning or None,
+            "tool_calls": calls,
+            "cache_control": control,
+        }
         return results if results and not texts else [*results, {"role": self.role, **rest}]
 
 

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from reprise.engine.engine import Engine
 from reprise.engine.request import Delta
 from reprise.outputs import RequestOutput
+from reprise.tiers.tier import Tier
 
 _SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -61,7 +62,8 @@ class Metrics(Collector):
 
     def observe_step(self, deltas: Sequence[Delta]) -> None:
         computed, self._computed = self._computed, self._engine.counts.computed
-        self._histograms["iteration_tokens_total"].observe(self._computed - computed)
+        if self._computed > computed:
+            self._histograms["iteration_tokens_total"].observe(self._computed - computed)
         for delta in deltas:
             result = delta.request.result
             if delta.error:
@@ -100,30 +102,58 @@ class Metrics(Collector):
         yield from self._counters()
         yield from self._draft_counters()
         yield from self._gauges()
+        yield from self._tier_metrics()
 
     def _counters(self) -> Iterator[Metric]:
         counts = self._engine.counts
+        beyond = counts.queried - counts.hit if self._engine.tiers else 0
+        restored = counts.restored.total()
         for name, text, total in (
             ("prefix_cache_queries", "Prompt tokens looked up in the cache.", counts.queried),
             ("prefix_cache_hits", "Prompt tokens found in the cache.", counts.hit),
-            ("external_prefix_cache_queries", "Prompt tokens looked up beyond the pool.", 0),
-            ("external_prefix_cache_hits", "Prompt tokens found beyond the pool.", 0),
+            ("external_prefix_cache_queries", "Prompt tokens looked up beyond the pool.", beyond),
+            ("external_prefix_cache_hits", "Prompt tokens found beyond the pool.", restored),
             ("prompt_tokens", "Prompt tokens, cached or not.", counts.prompt),
-            ("prompt_tokens_cached", "Prompt tokens that were not computed.", counts.hit),
+            ("prompt_tokens_cached", "Prompt tokens that were not computed.", counts.reused),
             ("generation_tokens", "Tokens generated.", counts.generated),
             ("num_preemptions", "Preempted sequences.", self._engine.scheduler.preemptions),
         ):
             yield self._counter(name, text, total)
         text = "Prompt tokens by where their keys and values came from."
         sources = {
-            "local_compute": counts.prompt - counts.hit,
+            "local_compute": counts.prompt - counts.reused,
             "local_cache_hit": counts.hit,
-            "external_kv_transfer": 0,
+            "external_kv_transfer": restored,
         }
         yield self._counter_by("prompt_tokens_by_source", text, "source", sources)
-        yield self._counter_by(
-            "prompt_tokens_cached_by_source", text, "source", {"device": counts.hit}
-        )
+        sources = {
+            "device": counts.hit,
+            "disk": counts.restored["disk"],
+            "external_unspecified": counts.restored["valkey"],
+        }
+        yield self._counter_by("prompt_tokens_cached_by_source", text, "source", sources)
+
+    def _tier_metrics(self) -> Iterator[Metric]:
+        engine, pool = self._engine, self._engine.scheduler.pool
+        tiers = {tier.store.name: tier for tier in engine.tiers or ()}
+        hits = {"memory": engine.counts.hit} | {n: engine.counts.restored[n] for n in tiers}
+        evicted = {"memory": pool.evictions} | {n: t.store.evictions for n, t in tiers.items()}
+        for name, text, totals in (
+            ("hit_tokens", "Prompt tokens reused.", hits),
+            ("evicted_blocks", "Blocks evicted to make room.", evicted),
+            ("written_blocks", "Blocks handed to the store.", _each(tiers, "written")),
+            ("damaged", "Entries or files that were found damaged.", _each(tiers, "damaged")),
+            ("errors", "Reads and writes that failed.", _each(tiers, "errors")),
+        ):
+            yield self._counter_by(f"tier_{name}", text, "tier", totals, prefix="reprise")
+        gauges = {
+            "cached_blocks": ("Blocks of the pool that can be hit.", pool.cached),
+            "pinned_blocks": ("Blocks that are pinned.", pool.pinned),
+        }
+        if engine.tiers and engine.tiers.disk:
+            gauges["disk_bytes"] = "The size of the cache folder's file.", engine.tiers.disk.size
+        for name, (text, value) in gauges.items():
+            yield _gauge(name, text, value, self._labels, prefix="reprise")
 
     def _draft_counters(self) -> Iterator[Metric]:
         counts = self._engine.draft_counts
@@ -164,14 +194,22 @@ class Metrics(Collector):
         counter.add_metric(list(self._labels.values()), total)
         return counter
 
-    def _counter_by(self, name: str, text: str, label: str, totals: dict[str, int]) -> Metric:
-        counter = CounterMetricFamily(f"vllm:{name}", text, labels=[*self._labels, label])
+    def _counter_by(
+        self, name: str, text: str, label: str, totals: dict[str, int], prefix: str = "vllm"
+    ) -> Metric:
+        counter = CounterMetricFamily(f"{prefix}:{name}", text, labels=[*self._labels, label])
         for value, total in totals.items():
             counter.add_metric([*self._labels.values(), value], total)
         return counter
 
 
-def _gauge(name: str, text: str, value: float, labels: dict[str, str]) -> Metric:
-    gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=list(labels))
+def _gauge(
+    name: str, text: str, value: float, labels: dict[str, str], prefix: str = "vllm"
+) -> Metric:
+    gauge = GaugeMetricFamily(f"{prefix}:{name}", text, labels=list(labels))
     gauge.add_metric(list(labels.values()), value)
     return gauge
+
+
+def _each(tiers: dict[str, Tier], count: str) -> dict[str, int]:
+    return {name: getattr(tier.counts, count) for name, tier in tiers.items()}

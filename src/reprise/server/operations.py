@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from reprise.engine.engine import Engine
 from reprise.errors import InvalidValue
+from reprise.server.driver import succeeded
 from reprise.server.service import Served
 from reprise.version import __version__
 
@@ -65,10 +66,9 @@ async def get_model(name: str, service: Served) -> dict[str, Any]:
 async def reset_prefix_cache(
     service: Served, reset_running_requests: bool = False, reset_external: bool = False
 ) -> dict[str, bool]:
-    # Keys that share one cache all own it.
-    tenant = None if service.settings.share_cache_across_keys else service.tenant
-    reset = partial(Engine.reset_prefix_cache, tenant=tenant, force=reset_running_requests)
-    return {"success": await service.driver.call(reset)}
+    """Every tier is reset, whatever `reset_external` says."""
+    reset = partial(Engine.reset_prefix_cache, tenant=service.owner, force=reset_running_requests)
+    return {"success": await succeeded(await service.driver.call(reset))}
 
 
 async def refuse_modality(request: Request) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
 
+from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.server.driver import Driver
 from reprise.server.metrics import Metrics
@@ -18,13 +19,19 @@ class Service:
     model: str
     settings: ServerSettings
     intake: Intake
+    engine: Engine  # Its settings are for anybody to read. All else goes through the driver.
     driver: Driver
     metrics: Metrics
     tenant: str = ""
 
     @property
+    def owner(self) -> str | None:
+        """The tenant whose cache this one uses: itself, or None where all share one."""
+        return None if self.settings.share_cache_across_keys else self.tenant
+
+    @property
     def realm(self) -> str:
-        return "" if self.settings.share_cache_across_keys else self.tenant
+        return self.owner or ""
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -29,6 +29,8 @@ class ServerSettings:
     """Most requests of one key that run or wait. More get 503."""
     shutdown_timeout: int = 120
     """Seconds that running requests get to finish after SIGTERM."""
+    warm: tuple[str, ...] = ()
+    """Files of prefixes to compute before serving, for each key. See `reprise cache warm`."""
 
     enable_prompt_tokens_details: bool = True
     """Accepted for vLLM's launch lines. Cached tokens are always reported."""

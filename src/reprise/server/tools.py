@@ -60,5 +60,5 @@ def _functions(tools: Sequence[Object]) -> list[Object]:
             continue
         if not isinstance(function, dict):
             raise InvalidValue("In tools, each function must be an object with a name.", "tools")
-        functions.append({"type": "function", "function": function})
+        functions.append(tool | {"type": "function", "function": function})
     return functions

@@ -26,6 +26,7 @@ def plain_message(message: Message) -> dict[str, Any] | None:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidValue("Each of messages must be an object with a role.", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
+    plain.pop("cache_control", None)
     texts = _texts(plain.get("content", ""))
     if plain["role"] in ("system", "developer"):
         texts = [kept for text in texts if (kept := _BILLING_LINE.sub("", text)) or not text]

@@ -13,10 +13,14 @@ from reprise.backends.base import Batch, Floats, KvShape, Ops, Tensor
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.backends.cpu.memory import Arena, reserve
+from reprise.backends.cpu.pages import Pages
 from reprise.backends.cpu.recorder import Recorder
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.validation import require_choice, require_integer
+
+# Raise this with any change that alters a bit of any result, so that stored blocks are not served.
+KERNEL_VERSION = 1
 
 
 class CpuBackend:
@@ -35,8 +39,12 @@ class CpuBackend:
         self._config = config
 
     def __str__(self) -> str:
+        return f"{self.threads} threads of {self.arithmetic}"
+
+    @property
+    def arithmetic(self) -> str:
         bits = {"float32": 32, "half": 16, "int8": 8}[self.precision.name]
-        return f"the CPU ({self.instruction_set}, {bits}-bit, {self.threads} threads)"
+        return f"cpu{KERNEL_VERSION}-{self.instruction_set}-{bits}bit"
 
     def matrix(
         self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
@@ -69,21 +77,36 @@ class CpuBackend:
         recorder = Recorder(program, cache, shape)
         output = forward(recorder)
         recorder.finish(self._config.step_tokens)
-        return CpuRunner(program, region, memory.reshape(blocks, -1), output.buffer)
+        rows = memory.reshape(blocks, -1)
+        pages = Pages(rows, shape, self._config.block_size, 4 if self._config.is_float32 else 2)
+        return CpuRunner(program, region, rows, pages, output.buffer)
 
 
 class CpuRunner:
     def __init__(
-        self, program: _native.Program, region: mmap.mmap, blocks: NDArray[np.uint8], output: Floats
+        self,
+        program: _native.Program,
+        region: mmap.mmap,
+        blocks: NDArray[np.uint8],
+        pages: Pages,
+        output: Floats,
     ) -> None:
         self.program = program
         self._region = region
         self._blocks = blocks
+        self._pages = pages
         self._output = output
 
-    def run(self, copies: Sequence[tuple[int, int]], batch: Batch) -> Floats:
-        for source, target in copies:
-            self._blocks[target] = self._blocks[source]
+    def copy(self, source: int, target: int) -> None:
+        self._blocks[target] = self._blocks[source]
+
+    def export(self, block: int) -> bytes:
+        return self._pages.export(block)
+
+    def restore(self, block: int, kv: memoryview) -> None:
+        self._pages.restore(block, kv)
+
+    def run(self, batch: Batch) -> Floats:
         lists = batch.tokens, batch.starts, batch.counts, batch.scored, batch.table_sizes
         self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables)))
         return self._output[: sum(batch.scored)]

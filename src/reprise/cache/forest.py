@@ -1,0 +1,55 @@
+"""A heap of blocks, seen as the prefixes that they make up."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
+
+
+class Forest:
+    """Blocks by key. One that is not full gets a key in the same way, though it has no children."""
+
+    def __init__(self, labels: Iterable[bytes]) -> None:
+        self.labels = {sha256(label).digest(): label for label in labels}
+        self._children: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        for key, label in self.labels.items():
+            self._children[label[:KEY_BYTES]].append(key)
+
+    def walk(self) -> Iterator[tuple[bytes, int]]:
+        """Each block's key and the tokens up to its end, parents first."""
+        stack = [(root, 0) for root in self._children if root not in self.labels]
+        while stack:
+            parent, tokens = stack.pop()
+            for key in self._children.get(parent, ()):
+                stack.append((key, tokens + (len(self.labels[key]) - KEY_BYTES) // TOKEN_BYTES))
+                yield stack[-1]
+
+    def leaves(self) -> dict[bytes, int]:
+        return {key: tokens for key, tokens in self.walk() if key not in self._children}
+
+    def chain(self, key: bytes, block_size: int) -> Chain:
+        """The tokens up to a block's end, in blocks of any size."""
+        parts = []
+        while label := self.labels.get(key):
+            key = label[:KEY_BYTES]
+            parts.append(label[KEY_BYTES:])
+        return Chain(key, array("I", b"".join(reversed(parts))), block_size)
+
+    def branch(self, key: bytes) -> dict[bytes, bytes]:
+        """A block, all that continue it, and those ancestors that lead nowhere else."""
+        while (parent := self.labels[key][:KEY_BYTES]) in self.labels:
+            if len(self._children[parent]) > 1:
+                break
+            key = parent
+        return self.subtrees([key])
+
+    def subtrees(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        """These blocks and all that continue them, as labels by key."""
+        found: dict[bytes, bytes] = {}
+        while keys:
+            if (key := keys.pop()) not in found:
+                found[key] = self.labels[key]
+                keys += self._children.get(key, ())
+        return found

@@ -1,0 +1,100 @@
+"""Prefixes that are to stay cached for a time. The caller tells the time."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from reprise.cache.chain import Chain
+from reprise.cache.pool import BlockPool
+
+MAX_PINS = 256  # For each tenant.
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    tenant: str
+    realm: str
+    chain: Chain  # Of whole blocks, at least one.
+    expires: float
+    explicit: bool = False  # Asked for in its own right, and not along with an answer.
+
+    @property
+    def blocks(self) -> int:
+        return len(self.chain.tokens) // self.chain.block_size
+
+    @property
+    def key(self) -> bytes:
+        return self.chain.key(self.blocks)
+
+    @property
+    def labels(self) -> list[bytes]:
+        return self.chain.labels(self.blocks)
+
+
+class Placed(NamedTuple):
+    pin: Pin | None  # As it now stands, unless there was no room for it.
+    displaced: list[Pin]
+
+
+class Pins:
+    """Each tenant may pin so many distinct blocks."""
+
+    def __init__(self, pool: BlockPool, quota: int) -> None:
+        self.quota = quota
+        self._pool = pool
+        self._pins: defaultdict[str, dict[bytes, Pin]] = defaultdict(dict)
+        self._held: defaultdict[str, Counter[bytes]] = defaultdict(Counter)
+        self._soonest = math.inf
+
+    def of(self, tenant: str | None = None) -> list[Pin]:
+        tenants = list(self._pins) if tenant is None else [tenant]
+        return [pin for owner in tenants for pin in self._pins[owner].values()]
+
+    def held(self, tenant: str) -> int:
+        return len(self._held[tenant])
+
+    def add(self, pin: Pin) -> Placed:
+        """Pins that came with answers make room, the soonest to expire first. Others never do."""
+        own = self._pins[pin.tenant]
+        if not pin.explicit and pin.blocks > self.quota > 0:
+            pin = replace(pin, chain=pin.chain.copy(self.quota * pin.chain.block_size))
+        if same := own.get(pin.key):
+            expires = pin.expires if pin.explicit else max(pin.expires, same.expires)
+            own[pin.key] = pin = replace(
+                pin, expires=expires, explicit=pin.explicit or same.explicit
+            )
+            self._soonest = min(self._soonest, expires)
+            return Placed(pin, [same] if expires < same.expires else [])
+
+        lasting = [pin, *(other for other in own.values() if other.explicit)]
+        needed = {label for kept in lasting for label in kept.labels}
+        if len(lasting) > MAX_PINS or len(needed) > self.quota:
+            return Placed(None, [])
+        own[pin.key] = pin
+        self._held[pin.tenant].update(pin.labels)
+        self._pool.pin(pin.labels, +1)
+        self._soonest = min(self._soonest, pin.expires)
+        displaced = []
+        while len(own) > MAX_PINS or self.held(pin.tenant) > self.quota:
+            passing = (other for other in own.values() if other is not pin and not other.explicit)
+            displaced.append(min(passing, key=lambda other: other.expires))
+            self.remove(displaced[-1])
+        return Placed(pin, displaced)
+
+    def remove(self, pin: Pin) -> None:
+        del self._pins[pin.tenant][pin.key]
+        held = self._held[pin.tenant]
+        for label in pin.labels:
+            held[label] -= 1
+            if not held[label]:
+                del held[label]
+        self._pool.pin(pin.labels, -1)
+
+    def expire(self, now: float) -> None:
+        if now < self._soonest:
+            return
+        for pin in self.of():
+            if pin.expires <= now:
+                self.remove(pin)
+        self._soonest = min((pin.expires for pin in self.of()), default=math.inf)

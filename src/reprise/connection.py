@@ -1,0 +1,41 @@
+"""Asking a server, for the commands that do."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from reprise.errors import InvalidValue
+
+_TIMEOUT_SECONDS = 3600  # A long prompt on a small machine.
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+
+    def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        answer = b"".join(self.lines(path, body))
+        try:
+            return json.loads(answer)
+        except ValueError as error:
+            raise InvalidValue(f"{self._url}{path} does not answer in JSON.") from error
+
+    def lines(self, path: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
+        url, data = self._url + path, None if body is None else json.dumps(body).encode()
+        try:
+            with urlopen(Request(url, data, self._headers), timeout=_TIMEOUT_SECONDS) as response:
+                yield from response
+        except HTTPError as error:
+            detail = error.read(1000).decode(errors="replace")
+            with suppress(ValueError, LookupError, TypeError):
+                detail = json.loads(detail)["error"]["message"]
+            raise InvalidValue(f"{url} answered {error.code}: {detail!r}") from error
+        except (OSError, HTTPException, ValueError) as error:
+            raise InvalidValue(f"Cannot reach {url}: {error}. Is the server running?") from error

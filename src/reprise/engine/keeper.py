@@ -1,0 +1,67 @@
+"""Keeping and dropping prefixes on purpose, in the pool and in every tier."""
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from functools import partial
+
+from reprise.cache.pins import Pin, Pins
+from reprise.engine.request import Request
+from reprise.engine.scheduler import Scheduler
+from reprise.tiers.stack import Tiers
+
+# Whether each tier has done it. The engine's thread must not wait for these.
+Outcomes = list["Future[bool]"]
+
+
+class Keeper:
+    """For the engine's thread."""
+
+    def __init__(self, scheduler: Scheduler, tiers: Tiers | None, pin_quota: float) -> None:
+        self.pins = Pins(scheduler.pool, int(pin_quota * scheduler.pool.capacity))
+        self._scheduler = scheduler
+        self._tiers = list(tiers or ())
+        for pin in tiers.pins() if tiers else ():
+            self.pins.add(pin)
+
+    def pin_marked(self, request: Request) -> None:
+        """Pin what a request asks to have kept, now that its prompt is computed."""
+        terms, size = request.terms, request.chain.block_size
+        for tokens, seconds in request.pinned:
+            if tokens >= size:
+                chain = request.chain.copy(tokens - tokens % size)
+                self.pin(Pin(terms.tenant, terms.realm, chain, time.time() + seconds))
+
+    def pin(self, wanted: Pin) -> Pin | None:
+        """None if the tenant's quota has no room."""
+        self.pins.expire(time.time())
+        pin, displaced = self.pins.add(wanted)
+        self._unpin_stored(displaced)
+        if pin:
+            for tier in self._tiers:
+                tier.change(partial(tier.store.pin, pin))
+        return pin
+
+    def unpin(self, pins: list[Pin]) -> None:
+        for pin in pins:
+            self.pins.remove(pin)
+        self._unpin_stored(pins)
+
+    def reset(self, tenant: str | None, force: bool) -> Outcomes | None:
+        """Empty a tenant's cache, or the one that all share. None if its requests hold blocks."""
+        if not self._scheduler.reset(tenant, force=force):
+            return None
+        for pin in self.pins.of(tenant):
+            self.pins.remove(pin)
+        return [tier.delete(tenant or "", None) for tier in self._tiers]
+
+    def drop(self, realm: str, blocks: dict[bytes, bytes]) -> Outcomes:
+        """Drop blocks, given by key and label, with whatever continues them and with their pins."""
+        self._scheduler.drop(blocks)
+        self.unpin([pin for pin in self.pins.of() if pin.key in blocks])
+        return [tier.delete(realm, list(blocks)) for tier in self._tiers]
+
+    def _unpin_stored(self, pins: Iterable[Pin]) -> None:
+        for pin in pins:
+            for tier in self._tiers:
+                tier.change(partial(tier.store.unpin, pin))

@@ -1,0 +1,1 @@
+"""Finding out how well a cache does, and would do."""

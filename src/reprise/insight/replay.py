@@ -1,0 +1,43 @@
+"""Replaying a trace through the engine's own pool."""
+
+from collections.abc import Sequence
+
+from reprise.cache.density import HISTORY_PER_BLOCK, HitDensity
+from reprise.cache.eviction import LeastRecent, Policy
+from reprise.cache.pool import BlockPool
+from reprise.insight.trace import Trace
+
+
+class Belady(LeastRecent):
+    """The optimum: evicts what is next needed latest, which takes knowing the future."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._future: list[list[int]] = []  # For each request, last first: its blocks' next uses.
+        next_use: dict[int, int] = {}
+        for number, chain in reversed(list(enumerate(trace.chains))):
+            self._future.append([next_use.get(id_, len(trace.chains)) for id_ in chain.tokens])
+            next_use.update(dict.fromkeys(chain.tokens, number))
+
+    def use(self, blocks: Sequence[int], names: Sequence[int]) -> None:
+        self._ranks.update(zip(blocks, (-when for when in self._future.pop()), strict=False))
+
+
+def hit_tokens(trace: Trace, capacity: int, policy_name: str) -> int:
+    """Requests are served one at a time, and their answers take no room."""
+    pool, hits = BlockPool(capacity, _policy(policy_name, trace, capacity)), 0
+    for chain in trace.chains:
+        blocks = min(len(chain.tokens), capacity)
+        hit = pool.match(chain, blocks)
+        table = pool.claim(hit, blocks, "")
+        assert table is not None
+        pool.publish(chain, table, hit.tokens, blocks)
+        pool.release(table)
+        hits += hit.tokens
+    return hits * trace.block_size
+
+
+def _policy(name: str, trace: Trace, capacity: int) -> Policy:
+    if name == "belady":
+        return Belady(trace)
+    return LeastRecent() if name == "lru" else HitDensity(HISTORY_PER_BLOCK * capacity)

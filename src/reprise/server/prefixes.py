@@ -1,0 +1,153 @@
+"""/v1/cache: warming, pinning, listing and dropping prefixes."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, HTTPException
+from pydantic import StrictInt, ValidationError
+from starlette.concurrency import run_in_threadpool
+
+from reprise.cache.pins import Pin
+from reprise.engine.engine import Engine
+from reprise.engine.inventory import Inventory, prefix_id
+from reprise.engine.request import Request, Terms
+from reprise.errors import GenerationError, InvalidValue
+from reprise.files import read_prefixes
+from reprise.sampling_params import SamplingParams
+from reprise.server.body import Body, Many, ModelBody, Object
+from reprise.server.chat import ChatFields
+from reprise.server.driver import succeeded
+from reprise.server.limits import BoundedRoute
+from reprise.server.reply import KEEP_ALIVE_SECONDS
+from reprise.server.service import Served, Service
+from reprise.validation import parse_duration
+
+log = logging.getLogger(__name__)
+router = APIRouter(route_class=BoundedRoute)
+DEFAULT_TTL = "1h"
+
+
+class PrefixBody(ChatFields, ModelBody):
+    """The start of a chat in any protocol's words, or of a plain prompt."""
+
+    prompt: str | Many[StrictInt] | None = None
+    messages: Many[Object] = []  # noqa: RUF012
+    system: str | Many[Object] | None = None
+    instructions: str | None = None
+    cache_salt: str | None = None
+    ttl: str | float | None = None
+
+    def request(self, service: Service) -> Request:
+        self.check(service)
+        if not service.engine.config.enable_prefix_caching:
+            raise InvalidValue("Prefix caching is off, so there is nothing to warm. Turn it on.")
+        prompt: str | Sequence[int] | None = self.prompt
+        system = self.system or self.instructions
+        if (prompt is None) != bool(self.messages or system or self.tools):
+            raise InvalidValue(
+                "Send either prompt, or some of messages, system and tools.", "prompt"
+            )
+        terms = Terms(tenant=service.tenant, realm=service.realm, salt=self.cache_salt)
+        if prompt is None:
+            opening = [{"role": "system", "content": system}] if system else []
+            start = self.model_copy(update={"messages": opening + self.messages})
+            prompt = service.intake.prefix(start.conversation(), terms)
+        return service.intake.request(prompt, SamplingParams(max_tokens=1, detokenize=False), terms)
+
+    def pin(self, engine: Engine, request: Request) -> Pin | None:
+        """The pin that `ttl` asks for. It is placed first, so that a refusal is quick."""
+        if self.ttl is None:
+            return None
+        size, terms, pins = engine.config.block_size, request.terms, engine.keeper.pins
+        chain = request.chain.copy(len(request.chain.tokens) // size * size)
+        if not chain.tokens:
+            raise InvalidValue(f"Only a prefix of {size} tokens or more can be pinned.", "ttl")
+        expires = time.time() + parse_duration("ttl", self.ttl)
+        if pin := engine.keeper.pin(Pin(terms.tenant, terms.realm, chain, expires, explicit=True)):
+            return pin
+        raise InvalidValue(
+            f"These {len(chain.tokens)} tokens do not fit the quota of {pins.quota * size}, of "
+            f"which {pins.held(terms.tenant) * size} are pinned. Unpin some, or raise --pin-quota.",
+            "ttl",
+        )
+
+
+def warm_at_start(service: Service, path: Path, tenants: Iterable[str]) -> None:
+    """Warm a file's prefixes for each tenant, before the driver has the engine."""
+    for tenant, fields in product(tenants, read_prefixes(path)):
+        try:
+            body = PrefixBody.model_validate(fields)
+            request = body.request(replace(service, tenant=tenant))
+            list(service.engine.run([request]))
+            body.pin(service.engine, request)
+        except (InvalidValue, ValidationError) as error:
+            raise InvalidValue(f"Cannot warm {path}: {error}") from error
+        log.info("Warmed %d tokens of %s.", len(request.chain.tokens), path)
+
+
+class ChosenBody(Body):
+    id: str
+
+
+@router.post("/v1/cache/warm")
+async def warm(body: PrefixBody, service: Served) -> dict[str, Any]:
+    request = await run_in_threadpool(body.request, service)
+    pin = await service.driver.call(lambda engine: body.pin(engine, request))
+    stream = service.driver.open([request])
+    try:
+        while stream.is_open:
+            await stream.take(KEEP_ALIVE_SECONDS)
+    except GenerationError as error:
+        raise HTTPException(500, str(error)) from error
+    finally:
+        service.driver.close(stream)
+    if pin:  # Again, for the tiers, which now have the blocks.
+        pin = await service.driver.call(lambda engine: body.pin(engine, request))
+    chain = request.chain
+    blocks = len(chain.tokens) // chain.block_size
+    return {
+        "id": prefix_id(chain.key(blocks)) if blocks else None,
+        "tokens": len(chain.tokens),
+        "cached_tokens": request.result.num_cached_tokens,
+        "pinned_until": pin and pin.expires,
+    }
+
+
+@router.post("/v1/cache/pin")
+async def pin(body: PrefixBody, service: Served) -> dict[str, Any]:
+    return await warm(
+        body.model_copy(update={"ttl": DEFAULT_TTL}) if body.ttl is None else body, service
+    )
+
+
+@router.post("/v1/cache/unpin")
+async def unpin(body: ChosenBody, service: Served) -> dict[str, bool]:
+    def run(engine: Engine) -> list[Pin]:
+        pins = [p for p in engine.keeper.pins.of(service.tenant) if prefix_id(p.key) == body.id]
+        engine.keeper.unpin(pins)
+        return pins
+
+    if not await service.driver.call(run):
+        raise HTTPException(404, "No pin has that id. GET /v1/cache lists them.")
+    return {"success": True}
+
+
+@router.get("/v1/cache")
+async def list_prefixes(service: Served) -> dict[str, Any]:
+    inventory = await service.driver.call(lambda e: Inventory(e, service.tenant, service.owner))
+    return await run_in_threadpool(inventory.listing)
+
+
+@router.post("/v1/cache/drop")
+async def drop(body: ChosenBody, service: Served) -> dict[str, bool]:
+    inventory = await service.driver.call(lambda e: Inventory(e, service.tenant, service.owner))
+    blocks = await run_in_threadpool(inventory.branch, body.id)
+    if not blocks:
+        raise HTTPException(404, "No prefix has that id. GET /v1/cache lists them.")
+    outcomes = await service.driver.call(lambda engine: engine.keeper.drop(service.realm, blocks))
+    return {"success": await succeeded(outcomes)}

@@ -1,0 +1,1 @@
+"""Blocks beyond the pool: on disk, and in Valkey."""

@@ -1,0 +1,50 @@
+"""What a cache folder holds, for any model and arithmetic."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+
+from reprise.cache.chain import KEY_BYTES
+from reprise.tiers.database import Database, shrink
+from reprise.tiers.store import Space
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The entries of one space and realm."""
+
+    space: Space
+    model_name: str
+    realm: str
+    blocks: int
+
+
+def shelves(database: Database) -> list[Shelf]:
+    query = """SELECT model, arithmetic, block_size, name, realm, count(*)
+        FROM entries JOIN spaces ON space = spaces.id GROUP BY space, realm"""
+    with database.transaction() as db:
+        return [Shelf(Space(*row[:3]), *row[3:]) for row in db.execute(query)]
+
+
+def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
+    """Those that are whole and have all their ancestors, the least wanted first."""
+    query = """SELECT key, label, depth FROM entries WHERE space = ? AND realm = ?
+        AND typeof(label) = 'blob' AND typeof(depth) = 'integer' ORDER BY wanted"""
+    with database.transaction() as db:
+        rows = db.execute(query, (shelf.space.id, shelf.realm)).fetchall()
+    sound: set[bytes] = set()
+    for key, label, depth in sorted(rows, key=lambda row: row[2]):
+        if sha256(label).digest() == key and (not depth or label[:KEY_BYTES] in sound):
+            sound.add(key)
+    return [label for key, label, _ in rows if key in sound]
+
+
+def remove(database: Database, shelf: Shelf | None = None) -> None:
+    """Delete one shelf's entries, or everything."""
+    with database.transaction(write=True) as db:
+        if shelf:
+            owner = shelf.space.id, shelf.realm
+            db.execute("DELETE FROM entries WHERE space = ? AND realm = ?", owner)
+        else:
+            for table in ("entries", "pins", "spaces"):
+                db.execute(f"DELETE FROM {table}")
+        shrink(db)

@@ -1,0 +1,154 @@
+"""Blocks in a folder, under one size cap for all the models and servers that use it."""
+
+import math
+import sqlite3
+import time
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
+from reprise.cache.pins import Pin
+from reprise.tiers.database import Database, shrink, used_bytes
+from reprise.tiers.store import Entry, Space
+
+_RESERVE_BYTES = 256 << 10  # Of the cap, for the journal and for the tables' growth.
+_KEYS_AT_ONCE = 500
+
+
+class DiskStore:
+    name = "disk"
+
+    def __init__(self, folder: Path, cap: int, space: Space, model_name: str) -> None:
+        self.database = Database(folder)
+        self.evictions = 0
+        self._room = cap - _RESERVE_BYTES
+        self._space = space
+        self._model_name = model_name
+
+    @property
+    def size(self) -> int:
+        with suppress(OSError):
+            return self.database.path.stat().st_size
+        return 0
+
+    def fit(self) -> None:
+        """Come under a cap that has been lowered."""
+        if self.size > self._room + _RESERVE_BYTES:
+            with self.database.transaction(write=True) as db:
+                self._make_room(db, 0, before=math.inf)
+                shrink(db)
+
+    def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]:
+        with self.database.transaction() as db:
+            return {row[0] for row in self._for_keys(db, "SELECT key FROM entries", keys)}
+
+    def read(self, realm: str, keys: Sequence[bytes]) -> list[bytes | None]:
+        with self.database.transaction() as db:
+            query = "SELECT key, ifnull(sealed, x'') FROM entries LEFT JOIN payloads USING (id)"
+            return list(map(dict(self._for_keys(db, query, keys)).get, keys))
+
+    def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
+        space, now = self._space, time.time()
+        # Pages that an earlier transaction has freed are reused without going into the journal.
+        with self.database.transaction(write=True) as db:
+            self._for_keys(db, "UPDATE entries SET wanted = max(wanted, ?)", keys, now)
+            entries = [entry for entry in entries if not self._has(db, entry.key)]
+            self._make_room(db, sum(_cost(entry.sealed) for entry in entries), now)
+        if not entries:
+            return
+        with self.database.transaction(write=True) as db:
+            described = space.id, space.model, space.arithmetic, space.block_size, self._model_name
+            db.execute("INSERT OR IGNORE INTO spaces VALUES (?, ?, ?, ?, ?)", described)
+            for depth, key, label, sealed in entries:
+                if self._has(db, key):
+                    continue
+                orphan = depth and not self._has(db, label[:KEY_BYTES])
+                if orphan or not self._make_room(db, _cost(sealed), now):
+                    break
+                row = space.id, key, realm, depth, label, now
+                added = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+                db.execute("REPLACE INTO payloads VALUES (?, ?)", (added.lastrowid, sealed))
+
+    def delete(self, realm: str, keys: Sequence[bytes] | None) -> None:
+        owner = realm, self._space.model
+        spaces = "realm = ? AND space IN (SELECT id FROM spaces WHERE model = ?)"
+        with self.database.transaction(write=True) as db:
+            if keys is None:
+                db.execute(f"DELETE FROM entries WHERE {spaces}", owner)
+                db.execute("DELETE FROM pins WHERE realm = ? AND model = ?", owner)
+            else:
+                rows = [(*owner, key) for key in keys]
+                db.executemany(f"DELETE FROM entries WHERE {spaces} AND key = ?", rows)
+            shrink(db)
+
+    def pin(self, pin: Pin) -> None:
+        label = _whole_label(pin)
+        with self.database.transaction(write=True) as db:
+            db.execute("DELETE FROM pins WHERE expires < ?", (time.time(),))
+            if self._make_room(db, _cost(label), time.time()):
+                row = *self._pin_key(pin), pin.realm, label, pin.expires, pin.explicit
+                db.execute("REPLACE INTO pins VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            self._protect(db, pin)
+
+    def unpin(self, pin: Pin) -> None:
+        keys, others = pin.chain.keys(pin.blocks), self.pins()
+        with self.database.transaction(write=True) as db:
+            query = "DELETE FROM pins WHERE model = ? AND tenant = ? AND digest = ?"
+            db.execute(query, self._pin_key(pin))
+            self._for_keys(db, "UPDATE entries SET wanted = min(wanted, ?)", keys, time.time())
+            for other in others:
+                if other.chain.key(1) == keys[0] and self._pin_key(other) != self._pin_key(pin):
+                    self._protect(db, other)
+
+    def pins(self) -> list[Pin]:
+        """The model's, whatever arithmetic and block size they were made under."""
+        query = """SELECT tenant, digest, realm, label, expires, explicit FROM pins
+            WHERE model = ? AND expires > ? ORDER BY explicit DESC, expires DESC"""
+        size, pins = self._space.block_size, []
+        with self.database.transaction() as db:
+            rows = db.execute(query, (self._space.model, time.time()))
+            for tenant, digest, realm, label, expires, explicit in rows:
+                whole = (len(label) - KEY_BYTES) // (size * TOKEN_BYTES) * size
+                if whole and sha256(label).digest() == digest:
+                    chain = Chain(label[:KEY_BYTES], array("I", label[KEY_BYTES:])[:whole], size)
+                    pins.append(Pin(tenant, realm, chain, expires + 0, bool(explicit)))
+        return pins
+
+    def _pin_key(self, pin: Pin) -> tuple[str, str, bytes]:
+        return self._space.model, pin.tenant, sha256(_whole_label(pin)).digest()
+
+    def _protect(self, db: sqlite3.Connection, pin: Pin) -> None:
+        keys = pin.chain.keys(pin.blocks)
+        self._for_keys(db, "UPDATE entries SET wanted = max(wanted, ?)", keys, pin.expires)
+
+    def _make_room(self, db: sqlite3.Connection, size: int, before: float) -> bool:
+        oldest = "SELECT id FROM entries WHERE wanted < ? ORDER BY wanted, depth DESC LIMIT 1"
+        while used_bytes(db) + size > self._room:
+            if not db.execute(f"DELETE FROM entries WHERE id = ({oldest})", (before,)).rowcount:
+                return False
+            self.evictions += 1
+        return True
+
+    def _has(self, db: sqlite3.Connection, key: bytes) -> bool:
+        return bool(self._for_keys(db, "SELECT 1 FROM entries", [key]))
+
+    def _for_keys(
+        self, db: sqlite3.Connection, statement: str, keys: Sequence[bytes], *values: object
+    ) -> list[tuple[bytes, bytes]]:
+        rows: list[tuple[bytes, bytes]] = []
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            some = keys[start : start + _KEYS_AT_ONCE]
+            condition = f"WHERE space = ? AND key IN ({', '.join('?' * len(some))})"
+            rows += db.execute(f"{statement} {condition}", (*values, self._space.id, *some))
+        return rows
+
+
+def _cost(blob: bytes) -> int:
+    return len(blob) + len(blob) // 64
+
+
+def _whole_label(pin: Pin) -> bytes:
+    return pin.chain.key(0) + pin.chain.tokens.tobytes()

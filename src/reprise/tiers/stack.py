@@ -1,0 +1,92 @@
+"""An engine's tiers together, the nearest first."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from reprise.cache.chain import Chain
+from reprise.cache.pins import Pin
+from reprise.config import EngineConfig
+from reprise.tiers.catalog import Shelf, labels_on, shelves
+from reprise.tiers.disk import DiskStore
+from reprise.tiers.shared import ValkeyStore
+from reprise.tiers.store import Space
+from reprise.tiers.tier import Tier
+
+log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Found:
+    """What the tiers held of a prompt when it arrived."""
+
+    time: float = 0
+    keys: dict[Tier, set[bytes]] = field(default_factory=dict)
+    blocks: int = 0  # Up to the last one that any tier had.
+
+
+class Tiers:
+    def __init__(self, config: EngineConfig, space: Space, model_name: str) -> None:
+        self.space = space
+        self.disk: DiskStore | None = None
+        self._tiers: list[Tier] = []
+        if config.cache_dir:
+            folder = Path(config.cache_dir).expanduser()
+            self.disk = DiskStore(folder, config.cache_dir_bytes, space, model_name)
+            self._tiers.append(Tier(self.disk, space))
+            self._tiers[0].attempt("write", self.disk.fit, None)
+        if config.cache_url:
+            self._tiers.append(Tier(ValkeyStore(config.cache_url, space), space))
+
+    def __iter__(self) -> Iterator[Tier]:
+        return iter(self._tiers)
+
+    def find(self, realm: str, chain: Chain) -> Found:
+        """Waits for the stores, so it is not for the engine's thread."""
+        now, keys = time.monotonic(), chain.keys(len(chain.tokens) // chain.block_size)
+        held = {tier: tier.find(realm, keys) for tier in self}
+        anywhere: set[bytes] = set().union(*held.values())
+        blocks = max((n for n, key in enumerate(keys, start=1) if key in anywhere), default=0)
+        return Found(now, held, blocks)
+
+    def flush(self) -> None:
+        for tier in self:
+            tier.flush()
+
+    def pins(self) -> list[Pin]:
+        return self._on_disk(DiskStore.pins)
+
+    def shelves(self) -> list[Shelf]:
+        """What the folder holds for this model, in any arithmetic."""
+        every = self._on_disk(lambda disk: shelves(disk.database))
+        return [shelf for shelf in every if shelf.space.model == self.space.model]
+
+    def labels(self, shelf: Shelf) -> list[bytes]:
+        return self._on_disk(lambda disk: labels_on(disk.database, shelf))
+
+    def report(self) -> None:
+        for shelf_space, tokens in self._tokens_by_space().items():
+            if shelf_space == self.space:
+                log.info("The cache folder holds %s tokens for this model.", f"{tokens:,}")
+            else:
+                log.warning(
+                    "The cache folder holds %s tokens of another arithmetic or block size (%s, "
+                    "%s), which are never served. `reprise cache migrate` recomputes them.",
+                    f"{tokens:,}",
+                    shelf_space.arithmetic,
+                    shelf_space.block_size,
+                )
+
+    def _tokens_by_space(self) -> dict[Space, int]:
+        tokens: dict[Space, int] = {}
+        for shelf in self.shelves():
+            tokens[shelf.space] = tokens.get(shelf.space, 0) + shelf.blocks * shelf.space.block_size
+        return tokens
+
+    def _on_disk(self, read: Callable[[DiskStore], list[_T]]) -> list[_T]:
+        return self._tiers[0].attempt("read", partial(read, self.disk), []) if self.disk else []

@@ -1,0 +1,85 @@
+"""What a place for blocks must offer, and the form that an entry has in all of them.
+
+docs/retention.md describes format 1. What is stored in it has to open in every later release.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import xxhash
+
+from reprise.cache.pins import Pin
+
+FORMAT = 1
+_DIGEST_BYTES = 16
+
+
+class StoreError(Exception):
+    """The store cannot be used just now."""
+
+
+class StoreDamaged(StoreError):
+    """The store was found broken, and has been emptied."""
+
+
+@dataclass(frozen=True)
+class Space:
+    """Blocks are of use only to an engine that would compute the very same bits."""
+
+    model: str  # A digest of the weights and the config.
+    arithmetic: str
+    block_size: int
+
+    @property
+    def id(self) -> str:
+        described = f"{self.model} {self.arithmetic} {self.block_size}"
+        return hashlib.sha256(described.encode()).hexdigest()[:32]
+
+    def seal(self, label: bytes, kv: bytes) -> bytes:
+        return b"".join([self._digest(label, kv), label, kv])
+
+    def unseal(self, label: bytes, sealed: object) -> memoryview | None:
+        """The keys and values, if they are whole and are this space's for this label."""
+        if not isinstance(sealed, bytes):
+            return None
+        kv = memoryview(sealed)[_DIGEST_BYTES + len(label) :]
+        return kv if sealed.startswith(self._digest(label, kv) + label) else None
+
+    def _digest(self, label: bytes, kv: bytes | memoryview) -> bytes:
+        digest = xxhash.xxh3_128(self.id.encode() + label)
+        digest.update(kv)
+        return digest.digest()
+
+
+class Entry(NamedTuple):
+    depth: int
+    key: bytes
+    label: bytes
+    sealed: bytes
+
+
+class Store(Protocol):
+    """The entries of one space. Any thread may call, and a call that fails raises StoreError.
+
+    `keys` are a chain's, from its first block on, unless it says otherwise.
+    """
+
+    name: str
+    evictions: int
+
+    def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]: ...
+
+    def read(self, realm: str, keys: Sequence[bytes]) -> list[bytes | None]:
+        """The sealed entries of any keys."""
+
+    def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
+        """Mark the chain as just used, and add those of its entries that there is room for."""
+
+    def delete(self, realm: str, keys: Sequence[bytes] | None) -> None:
+        """Delete any keys or, with None, all of a realm's entries and pins for the model."""
+
+    def pin(self, pin: Pin) -> None: ...
+
+    def unpin(self, pin: Pin) -> None: ...
