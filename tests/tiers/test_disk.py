@@ -55,7 +55,7 @@ def test_only_the_owner_can_read_it(file, folder):
             32,
         ),
         ("UPDATE payloads SET sealed = 7 WHERE id = 1", 0),
-        ("DELETE FROM payloads WHERE id = 3", 32),
+        ("DELETE FROM payloads WHERE id = 3", 0),
         ("DROP TABLE entries", 0),
     ],
     ids=["changed", "cut", "swapped", "mistyped", "missing", "no index"],
@@ -74,7 +74,7 @@ def test_a_truncated_file(tiny, file, folder, keep):
     llm = LLM(tiny, cache_dir=folder)
     assert reused(llm, tiny) < WHOLE
     assert counts(llm).damaged
-    reused(LLM(tiny, cache_dir=folder), tiny)
+    reused(LLM(tiny, cache_dir=folder), tiny)  # Mending an entry may bring more damage to light.
     assert reused(LLM(tiny, cache_dir=folder), tiny) == WHOLE
 
 

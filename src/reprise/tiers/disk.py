@@ -47,8 +47,11 @@ class DiskStore:
 
     def read(self, realm: str, keys: Sequence[bytes]) -> list[bytes | None]:
         with self.database.transaction() as db:
-            query = "SELECT key, ifnull(sealed, x'') FROM entries LEFT JOIN payloads USING (id)"
-            return list(map(dict(self._for_keys(db, query, keys)).get, keys))
+            query = "SELECT key, sealed FROM entries LEFT JOIN payloads USING (id)"
+            found = dict(self._for_keys(db, query, keys))
+            if None in found.values():  # SQLite does not notice every break in its trees.
+                raise sqlite3.DatabaseError("an entry has lost its payload")
+            return list(map(found.get, keys))
 
     def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         space, now = self._space, time.time()
