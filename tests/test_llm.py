@@ -56,6 +56,11 @@ def test_every_form_of_prompt(tiny):
         (lambda llm: ask(llm, [[1], [300]]), "300"),
         (lambda llm: ask(llm, {"prompt_token_ids": [1], "multi_modal_data": {}}), "multi_modal"),
         (lambda llm: ask(llm, [[1], [2]], [greedy()]), "sampling_params"),
+        (lambda llm: ask(llm, None), "prompts"),
+        (lambda llm: ask(llm, [b"four"]), "A prompt must be"),
+        (lambda llm: ask(llm, [1], {"temperature": 0}), "sampling_params"),
+        (lambda llm: greedy(bad_words="Paris"), "bad_words"),
+        (lambda llm: greedy(stop_token_ids=5), "stop_token_ids"),
         (lambda llm: llm.generate([1], lora_request=object()), "lora_request"),
     ],
 )
@@ -67,11 +72,32 @@ def test_a_bad_call_leaves_the_engine_as_it_was(tiny, call, named):
 
 
 @pytest.mark.parametrize(
-    "option", [{"tensor_parallel_size": 2}, {"kv_cache_dtype": "fp8"}, {"x": 1}]
+    "option",
+    [
+        {"tensor_parallel_size": 2},
+        {"kv_cache_dtype": "fp8"},
+        {"x": 1},
+        {"max_logprobs": 50},
+        {"tokenizer": "other"},
+        {"enable_prefix_caching": "false"},
+    ],
 )
 def test_an_option_that_would_be_ignored_is_refused(tiny, option):
     with pytest.raises(InvalidValue, match=next(iter(option))):
         LLM(tiny, **option)
+
+
+def test_arguments_as_scripts_really_give_them(babbler, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}")
+    llm = LLM(babbler, tokenizer=babbler, seed=np.int64(3), chat_template=tmp_path / "t.jinja")
+    hello = [{"role": "user", "content": "Hello"}]
+    for allowed in ((7,), {7}, np.array([7, 7])):
+        params = greedy(2, allowed_token_ids=allowed)
+        (result,) = llm.chat(hello, params, False, chat_template_content_format="string")
+        assert (result.prompt, result.outputs[0].token_ids) == ("Hello", [7, 7])
+    assert SamplingParams(seed=-1).seed is None
+    with pytest.raises(InvalidValue, match="neither a template"):
+        llm.chat(hello, chat_template=str(tmp_path / "t.jinja"))
 
 
 def test_generating_loads_no_framework(babbler):

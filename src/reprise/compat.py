@@ -4,28 +4,33 @@ import logging
 from collections.abc import Mapping
 
 from reprise.errors import InvalidValue
+from reprise.sampling_params import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
 # These tune machinery that Reprise does not have, or ask for what it always does. The first take
 # no value on the command line.
-SWITCHES = frozenset(
-    """aggregate_engine_logging allow_credentials async_scheduling disable_cascade_attn
+_SWITCHES = """
+    aggregate_engine_logging allow_credentials async_scheduling disable_cascade_attn
     disable_custom_all_reduce disable_fastapi_docs disable_frontend_multiprocessing
-    disable_log_requests disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice
-    enable_chunked_prefill enable_log_requests
-    enable_reasoning enable_request_id_headers enable_server_load_tracking enforce_eager
-    language_model_only trust_remote_code use_tqdm_on_load use_v2_block_manager""".split()  # noqa: SIM905
-)
-IGNORED = SWITCHES | frozenset(
-    """api_server_count attention_backend chat_template_content_format code_revision
-    compilation_config cudagraph_capture_sizes disable_access_log_for_endpoints
-    distributed_executor_backend guided_decoding_backend limit_mm_per_prompt log_level
-    long_prefill_token_threshold max_cudagraph_capture_size max_log_len max_logprobs
-    max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb num_scheduler_steps
-    optimization_level performance_mode safetensors_load_strategy sse_keep_alive_interval
-    stream_interval structured_outputs_config swap_space uvicorn_log_level""".split()  # noqa: SIM905
-)
+    disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
+    disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill enable_log_outputs
+    enable_log_requests enable_reasoning enable_request_id_headers enable_server_load_tracking
+    enforce_eager kv_cache_metrics language_model_only skip_mm_profiling trust_remote_code
+    use_tqdm_on_load use_v2_block_manager
+"""
+_VALUED = """
+    allowed_headers allowed_methods api_server_count attention_backend
+    chat_template_content_format code_revision compilation_config cuda_graph_sizes
+    cudagraph_capture_sizes disable_access_log_for_endpoints distributed_executor_backend
+    guided_decoding_backend limit_mm_per_prompt log_level long_prefill_token_threshold
+    max_cudagraph_capture_size max_log_len max_num_partial_prefills max_parallel_loading_workers
+    max_seq_len_to_capture mm_processor_cache_gb num_scheduler_steps optimization_level
+    performance_mode preemption_mode safetensors_load_strategy sse_keep_alive_interval
+    stream_interval structured_outputs_config swap_space uvicorn_log_level
+"""
+SWITCHES = frozenset(_SWITCHES.split())
+IGNORED = SWITCHES | frozenset(_VALUED.split())
 # These are accepted only at the values that describe what Reprise does anyway.
 FIXED: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf"),
@@ -35,6 +40,7 @@ FIXED: dict[str, tuple[str, ...]] = {
     "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "safetensors"),
     "logprobs_mode": ("raw_logprobs",),
+    "max_logprobs": tuple(map(str, range(MAX_LOGPROBS, -1, -1))),
     "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": ("1",),
     "response_role": ("assistant",),
@@ -42,25 +48,29 @@ FIXED: dict[str, tuple[str, ...]] = {
     "task": ("auto", "generate"),
     "tensor_parallel_size": ("1",),
     "tokenizer_mode": ("auto", "hf"),
+    "tokenizer_revision": ("main",),
 }
 
 
-def check_foreign_options(options: Mapping[str, object], *, flags: bool = False) -> None:
+def check_foreign_options(
+    options: Mapping[str, object], model: object = None, *, flags: bool = False
+) -> None:
     """Give one notice for the harmless options, and refuse any other by name."""
 
     def spell(name: str) -> str:
         return "--" + name.replace("_", "-") if flags else name
 
     given = {name: value for name, value in options.items() if value is not None}
+    fixed = FIXED | {"tokenizer": (str(model),)}
     for name, value in given.items():
-        if name in FIXED and str(value) not in FIXED[name]:
+        if name in fixed and str(value) not in fixed[name]:
+            usual = fixed[name][0]
             raise InvalidValue(
-                f"{spell(name)} {value} is not supported. Use {FIXED[name][0]}, or leave it out.",
-                name,
+                f"{spell(name)} {value} is not supported. Use {usual}, or leave it out.", name
             )
-        # A feature that Reprise lacks may be turned off.
-        turned_off = name.startswith("enable_") and value is False
-        if name not in FIXED and name not in IGNORED and not turned_off:
+        # A switch that Reprise lacks may be left off.
+        off = name.startswith(("enable_", "disable_")) and value is False
+        if name not in fixed and name not in IGNORED and not off:
             raise InvalidValue(
                 f"{spell(name)} is not supported. Check its spelling, or leave it out.", name
             )

@@ -114,8 +114,8 @@ class EngineConfig:
 
     cache_dir: str | None = None
     """A folder that keeps prefixes across restarts. What it holds reveals prompts."""
-    cache_dir_size: int | str = "10G"
-    """The most that the folder may hold, for all the models and servers that use it."""
+    cache_dir_size: int | str | None = None
+    """The most that the folder may hold, for all models. By default 10G, or its present size."""
     cache_url: str | None = field(default=None, repr=False)
     """A Valkey or Redis server through which replicas share prefixes: valkey://host:6379."""
 
@@ -131,6 +131,11 @@ class EngineConfig:
     """Guess tokens from the prompt: {"method": "ngram", "num_speculative_tokens": 4}."""
 
     def __post_init__(self) -> None:
+        for own in fields(self):
+            if own.type is bool:
+                require_choice(own.name, getattr(self, own.name), (True, False))
+        if self.seed is not None:
+            require_integer("seed", self.seed, -(2**63), 2**64 - 1)
         require_choice("dtype", self.dtype, get_args(DType))
         require_choice(
             "prefix_caching_hash_algo", self.prefix_caching_hash_algo, get_args(HashAlgorithm)
@@ -147,7 +152,8 @@ class EngineConfig:
         )
         require_choice("eviction_policy", self.eviction_policy, get_args(EvictionPolicy))
         require_number("pin_quota", self.pin_quota, 0, 1)
-        require_integer("cache_dir_size", self.cache_dir_bytes, 1 << 19)
+        if self.cache_dir_bytes is not None:
+            require_integer("cache_dir_size", self.cache_dir_bytes, 1 << 19)
         if (self.cache_dir or self.cache_url) and not self.enable_prefix_caching:
             raise InvalidValue("A cache folder or URL needs prefix caching. Turn that on again.")
         require_integer("block_size", self.block_size, 16, 4096)
@@ -194,5 +200,5 @@ class EngineConfig:
         return parse_size("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
 
     @property
-    def cache_dir_bytes(self) -> int:
-        return parse_size("cache_dir_size", self.cache_dir_size) or 0
+    def cache_dir_bytes(self) -> int | None:
+        return parse_size("cache_dir_size", self.cache_dir_size)

@@ -2,11 +2,11 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import closing
 from dataclasses import fields
 from numbers import Integral
-from typing import Any, NotRequired, TypedDict, TypeVar
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from reprise.compat import check_foreign_options
 from reprise.config import EngineConfig
@@ -18,6 +18,7 @@ from reprise.sampling_params import SamplingParams
 from reprise.text.dialect import Conversation
 from reprise.text.template import Message
 from reprise.text.tokenizer import Tokenizer
+from reprise.validation import require_type
 
 
 class TextPrompt(TypedDict):
@@ -42,8 +43,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
         own = {field.name: options.pop(field.name, None) for field in fields(EngineConfig)}
-        check_foreign_options(options)
+        check_foreign_options(options, os.fspath(model))
         config = EngineConfig(**{name: value for name, value in own.items() if value is not None})
         self._intake, self._engine = load(os.fspath(model), config)
         self._lock = threading.Lock()
@@ -59,6 +61,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. The outputs are in the prompts' order."""
         check_foreign_options({"lora_request": lora_request})
+        require_type("prompts", prompts, Sized, "a prompt or a list of them")
         listed: Any = prompts
         if isinstance(prompts, str | Mapping) or (len(listed) and isinstance(listed[0], Integral)):
             listed = [prompts]
@@ -79,6 +82,7 @@ class LLM:
         lora_request: None = None,
         chat_template: str | None = None,
         *,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[dict[str, Any]] | None = None,
@@ -128,7 +132,10 @@ class LLM:
         self, given: SamplingParams | Sequence[SamplingParams] | None, count: int
     ) -> Sequence[SamplingParams]:
         chosen = self.get_default_sampling_params() if given is None else given
-        return _one_each("sampling_params", chosen, count)
+        each = _one_each("sampling_params", chosen, count)
+        for params in each:
+            require_type("sampling_params", params, SamplingParams)
+        return each
 
     def _run(
         self, requests: list[Request], use_tqdm: bool | Callable[..., Any]
@@ -163,12 +170,16 @@ def _unpack(prompt: Any) -> tuple[str | Sequence[int], str | None]:
     """A prompt's text or ids, and its salt."""
     if not isinstance(prompt, Mapping):
         prompt = {"prompt": prompt}
-    content = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    content: Any = prompt.get("prompt_token_ids", prompt.get("prompt"))
     extra = {key for key, value in prompt.items() if value is not None}
-    if extra - {"prompt", "prompt_token_ids", "cache_salt"} or not hasattr(content, "__len__"):
+    if (
+        extra - {"prompt", "prompt_token_ids", "cache_salt"}
+        or not isinstance(content, Sized)
+        or isinstance(content, bytes)
+    ):
         raise InvalidValue(
             "A prompt must be a string, a list of token ids, or a dict of prompt or "
             f"prompt_token_ids, with an optional cache_salt. This one has {sorted(extra)}.",
             "prompts",
         )
-    return content, prompt.get("cache_salt")
+    return cast(str | Sequence[int], content), prompt.get("cache_salt")

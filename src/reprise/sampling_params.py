@@ -1,11 +1,12 @@
 """How a request's answer is drawn, and when it ends."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
 from reprise.errors import InvalidValue
-from reprise.validation import require_integer, require_number
+from reprise.validation import require_integer, require_number, require_type
 
 MAX_BRANCHES = 128
 MAX_LOGPROBS = 20
@@ -77,6 +78,16 @@ class SamplingParams:
     extra_args: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        for name in ("allowed_token_ids", "stop_token_ids", "bad_words"):
+            if (given := getattr(self, name)) is not None:
+                require_type(name, None if isinstance(given, str) else given, Collection, "a list")
+                setattr(self, name, list(given))
+        require_type("stop", self.stop or (), Collection, "a string or a list")
+        require_type("logit_bias", self.logit_bias or {}, dict, "a dict")
+        if wanted := self.structured_outputs:
+            require_type("structured_outputs", wanted, StructuredOutputsParams)
+        if self.seed == -1:  # As in vLLM.
+            self.seed = None
         require_integer("n", self.n, 1, MAX_BRANCHES)
         require_number("temperature", self.temperature, 0, 1e6)
         require_number("top_p", self.top_p, 0, 1)

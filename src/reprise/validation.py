@@ -36,6 +36,11 @@ def require_choice(field: str, value: object, choices: Collection[object]) -> No
         raise InvalidValue(f"{field} cannot be {reprlib.repr(value)}. Use one of: {listed}.", field)
 
 
+def require_type(field: str, value: object, kind: type, noun: str | None = None) -> None:
+    if not isinstance(value, kind):
+        raise InvalidValue(f"{field} must be {noun or 'a ' + kind.__name__}.", field)
+
+
 def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     if isinstance(ids, array) and ids.typecode == "I" and np.max(ids, initial=0) < vocab_size:
         return

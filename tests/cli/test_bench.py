@@ -2,7 +2,9 @@ import json
 import subprocess
 import sys
 
-from tests.server.harness import serving
+import psutil
+
+from tests.server.harness import serving, wait_until
 
 SHORT = ["--prefix-tokens", "400", "--output-tokens", "2"]
 
@@ -29,3 +31,13 @@ def test_urls_get_a_table_and_a_chart(babbler):
     assert "Hit rate" in printed
     assert "█" in printed
     assert "Is the server running?" in bench(server.url).stderr
+
+
+def test_being_terminated_stops_its_servers(babbler):
+    command = [sys.executable, "-m", "reprise", "bench", babbler, "--rounds", "1000"]
+    with subprocess.Popen(command) as process:
+        wait_until(lambda: len(psutil.Process(process.pid).children()) == 2)
+        servers = psutil.Process(process.pid).children()
+        wait_until(lambda: all(server.net_connections() for server in servers))
+        process.terminate()
+    assert not any(server.is_running() for server in servers)

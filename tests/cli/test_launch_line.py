@@ -1,10 +1,16 @@
+import os
 import shlex
+from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
 from reprise import InvalidValue
 from reprise.cli import app
 from reprise.cli.launch_line import translate
+from reprise.compat import FIXED, IGNORED
+from reprise.config import EngineConfig
+from reprise.server.settings import ServerSettings
 
 
 def read(line):
@@ -17,7 +23,8 @@ def test_harmless_flags_get_one_notice(caplog):
         "--trust-remote-code team/model --enforce-eager -tp 1 --swap_space=4 -O3 --port 9 "
         "--enable-auto-tool-choice --tool-call-parser hermes --no-enable-chunked-prefill "
         "--speculative-config.method ngram --speculative-config.num_speculative_tokens=3 "
-        "--api-key=-a --api-key b c --max-model-len -1 --no-enable-lora"
+        "--api-key=-a --api-key b c --max-model-len -1 --no-enable-lora "
+        "--tokenizer team/model -cc {} --cuda-graph-sizes 1 2 --no-disable-sliding-window"
     )
     assert (model, server.port, server.api_key) == ("team/model", 9, ("-a", "b", "c"))
     assert (engine.tool_call_parser, engine.speculation.num_speculative_tokens) == ("hermes", 3)
@@ -71,3 +78,16 @@ def test_a_bad_config_file(tmp_path, text, complaint):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(InvalidValue, match=complaint):
         read(f"--config {tmp_path}/c.yaml")
+
+
+def test_a_bare_hf_token_keeps_the_saved_one(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "saved")
+    read("model --hf-token")
+    assert os.environ["HF_TOKEN"] == "saved"
+
+
+def test_the_docs_list_every_flag():
+    page = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+    own = [field.name for settings in (EngineConfig, ServerSettings) for field in fields(settings)]
+    flags = [f"`--{name.replace('_', '-')}`" for name in (*own, *IGNORED, *FIXED)]
+    assert [flag for flag in flags if flag not in page] == []

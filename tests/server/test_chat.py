@@ -167,3 +167,11 @@ def test_tokenize_and_detokenize(server):
         ["Hi", "Ġyou"],
     )
     assert server.text(plain["tokens"]) == "Hi you"
+
+
+def test_parts_of_a_character_have_their_own_bytes_and_offsets(server):
+    (choice,) = server.chat("Hi", logprobs=True, **say("🦜")).choices
+    assert bytes(b for entry in choice.logprobs.content[:-1] for b in entry.bytes) == "🦜".encode()
+    assert (
+        server.complete("a 🦜 b", echo=True, max_tokens=0).choices[0].logprobs.text_offset[-1] == 3
+    )

@@ -122,3 +122,24 @@ def test_errors_have_anthropics_shape(server):
     )
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         create(server, [QUESTION], model="claude")
+
+
+def test_no_tokens_just_warms_the_cache(server):
+    reply = create(server, [QUESTION], max_tokens=0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+
+
+def test_blocks_that_are_only_text_count_as_text(server):
+    document = {
+        "type": "document",
+        "source": {"type": "text", "media_type": "text/plain", "data": "Sleet"},
+    }
+    reference = {"type": "tool_reference", "tool_name": "Sleet"}
+
+    def count(block, inner):
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [inner]}
+        messages = [{"role": "user", "content": [result, block]}]
+        return server.anthropic.messages.count_tokens(model="", messages=messages).input_tokens
+
+    text = {"type": "text", "text": "Sleet"}
+    assert count(document, reference) == count(text, document) == count(text, text)

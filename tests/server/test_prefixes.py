@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -167,3 +168,26 @@ def test_dropping_a_prefix_takes_it_from_every_tier_and_spares_its_siblings(babb
         cli(server, "clear", id_)
         assert [(p["tokens"], p["tiers"]) for p in listed(server)] == [(96, ["memory", "disk"])]
         assert [cached(server.complete(prompt)) for prompt in (one, other)] == [64, 96]
+
+
+def test_dropping_a_conversation_spares_the_pin_under_it(tight):
+    post(tight, "pin", prompt=tokens(160))
+    post(tight, "drop", id=post(tight, "warm", prompt=tokens(224))["id"])
+    assert [(p["tokens"], p["tiers"]) for p in listed(tight)] == [(160, ["memory"])]
+
+
+def test_a_reset_is_not_undone_by_a_pin_in_the_making(real):
+    with ThreadPoolExecutor(1) as pool:
+        pinning = pool.submit(post, real, "pin", prompt=tokens(600))
+        wait_until(lambda: real.metric("num_requests_running"))
+        assert real.reset(reset_running_requests=True)
+        pinning.result()
+    assert listed(real) == []
+
+
+def test_an_anthropic_history_can_be_warmed(tight):
+    call = {"type": "tool_use", "id": "1", "name": "clock", "input": {}}
+    history = [QUESTION, {"role": "assistant", "content": [call]}]
+    warmed = post(tight, "warm", messages=history)["tokens"]
+    reply = tight.anthropic.messages.create(model="", max_tokens=1, messages=[*history, QUESTION])
+    assert reply.usage.cache_read_input_tokens == warmed

@@ -95,6 +95,7 @@ def test_the_clients_streaming_parser(server):
     [
         ("previous_response_id", "resp_1"),
         ("background", True),
+        ("tools", [{"type": "custom", "name": "patch"}]),
         ("input", [{"type": "item_reference", "id": "msg_1"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image"}]}]),
         ("input", []),
@@ -104,3 +105,14 @@ def test_what_needs_stored_state_or_eyes_is_refused(server, field, value):
     with pytest.raises(openai.BadRequestError, match=field) as refusal:
         server.client.responses.create(**{"model": "", "input": "Hi", field: value})
     assert refusal.value.param == field
+
+
+def test_the_format_is_echoed_for_clients_that_parse_by_it(server):
+    text = {"format": {"type": "json_schema", "name": "a", "strict": True, "schema": {"const": 1}}}
+    assert create(server, "Hi", text=text).text.to_dict() == text
+
+
+def test_a_function_in_a_namespace(server):
+    group = {"type": "namespace", "name": "outdoors", "description": "", "tools": [TOOL]}
+    (call,) = create(server, "Hi", tools=[group], tool_choice="required").output
+    assert (call.namespace, call.name) == ("outdoors", "weather")

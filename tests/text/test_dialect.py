@@ -129,3 +129,57 @@ def test_a_late_system_message_leaves_the_history_as_it_was(render, template):
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
 def test_reasoning_goes_by_either_name(render, name):
     assert "<think>\nHm.\n</think>" in render([USER, ANSWER | {name: "Hm."}])
+
+
+RESULT = {"role": "tool", "tool_call_id": "call_1", "content": "Sleet"}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize(
+    "history",
+    [
+        [SYSTEM, USER, USER],
+        [USER, calling("{}"), RESULT, USER],
+        [USER, calling("{}"), RESULT, SYSTEM],
+        [USER, calling("{}") | {"tool_calls": calling("{}")["tool_calls"] * 2}, RESULT, RESULT],
+    ],
+)
+def test_histories_that_agents_send_render_whole(render, template, history):
+    prompt = render(history, template, TOOLS)
+    for text in ("Hello", "Sleet", "Be brief."):
+        assert prompt.count(text) == sum(message["content"] == text for message in history)
+
+
+def test_a_tool_loop_with_thinking_off_keeps_its_empty_thoughts(tokenizer):
+    template = TEMPLATES["hermes"].replace(
+        "turn.reasoning_content +", "turn.reasoning_content | trim +"
+    )
+    dialect, off = Dialect(tokenizer, template), {"enable_thinking": False}
+    first, second = (
+        dialect.render(Conversation(messages, TOOLS, variables=off))[0]
+        for messages in ([USER], [USER, calling("{}"), RESULT])
+    )
+    assert second.startswith(first + "<tool_call>")
+
+
+def test_text_before_a_call_is_kept_where_a_template_would_drop_it(render):
+    template = TEMPLATES["hermes"].replace(
+        "{{- turn.content }}", "{{- turn.content if not turn.tool_calls }}"
+    )
+    assert "Hm.\n<tool_call>" in render([USER, calling("{}") | {"content": "Hm."}], template)
+
+
+def test_reasoning_as_a_part_in_and_out(render):
+    template = """{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}
+        {{- '[THINK]' + m.content[0].thinking + '[/THINK]' + m.content[1].text }}
+        {%- endif %}{% endfor %}"""
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Hi."}]
+    for answer in (ANSWER | {"reasoning": "Hm."}, ANSWER | {"content": parts}):
+        assert render([USER, answer], template) == "Hello[THINK]Hm.[/THINK]Hi."
+
+
+def test_a_bare_tool_is_filled_in_where_a_template_needs_that(render):
+    template = (
+        "{% for t in tools %}{{ t.function.description + t.function.parameters.type }}{% endfor %}"
+    )
+    assert render([USER], template, [{"function": {"name": "f"}}]) == "object"

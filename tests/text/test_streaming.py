@@ -63,6 +63,11 @@ def test_tokens_become_text_without_splitting_a_character(tokenizer, text):
     assert "a" + "".join(pieces) == tokenizer.decode(prompt + answer)
 
 
+def test_the_bytes_of_tokens_add_up_to_their_character(tokenizer):
+    _, *parts = tokenizer.encode("a🦜", False)
+    assert b"".join(map(tokenizer.piece_bytes, parts)) == "🦜".encode()
+
+
 @given(st.lists(st.text("abc", max_size=3), min_size=1), st.lists(st.text("abc", min_size=1)))
 def test_no_part_of_a_stop_string_gets_out(pieces, stops):
     text, scanner, released, stop = "".join(pieces), StopScanner(stops, False), "", None

@@ -1,6 +1,10 @@
 """Templates render, and texts tokenize, as in transformers."""
 
+import json
+
 import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import models, normalizers
 from transformers import AutoTokenizer
 
 from reprise import InvalidValue, ModelError
@@ -85,3 +89,53 @@ def test_where_a_template_comes_from(babbler, tmp_path):
 def test_a_template_can_refuse_but_not_meddle(ours, template, reason):
     with pytest.raises(InvalidValue, match=reason):
         ours.apply_chat_template(MESSAGES, chat_template=template)
+
+
+EOT = {"content": "<|eot|>", "special": True, "normalized": False}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"added_tokens_decoder": {"49152": EOT}, "eos_token": "<|eot|>"},
+        {"extra_special_tokens": {"sep": "<repo_name>"}, "chat_template": "{{ sep }}a"},
+    ],
+)
+def test_options_of_the_tokenizer_config(babbler, tmp_path, changes):
+    folder = altered(babbler, tmp_path, "tokenizer_config.json", **changes)
+    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    assert (ours.encode("hi<|eot|>"), ours.eos_token_id) == (
+        theirs.encode("hi<|eot|>"),
+        theirs.eos_token_id,
+    )
+    chats = [MESSAGES, MESSAGES[1:]]
+    assert (
+        ours.apply_chat_template(chats, return_dict=True).input_ids
+        == theirs.apply_chat_template(chats).input_ids
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_a_tokenizer_in_the_style_of_llama_2(tmp_path, options):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "h", "i", "▁h", "▁hi", "hi"]
+    merges = [("▁", "h"), ("▁h", "i"), ("h", "i")]
+    backend = Backend(models.BPE({p: n for n, p in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.add_special_tokens(pieces[:3])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer", **options})
+    )
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("hi</s>hi hi", " hi"):
+        assert ours.encode(text, False) == theirs.encode(text, add_special_tokens=False)
+
+
+def test_files_that_disagree_on_a_prefix_space_are_refused(babbler, tmp_path):
+    folder = altered(babbler, tmp_path, "tokenizer_config.json", add_prefix_space=True)
+    with pytest.raises(ModelError, match="add_prefix_space"):
+        Tokenizer(folder)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    assert Tokenizer(folder).encode("hi") == AutoTokenizer.from_pretrained(folder).encode("hi")

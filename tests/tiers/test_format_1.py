@@ -68,3 +68,10 @@ def test_a_folder_can_be_emptied_without_a_server(folder):
     assert "96 tokens" in cache("ls", "--cache-dir", folder)
     cache("clear", "--cache-dir", folder)
     assert cache("ls", "--cache-dir", folder) == ""
+
+
+def test_listing_a_damaged_folder_leaves_it_alone(folder):
+    (folder / "blocks-1.sqlite").write_text("garbage" * 99)
+    with pytest.raises(subprocess.CalledProcessError):
+        cache("ls", "--cache-dir", folder)
+    assert (folder / "blocks-1.sqlite").exists()

@@ -3,6 +3,8 @@ import signal
 import pytest
 
 from reprise import LLM, InvalidValue
+from reprise.cache.chain import Chain, root_key
+from reprise.engine.inventory import Inventory, prefix_id
 from reprise.tiers import tier as tiers
 from tests.support import ask, tokens
 from tests.tiers.checks import WHOLE, P, counts, reused
@@ -62,7 +64,22 @@ def test_a_full_store_still_hits(tiny, store):
     assert counts(llm).errors
 
 
-def test_a_bad_url_is_refused_without_being_repeated(tiny):
+def test_a_drop_reaches_what_only_valkey_holds(tiny, store):
+    ask(LLM(tiny, cache_url=store.url), [P])
+    engine = LLM(tiny, cache_url=store.url)._engine
+    inventory = Inventory(engine, "", "")
+    assert [(p["tokens"], p["tiers"]) for p in inventory.listing()["prefixes"]] == [
+        (WHOLE, ["valkey"])
+    ]
+    start = prefix_id(Chain(root_key("", None), P, 16).key(2))
+    assert all(done.result() for done in engine.keeper.drop("", inventory.branch(start)))
+    assert store.client.dbsize() == 0
+
+
+@pytest.mark.parametrize(
+    "url", ["http://:secret@127.0.0.1", "redis://:secret@127.0.0.1:1?tiemout=5"]
+)
+def test_a_bad_url_is_refused_without_being_repeated(tiny, url):
     with pytest.raises(InvalidValue, match="valkey://") as refusal:
-        LLM(tiny, cache_url="http://:secret@127.0.0.1")
+        LLM(tiny, cache_url=url)
     assert "secret" not in str(refusal.value)

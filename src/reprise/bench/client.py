@@ -18,11 +18,11 @@ class Timing:
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self._url = url
         self._connection = Connection(url, api_key)
         try:
-            self._model = self._connection.json("/v1/models")["data"][0]["id"]
+            self._model = model or self._connection.json("/v1/models")["data"][0]["id"]
         except (LookupError, TypeError) as error:
             raise InvalidValue(f"{url} lists no models. Is it OpenAI-compatible?") from error
 

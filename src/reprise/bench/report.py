@@ -11,8 +11,22 @@ from rich.text import Text
 def print_report(results: list[dict[str, Any]]) -> None:
     figures = ("p50 ms", "p90 ms", "p99 ms", "Out tok/s", "Hit rate")
     columns = (Column(name, justify="right") for name in figures)
-    table = Table("Workload", "Server", *columns, title="First token and throughput", box=None)
-    chart = Table("", "", "", "", title="Output tokens a second", box=None, show_header=False)
+    table = Table(
+        "Workload",
+        Column("Server", overflow="fold"),
+        *columns,
+        title="First token and throughput",
+        box=None,
+    )
+    chart = Table(
+        "",
+        Column(overflow="fold"),
+        "",
+        "",
+        title="Output tokens a second",
+        box=None,
+        show_header=False,
+    )
     for row in results:
         names = row["workload"], Text(row["server"])
         rate, hit_rate = row["output_tokens_per_s"], row["hit_rate"]

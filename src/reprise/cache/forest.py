@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from hashlib import sha256
 
 from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
@@ -37,10 +37,10 @@ class Forest:
             parts.append(label[KEY_BYTES:])
         return Chain(key, array("I", b"".join(reversed(parts))), block_size)
 
-    def branch(self, key: bytes) -> dict[bytes, bytes]:
-        """A block, all that continue it, and those ancestors that lead nowhere else."""
+    def branch(self, key: bytes, spared: Container[bytes]) -> dict[bytes, bytes]:
+        """A block, all that continue it, and its ancestors up to a fork or a spared one."""
         while (parent := self.labels[key][:KEY_BYTES]) in self.labels:
-            if len(self._children[parent]) > 1:
+            if len(self._children[parent]) > 1 or parent in spared:
                 break
             key = parent
         return self.subtrees([key])

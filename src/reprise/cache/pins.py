@@ -54,8 +54,11 @@ class Pins:
     def held(self, tenant: str) -> int:
         return len(self._held[tenant])
 
-    def add(self, pin: Pin) -> Placed:
-        """Pins that came with answers make room, the soonest to expire first. Others never do."""
+    def add(self, pin: Pin, *, restored: bool = False) -> Placed:
+        """Pins that came with answers make room, the soonest to expire first. Others never do.
+
+        Nor is one refused that is `restored` from a time when the quota was larger.
+        """
         own = self._pins[pin.tenant]
         if not pin.explicit and pin.blocks > self.quota > 0:
             pin = replace(pin, chain=pin.chain.copy(self.quota * pin.chain.block_size))
@@ -69,14 +72,15 @@ class Pins:
 
         lasting = [pin, *(other for other in own.values() if other.explicit)]
         needed = {label for kept in lasting for label in kept.labels}
-        if len(lasting) > MAX_PINS or len(needed) > self.quota:
+        fits = len(lasting) <= MAX_PINS and len(needed) <= self.quota
+        if not fits and not (restored and pin.explicit):
             return Placed(None, [])
         own[pin.key] = pin
         self._held[pin.tenant].update(pin.labels)
         self._pool.pin(pin.labels, +1)
         self._soonest = min(self._soonest, pin.expires)
         displaced = []
-        while len(own) > MAX_PINS or self.held(pin.tenant) > self.quota:
+        while fits and (len(own) > MAX_PINS or self.held(pin.tenant) > self.quota):
             passing = (other for other in own.values() if other is not pin and not other.explicit)
             displaced.append(min(passing, key=lambda other: other.expires))
             self.remove(displaced[-1])
@@ -90,6 +94,13 @@ class Pins:
             if not held[label]:
                 del held[label]
         self._pool.pin(pin.labels, -1)
+
+    def overlap(self, gone: Pin) -> tuple[int, float]:
+        """How many blocks of a removed pin others still hold, and until when at the latest."""
+        others = [pin for pin in self.of() if pin.chain.key(1) == gone.chain.key(1)]
+        holdings = [self._held[tenant] for tenant in {pin.tenant for pin in others}]
+        blocks = sum(any(label in held for held in holdings) for label in gone.labels)
+        return blocks, max((pin.expires for pin in others), default=0)
 
     def expire(self, now: float) -> None:
         if now < self._soonest:

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import signal
 from collections import defaultdict
 from contextlib import ExitStack
 from itertools import product
@@ -21,6 +22,7 @@ def bench(
     workloads: Annotated[
         tuple[WorkloadName, ...], Parameter(consume_multiple=True, negative="")
     ] = get_args(WorkloadName),
+    model: str | None = None,
     rounds: int = 1,
     prefix_tokens: int = 1000,
     output_tokens: int = 32,
@@ -35,6 +37,8 @@ def bench(
         OpenAI-compatible servers, as URL or NAME=URL. Or a model, to run with caching on and off.
     workloads
         Which workloads to run.
+    model
+        The model to ask the servers for. By default, the first that each lists.
     rounds
         How many times to run each.
     prefix_tokens
@@ -58,8 +62,12 @@ def bench(
     require_integer("output_tokens", output_tokens, 1)
     tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
     rng = random.Random()
+    # So that the servers started here are stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        clients = {name: Client(url, api_key) for name, url in _servers(targets, stack).items()}
+        clients = {
+            name: Client(url, api_key, model) for name, url in _servers(targets, stack).items()
+        }
         for client in clients.values():
             client.chat([{"role": "user", "content": words(rng, 64)}], 4)  # Warms it up.
         for name, _ in tqdm(list(product(workloads, range(rounds))), leave=False, disable=None):

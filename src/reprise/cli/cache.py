@@ -1,6 +1,7 @@
 """`reprise cache`"""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +12,9 @@ from cyclopts import App, Parameter
 from reprise.cli.serve import EngineFlags
 from reprise.errors import InvalidValue
 from reprise.files import read_prefixes
+from reprise.tiers.catalog import remove, shelves
+from reprise.tiers.database import Database
+from reprise.tiers.store import StoreDamaged
 
 cache = App(name="cache", help="Warm, pin, list and drop cached prefixes.")
 Json = Annotated[bool, Parameter(name="--json", negative="")]
@@ -112,9 +116,8 @@ def clear(*ids: str, cache_dir: Path | None = None, server: Server = _LOCAL) -> 
     if cache_dir and ids:
         raise InvalidValue("Single prefixes are dropped through a server. Leave out --cache-dir.")
     if cache_dir:
-        from reprise.tiers.catalog import remove
-
-        remove(_database(cache_dir))
+        with suppress(StoreDamaged):  # That empties it too.
+            remove(_database(cache_dir, mends=True))
     elif not ids:
         server.ask("/reset_prefix_cache?reset_running_requests=true", {})
     for id_ in ids:
@@ -128,7 +131,7 @@ def migrate(model: str, *, engine: EngineFlags = None) -> None:
     Parameters
     ----------
     model
-        As for `reprise serve`. Give the same --cache-dir, --dtype and --block-size too.
+        As for `reprise serve`. Give the server's engine flags too.
     """
     from tqdm import tqdm
 
@@ -150,17 +153,13 @@ def _show(prefix: dict[str, Any]) -> None:
     print(f"{prefix['id'] or '':16} {prefix['tokens']:>9,} tokens  {', '.join(notes)}".rstrip())
 
 
-def _database(folder: Path) -> Any:
-    from reprise.tiers.database import Database
-
-    if not (database := Database(folder.expanduser())).path.exists():
+def _database(folder: Path, mends: bool = False) -> Database:
+    if not (database := Database(folder.expanduser(), mends=mends)).path.exists():
         raise InvalidValue(f"{folder} holds no cache. Give the server's --cache-dir.")
     return database
 
 
 def _summary(folder: Path) -> dict[str, Any]:
-    from reprise.tiers.catalog import shelves
-
     return {
         "stored": [
             {

@@ -16,6 +16,7 @@ from reprise.server.settings import ServerSettings
 
 _DEFAULTS = {f.name: f.default for own in (EngineConfig, ServerSettings) for f in fields(own)}
 _ALIASES = {
+    "cc": "compilation_config",
     "device_memory_utilization": "gpu_memory_utilization",
     "dp": "data_parallel_size",
     "h": "help",
@@ -24,7 +25,13 @@ _ALIASES = {
     "sc": "speculative_config",
     "tp": "tensor_parallel_size",
 }
-_FOREIGN_LISTS = ("cudagraph_capture_sizes", "ignore_patterns", "logits_processors", "lora_modules")
+_FOREIGN_LISTS = (
+    "cuda_graph_sizes",
+    "cudagraph_capture_sizes",
+    "ignore_patterns",
+    "logits_processors",
+    "lora_modules",
+)
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -37,12 +44,12 @@ def translate(arguments: list[str]) -> list[str]:
         options = _read_file(Path(str(options.pop("config")))) | options
     if key := os.environ.get("VLLM_API_KEY"):
         options.setdefault("api_key", key)
-    if token := options.pop("hf_token", None):
-        os.environ["HF_TOKEN"] = str(token)
+    if isinstance(token := options.pop("hf_token", None), str):  # Bare, it means the saved one.
+        os.environ["HF_TOKEN"] = token
     foreign = {
         name: options.pop(name) for name in list(options) if name not in {*_DEFAULTS, "model"}
     }
-    check_foreign_options(foreign, flags=True)
+    check_foreign_options(foreign, options.get("model"), flags=True)
     return [flag for name, value in options.items() for flag in _spell(name, value)]
 
 

@@ -58,7 +58,7 @@ class Engine:
         self.runner = runner
         self.tiers = tiers
         self.keeper = Keeper(self.scheduler, tiers, config.pin_quota)
-        self._offload = Offload(tiers, runner) if tiers else None
+        self._offload = Offload(tiers, runner, self.keeper) if tiers else None
         self._tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, list[Branch]] = {}  # With their unfinished branches.

@@ -51,7 +51,7 @@ class Intake:
         self._config = config
         self._tiers = tiers
         self._tokenizer = tokenizer
-        self._seeds = random.Random(config.seed)
+        self._seeds = random.Random(None if config.seed is None else int(config.seed))
         self._eos_tokens = set(defaults.eos_token_ids)
         if tokenizer and tokenizer.eos_token_id is not None:
             self._eos_tokens.add(tokenizer.eos_token_id)

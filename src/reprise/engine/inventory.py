@@ -1,11 +1,14 @@
 """What one tenant has cached. It shows no text, since a tenant may serve many salts."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
 from reprise.cache.forest import Forest
 from reprise.engine.engine import Engine
+
+_TIERS = ("memory", "disk", "valkey")
 
 
 def prefix_id(key: bytes) -> str:
@@ -23,25 +26,26 @@ class Inventory:
         self._labels = engine.scheduler.pool.labels(owner)
         self._label_bytes = KEY_BYTES + size * TOKEN_BYTES
         self._pins = {pin.key: pin for pin in pins.of(tenant)}
+        self._spared = {pin.key for pin in pins.of()}
         self._totals = {"pinned_tokens": pins.held(tenant) * size, "pin_quota": pins.quota * size}
 
     def listing(self) -> dict[str, Any]:
         """Each pinned prefix, and each that no other continues, the longest first."""
         places = {name: Forest(labels) for name, labels in self._places().items()}
-        usable = Forest(self._usable(places))
+        usable = Forest(self._with_pins(places[name].labels.values() for name in _TIERS))
         leaves = usable.leaves()
         prefixes = [
             {
                 "id": prefix_id(key),
                 "tokens": tokens,
-                "tiers": [name for name in ("memory", "disk") if key in places[name].labels],
+                "tiers": [name for name in _TIERS if key in places[name].labels],
                 "pinned_until": self._pins[key].expires if key in self._pins else None,
                 "other_arithmetic": None,
             }
             for key, tokens in usable.walk()
             if key in leaves or key in self._pins
         ]
-        for name in places.keys() - {"memory", "disk"}:
+        for name in places.keys() - _TIERS:
             unusable = {"tiers": ["disk"], "pinned_until": None, "other_arithmetic": name}
             prefixes += [
                 {"id": prefix_id(key), "tokens": tokens, **unusable}
@@ -51,19 +55,21 @@ class Inventory:
 
     def branch(self, id_: str) -> dict[bytes, bytes]:
         """The blocks that go when a prefix is dropped, by key."""
-        pinned = (label for pin in self._pins.values() for label in pin.labels)
-        forest = Forest([*pinned, *(x for labels in self._places().values() for x in labels)])
-        return next((forest.branch(key) for key in forest.labels if prefix_id(key) == id_), {})
+        forest = Forest(self._with_pins(self._places().values()))
+        return next(
+            (forest.branch(key, self._spared) for key in forest.labels if prefix_id(key) == id_), {}
+        )
 
-    def _usable(self, places: dict[str, Forest]) -> list[bytes]:
-        pinned = (label for pin in self._pins.values() for label in pin.labels)
-        return [*places["memory"].labels.values(), *places["disk"].labels.values(), *pinned]
+    def _with_pins(self, groups: Iterable[Iterable[bytes]]) -> set[bytes]:
+        return set[bytes]().union(*groups, *(pin.labels for pin in self._pins.values()))
 
     def _places(self) -> dict[str, list[bytes]]:
-        """Whole blocks in memory, on disk, and on disk under each other arithmetic."""
-        places = {"memory": [x for x in self._labels if len(x) == self._label_bytes], "disk": []}
+        """Whole blocks in each tier, and on disk under each other arithmetic."""
+        places: dict[str, list[bytes]] = {name: [] for name in _TIERS}
+        places["memory"] = [label for label in self._labels if len(label) == self._label_bytes]
         if tiers := self._tiers:
             tiers.flush()
+            places["valkey"] = tiers.shared_labels(self._realm)
             for shelf in tiers.shelves():
                 if shelf.realm == self._realm:
                     name = "disk" if shelf.space == tiers.space else shelf.space.arithmetic

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
 
+from reprise.cache.chain import Chain
 from reprise.cache.pins import Pin, Pins
 from reprise.engine.request import Request
 from reprise.engine.scheduler import Scheduler
 from reprise.tiers.stack import Tiers
+from reprise.tiers.tier import Tier
 
 # Whether each tier has done it. The engine's thread must not wait for these.
 Outcomes = list["Future[bool]"]
@@ -22,7 +24,7 @@ class Keeper:
         self._scheduler = scheduler
         self._tiers = list(tiers or ())
         for pin in tiers.pins() if tiers else ():
-            self.pins.add(pin)
+            self.pins.add(pin, restored=True)
 
     def pin_marked(self, request: Request) -> None:
         """Pin what a request asks to have kept, now that its prompt is computed."""
@@ -41,6 +43,12 @@ class Keeper:
             for tier in self._tiers:
                 tier.change(partial(tier.store.pin, pin))
         return pin
+
+    def protect(self, tier: Tier, chain: Chain, written: range) -> None:
+        """Tell a tier of the pins on blocks that it has only now been given."""
+        for pin in self.pins.of():
+            if pin.blocks - 1 in written and chain.key(pin.blocks) == pin.key:
+                tier.change(partial(tier.store.pin, pin))
 
     def unpin(self, pins: list[Pin]) -> None:
         for pin in pins:
@@ -64,4 +72,4 @@ class Keeper:
     def _unpin_stored(self, pins: Iterable[Pin]) -> None:
         for pin in pins:
             for tier in self._tiers:
-                tier.change(partial(tier.store.unpin, pin))
+                tier.change(partial(tier.store.unpin, pin, *self.pins.overlap(pin)))

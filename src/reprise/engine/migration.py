@@ -1,5 +1,6 @@
 """Recomputing what a cache folder holds in another arithmetic."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -11,38 +12,45 @@ from reprise.engine.intake import Intake
 from reprise.engine.request import Terms
 from reprise.errors import InvalidValue
 from reprise.sampling_params import SamplingParams
-from reprise.tiers.catalog import remove
+from reprise.tiers.catalog import Shelf, hollow, remove
+from reprise.tiers.database import Database
 
+log = logging.getLogger(__name__)
 _ONE_TOKEN = SamplingParams(max_tokens=1, detokenize=False)
 
 
 def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[Any]]) -> int:
-    """Returns the tokens computed. Old entries go only once the new ones are written."""
+    """Returns the tokens computed. If it is interrupted, running it again goes on."""
     tiers = engine.tiers
     assert tiers
     assert tiers.disk
-    tier = next(iter(tiers))
-    for shelf in [shelf for shelf in tiers.shelves() if shelf.space != tiers.space]:
-        forest, terms = Forest(tiers.labels(shelf)), Terms(tenant=shelf.realm, realm=shelf.realm)
-        leaves = forest.leaves()
-        if max(leaves.values(), default=0) > intake.max_model_len:
-            raise InvalidValue(
-                f"The folder holds a prefix of {max(leaves.values())} tokens. Migrate it with a "
-                "--max-model-len and a KV cache as large as the server had."
-            )
-        # In the order of their last use, so that they are evicted in the same order as before.
-        for key in progress([key for key in forest.labels if key in leaves]):
-            chain = forest.chain(key, engine.config.block_size)
-            request = intake.request([0], _ONE_TOKEN, terms)
-            result = replace(request.result, prompt_token_ids=chain.tokens.tolist())
-            found = tiers.find(shelf.realm, chain)
-            list(engine.run([replace(request, chain=chain, found=found, result=result)]))
-        for pin in tiers.pins():
-            engine.keeper.pin(pin)
+    disk, database = next(iter(tiers)), tiers.disk.database
+    old = [shelf for shelf in tiers.shelves() if shelf.space != tiers.space]
+    forests = {shelf: Forest(tiers.labels(shelf)) for shelf in old}
+    ends = {shelf: forest.leaves() for shelf, forest in forests.items()}
+    longest = max((tokens for leaves in ends.values() for tokens in leaves.values()), default=0)
+    if longest >= intake.max_model_len:
+        raise InvalidValue(
+            f"The folder holds a prefix of {longest} tokens. Migrate it with a --max-model-len "
+            "and a KV cache as large as the server had."
+        )
+
+    def change(action: Callable[[Database, Shelf], None]) -> None:
         tiers.flush()
-        if (
-            tier.counts.errors
-            or not tier.change(partial(remove, tiers.disk.database, shelf)).result()
-        ):
-            raise InvalidValue("The folder cannot be written, so the old entries stay. Mend that.")
+        for shelf in old:
+            if disk.counts.errors or not disk.change(partial(action, database, shelf)).result():
+                raise InvalidValue("The folder cannot be written. Mend that, and migrate again.")
+
+    change(hollow)
+    # In the order of their last use, so that they are evicted in the same order as before.
+    work = [(shelf, key) for shelf in old for key in forests[shelf].labels if key in ends[shelf]]
+    for shelf, key in progress(work):
+        chain = forests[shelf].chain(key, engine.config.block_size)
+        request = intake.request([0], _ONE_TOKEN, Terms(tenant=shelf.realm, realm=shelf.realm))
+        result = replace(request.result, prompt_token_ids=chain.tokens.tolist())
+        found = tiers.find(shelf.realm, chain)
+        list(engine.run([replace(request, chain=chain, found=found, result=result)]))
+    change(remove)
+    if tiers.disk.evictions or tiers.disk.refusals:
+        log.warning("Not all of it fits --cache-dir-size now, so the least recently used is gone.")
     return engine.counts.computed

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 
 from reprise.backends.base import Runner
+from reprise.engine.keeper import Keeper
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 from reprise.tiers.stack import Tiers
@@ -57,8 +58,9 @@ class Fetch:
 
 
 class Offload:
-    def __init__(self, tiers: Tiers, runner: Runner) -> None:
+    def __init__(self, tiers: Tiers, runner: Runner, keeper: Keeper) -> None:
         self._tiers = tiers
+        self._keeper = keeper
         self._runner = runner
         self._readers = ThreadPoolExecutor(4, "tier-reader")
         self._fetches: dict[Sequence, tuple[Fetch, Future[None]]] = {}
@@ -109,4 +111,6 @@ class Offload:
             entries.append(tier.entry(depth, keys[depth], chain.label(depth), kv))
         if entries or (blocks == len(keys) and tier.has_room):
             tier.write(request.terms.realm, keys[:blocks], entries)
+        if entries:
+            self._keeper.protect(tier, chain, range(entries[0].depth, blocks))
         return blocks

@@ -23,7 +23,7 @@ def read_trace(path: Path, block_size: int) -> Trace:
     chains, prompt_tokens, root = [], 0, root_key("", None)
     for place, request in read_records(path):
         length, ids = request.get("input_length"), request.get("hash_ids")
-        listed = isinstance(ids, list) and all(isinstance(id_, int | str) for id_ in ids)
+        listed = isinstance(ids, list) and all(isinstance(id_, int | float | str) for id_ in ids)
         if not listed or not isinstance(length, int | float) or length < 0 or length % 1:
             raise InvalidValue(f"{place} needs input_length, a count, and hash_ids, a list of ids.")
         assert isinstance(ids, list)

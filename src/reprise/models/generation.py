@@ -7,7 +7,7 @@ from typing import Any
 from reprise.errors import InvalidValue, ModelError
 from reprise.files import read_json
 from reprise.sampling_params import SamplingParams
-from reprise.validation import require_choice, require_integer
+from reprise.validation import require_choice
 
 _FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -37,13 +37,14 @@ def read_generation_defaults(
     eos_token_ids: list[int] = []
     for config in (own, chosen, read_json(folder / "config.json")):
         if (ids := config.get("eos_token_id")) is not None:
-            eos_token_ids += ids if isinstance(ids, list) else [ids]
+            # Some configs say -1 for none.
+            eos_token_ids += [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if id_ != -1]
+    if not all(isinstance(token, int) and token >= 0 for token in eos_token_ids):
+        raise ModelError(f"Mend eos_token_id in config.json or {_FILE}: it must hold token ids.")
     sampling = {name: chosen[name] for name in _SAMPLING if chosen.get(name) is not None}
     max_tokens = chosen.get("max_new_tokens")
     try:
         SamplingParams(**sampling, max_tokens=max_tokens)
-        for token in eos_token_ids:
-            require_integer("eos_token_id", token, 0)
     except InvalidValue as error:
         raise ModelError(f"Mend {_FILE}, or pass --generation-config vllm: {error}") from error
     return GenerationDefaults(sampling, max_tokens, frozenset(eos_token_ids))

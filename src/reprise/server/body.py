@@ -67,7 +67,7 @@ class NamedSchema(Body):
     definition: Object | None = Field(None, alias="schema")
 
 
-class AnswerFormat(NamedSchema):
+class AnswerFormat(NamedSchema, extra="allow"):
     """Chat nests the schema in `json_schema`. The other protocols have it beside the type."""
 
     type: Literal["text", "json_object", "json_schema"]

@@ -155,7 +155,7 @@ class ChatReply(OpenAIReply):
     def _scored(self, token: int, scores: Scores) -> dict[str, Any]:
         def entry(token: int) -> dict[str, Any]:
             score = scores[token]
-            raw = list((score.decoded_token or "").encode())
+            raw = list(self.token_bytes(token, score.decoded_token))
             return {"token": self.token_name(token, scores), "logprob": score.logprob, "bytes": raw}
 
         ranked = sorted(scores, key=lambda token: scores[token].rank)

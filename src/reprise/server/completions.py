@@ -143,7 +143,8 @@ class CompletionReply(OpenAIReply):
                 name = f"token_id:{token}" if self._body.return_tokens_as_token_ids else text
             names.append(name)
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
+            # Every byte starts a character, but for those that continue one.
+            self._offsets[index] += sum(b & 0xC0 != 0x80 for b in self.token_bytes(token, text))
         return {
             "tokens": names,
             "text_offset": offsets,

@@ -83,7 +83,7 @@ class Gate:
         raise HTTPException(
             403,
             f"This server has no API key, so it refuses {asked:.100}. Restart it with that in "
-            "--allowed-origins, or with an --api-key.",
+            "--allowed-origins.",
         )
 
 

@@ -32,6 +32,7 @@ class Block(Body):
     tool_use_id: str = ""
     content: str | Many[Object] = ""
     cache_control: Object | None = None
+    source: Object | str = ""
 
 
 class Message(Body):
@@ -47,13 +48,17 @@ class Message(Body):
         for block in self.content:
             if block.type == "text":
                 texts.append({"text": block.text, "cache_control": block.cache_control})
+            elif block.type == "document":
+                texts.append(_as_text({"type": "document", "source": block.source}))
             elif block.type in ("thinking", "redacted_thinking"):
                 reasoning += block.thinking
             elif block.type == "tool_use":
                 calls.append({"id": block.id, "name": block.name, "arguments": block.input})
                 control = block.cache_control or control
             elif block.type == "tool_result":
-                result = {"tool_call_id": block.tool_use_id, "content": block.content}
+                given = block.content
+                content = given if isinstance(given, str) else list(map(_as_text, given))
+                result = {"tool_call_id": block.tool_use_id, "content": content}
                 results.append({"role": "tool", "cache_control": block.cache_control, **result})
             else:
                 raise InvalidValue(
@@ -68,6 +73,18 @@ class Message(Body):
             "cache_control": control,
         }
         return results if results and not texts else [*results, {"role": self.role, **rest}]
+
+
+def _as_text(block: Object) -> Object:
+    """A text part for a block that holds nothing but text. Any other is left to be refused."""
+    source = block.get("source")
+    if (
+        block.get("type") == "document"
+        and isinstance(source, dict)
+        and source.get("type") == "text"
+    ):
+        return {"text": source.get("data")}
+    return {"text": block.get("tool_name")} if block.get("type") == "tool_reference" else block
 
 
 class ThinkingOptions(Body):
@@ -104,20 +121,21 @@ class MessagesBody(CountBody):
     max_tokens: int
     stop_sequences: Many[str] | None = None
     output_config: OutputOptions = OutputOptions()
+    output_format: AnswerFormat | None = None  # Its older spelling.
 
 
 @router.post("/v1/messages")
 def create_message(body: MessagesBody, service: Served) -> Response:
     body.check(service)
-    form = body.output_config.format
+    form = body.output_config.format or body.output_format
     params = body.sampling_params(
         service,
-        body.max_tokens,
+        body.max_tokens or 1,
         stop=body.stop_sequences,
         structured_outputs=form and form.params("output_config"),
     )
     request = service.intake.chat(body.conversation(), params, body.terms(service))
-    return MessageReply(service, request, body.stream)
+    return MessageReply(service, request, body)
 
 
 @router.post("/v1/messages/count_tokens")
@@ -128,8 +146,9 @@ def count_tokens(body: CountBody, service: Served) -> dict[str, int]:
 
 
 class MessageReply(Reply):
-    def __init__(self, service: Service, request: Request, streamed: bool) -> None:
-        super().__init__(service.driver, [request], streamed)
+    def __init__(self, service: Service, request: Request, body: MessagesBody) -> None:
+        super().__init__(service.driver, [request], body.stream)
+        self._warms_only = body.max_tokens == 0  # The one token that is drawn is then withheld.
         self._result = request.result
         self._turn = Turn(request.form, call_prefix="toolu_")
         self._head = {
@@ -146,10 +165,10 @@ class MessageReply(Reply):
     def events(self, delta: Delta) -> Iterator[Event]:
         # The message starts with the first token, since only then are the cache counts known.
         if delta.seconds is None:
-            usage = self._usage() | {"output_tokens": 1}
+            usage = self._usage() | {"output_tokens": int(not self._warms_only)}
             unknown: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": {**self._head, **unknown, "usage": usage}}
-        for what, part, text in self._turn.add(delta):
+        for what, part, text in () if self._warms_only else self._turn.add(delta):
             if what == "open":
                 name, more = "start", {"content_block": _block(part)}
             elif what == "grow":
@@ -165,10 +184,10 @@ class MessageReply(Reply):
 
     def _ending(self) -> dict[str, str | None]:
         (output,) = self._result.outputs
-        if isinstance(output.stop_reason, str):
+        if isinstance(output.stop_reason, str) and not self._warms_only:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
         reason = "tool_use" if self._turn.calls else "end_turn"
-        cut_off = output.finish_reason == "length"
+        cut_off = output.finish_reason == "length" or self._warms_only
         return {"stop_reason": "max_tokens" if cut_off else reason, "stop_sequence": None}
 
     def _usage(self) -> dict[str, int]:
@@ -178,7 +197,7 @@ class MessageReply(Reply):
             "input_tokens": len(result.prompt_token_ids) - read - written,
             "cache_read_input_tokens": read,
             "cache_creation_input_tokens": written,
-            "output_tokens": len(result.outputs[0].token_ids),
+            "output_tokens": 0 if self._warms_only else len(result.outputs[0].token_ids),
         }
 
 

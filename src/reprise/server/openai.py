@@ -50,6 +50,7 @@ class OpenAIReply(Reply):
         self.options = body
         self._forced_usage = service.settings.enable_force_include_usage
         self._streamed_tokens = 0
+        self._intake = service.intake
         self._head = {
             "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -88,6 +89,10 @@ class OpenAIReply(Reply):
         text = scores[token].decoded_token
         by_id = text is None or self.options.return_tokens_as_token_ids
         return f"token_id:{token}" if by_id else text or ""
+
+    def token_bytes(self, token: int, text: str | None) -> bytes:
+        partial = text and "\ufffd" in text
+        return self._intake.tokenizer.piece_bytes(token) if partial else (text or "").encode()
 
     def prompt_logprobs(self, request: Request) -> list[dict[int, Any] | None] | None:
         if self.options.prompt_logprobs is None:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -23,6 +24,7 @@ from reprise.server.body import Body, Many, ModelBody, Object
 from reprise.server.chat import ChatFields
 from reprise.server.driver import succeeded
 from reprise.server.limits import BoundedRoute
+from reprise.server.messages import Message
 from reprise.server.reply import KEEP_ALIVE_SECONDS
 from reprise.server.service import Served, Service
 from reprise.validation import parse_duration
@@ -33,7 +35,7 @@ DEFAULT_TTL = "1h"
 
 
 class PrefixBody(ChatFields, ModelBody):
-    """The start of a chat in any protocol's words, or of a plain prompt."""
+    """The start of a chat in OpenAI's or Anthropic's words, or of a plain prompt."""
 
     prompt: str | Many[StrictInt] | None = None
     messages: Many[Object] = []  # noqa: RUF012
@@ -55,7 +57,7 @@ class PrefixBody(ChatFields, ModelBody):
         terms = Terms(tenant=service.tenant, realm=service.realm, salt=self.cache_salt)
         if prompt is None:
             opening = [{"role": "system", "content": system}] if system else []
-            start = self.model_copy(update={"messages": opening + self.messages})
+            start = self.model_copy(update={"messages": opening + _as_chat(self.messages)})
             prompt = service.intake.prefix(start.conversation(), terms)
         return service.intake.request(prompt, SamplingParams(max_tokens=1, detokenize=False), terms)
 
@@ -77,14 +79,26 @@ class PrefixBody(ChatFields, ModelBody):
         )
 
 
+def _as_chat(messages: list[Object]) -> list[Object]:
+    """Anthropic's messages differ from chat's only where their content is blocks."""
+    converted = []
+    for message in messages:
+        chats = [message]
+        if isinstance(message.get("content"), list) and "tool_calls" not in message:
+            with suppress(ValidationError):
+                chats = Message.model_validate(message).as_chat()
+        converted += chats
+    return converted
+
+
 def warm_at_start(service: Service, path: Path, tenants: Iterable[str]) -> None:
     """Warm a file's prefixes for each tenant, before the driver has the engine."""
     for tenant, fields in product(tenants, read_prefixes(path)):
         try:
             body = PrefixBody.model_validate(fields)
             request = body.request(replace(service, tenant=tenant))
-            list(service.engine.run([request]))
             body.pin(service.engine, request)
+            list(service.engine.run([request]))
         except (InvalidValue, ValidationError) as error:
             raise InvalidValue(f"Cannot warm {path}: {error}") from error
         log.info("Warmed %d tokens of %s.", len(request.chain.tokens), path)
@@ -106,8 +120,6 @@ async def warm(body: PrefixBody, service: Served) -> dict[str, Any]:
         raise HTTPException(500, str(error)) from error
     finally:
         service.driver.close(stream)
-    if pin:  # Again, for the tiers, which now have the blocks.
-        pin = await service.driver.call(lambda engine: body.pin(engine, request))
     chain = request.chain
     blocks = len(chain.tokens) // chain.block_size
     return {

@@ -15,7 +15,7 @@ from reprise.server.body import AnswerFormat, Body, GenerationBody, Many, Object
 from reprise.server.limits import BoundedRoute
 from reprise.server.reply import Event, Reply
 from reprise.server.service import Served, Service
-from reprise.server.tools import ToolFields
+from reprise.server.tools import ToolFields, functions
 from reprise.server.turn import Change, Part, Turn
 from reprise.text.dialect import Conversation, effort_variables
 from reprise.validation import require_integer
@@ -72,6 +72,7 @@ class ResponsesBody(ToolFields, GenerationBody):
     reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: Object = {}  # noqa: RUF012
     metadata: Object | None = None
+    include: Many[str] = []  # noqa: RUF012
 
     refused: ClassVar[dict[str, tuple[object, ...]]] = GenerationBody.refused | {
         "background": (False,),
@@ -115,6 +116,10 @@ def _append(messages: list[Object], message: Object) -> None:
 @router.post("/v1/responses")
 def create_response(body: ResponsesBody, service: Served) -> Response:
     body.check(service)
+    if "message.output_text.logprobs" in body.include:
+        raise InvalidValue(
+            "include cannot have logprobs. Use chat completions for them.", "include"
+        )
     if body.max_output_tokens is not None:
         require_integer("max_output_tokens", body.max_output_tokens, 1)
     wanted = body.text.format and body.text.format.params("text")
@@ -133,6 +138,9 @@ class ResponseReply(Reply):
         super().__init__(service.driver, [request], body.stream)
         self._result = request.result
         self._turn = Turn(request.form)
+        self._namespaces = {
+            tool["function"].get("name"): tool.get("namespace") for tool in functions(body.tools)
+        }
         self._numbers = count()
         self._id = uuid.uuid4().hex
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tools"}
@@ -143,6 +151,7 @@ class ResponseReply(Reply):
             "created_at": int(time.time()),
             "model": service.names[0],
             "store": False,
+            "text": body.text.model_dump(by_alias=True, exclude_unset=True),
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
             "tool_choice": choice
@@ -225,6 +234,8 @@ class ResponseReply(Reply):
         item = {"id": self._item_id(part), "status": status}
         if part.kind == "call":
             call = {"call_id": part.call_id, "name": part.name, "arguments": part.text}
+            if namespace := self._namespaces.get(part.name):
+                call["namespace"] = namespace
             return {**item, "type": "function_call", **call}
         content = [] if status == "in_progress" else [_content(part)]
         if part.kind == "reasoning":

@@ -31,7 +31,7 @@ class ToolFields(Body):
 
     def tool_options(self) -> dict[str, Any]:
         """The fields of a `Conversation` that concern tools."""
-        options = {"tools": _functions(self.tools), "parallel_calls": self.parallel_tool_calls}
+        options = {"tools": functions(self.tools), "parallel_calls": self.parallel_tool_calls}
         choice = self.tool_choice
         if isinstance(choice, str):
             return options | {"tool_choice": choice}
@@ -39,7 +39,7 @@ class ToolFields(Body):
             options["parallel_calls"] = False
         if choice.type == "allowed_tools":
             allowed = choice.allowed_tools or choice
-            names = [tool["function"].get("name") for tool in _functions(allowed.tools)]
+            names = [tool["function"].get("name") for tool in functions(allowed.tools)]
             return options | {"tool_choice": allowed.mode, "callable_tools": names}
         if choice.type in ("tool", "function"):
             names = [choice.name or choice.function.get("name")]
@@ -48,17 +48,22 @@ class ToolFields(Body):
         return options | {"tool_choice": "required" if choice.type == "any" else choice.type}
 
 
-def _functions(tools: Sequence[Object]) -> list[Object]:
+def functions(tools: Sequence[Object]) -> list[Object]:
     """In chat's shape. Agents also list tools that a provider runs itself. Those are left out."""
-    functions = []
+    found = []
     for tool in tools:
-        if "input_schema" in tool:
-            function = tool | {"parameters": tool["input_schema"]}
-        elif tool.get("type") in ("function", None):
-            function = tool.get("function", tool)
-        else:
-            continue
-        if not isinstance(function, dict):
-            raise InvalidValue("In tools, each function must be an object with a name.", "tools")
-        functions.append(tool | {"type": "function", "function": function})
-    return functions
+        kind, members = tool.get("type"), tool.get("tools")
+        if kind == "namespace" and isinstance(members, list):
+            inner = functions([member for member in members if isinstance(member, dict)])
+            found += [member | {"namespace": tool.get("name")} for member in inner]
+        elif "input_schema" in tool:
+            found.append(tool | {"function": tool | {"parameters": tool["input_schema"]}})
+        elif kind in ("function", None) and isinstance(tool.get("function", tool), dict):
+            found.append(tool | {"function": tool.get("function", tool)})
+        elif kind in ("function", "custom", None):
+            raise InvalidValue(
+                "In tools, a custom tool is not supported, and a function must be an object with "
+                "a name. Describe each tool as a function, with a JSON schema.",
+                "tools",
+            )
+    return found

@@ -1,16 +1,21 @@
 """Turning a conversation into the prompt that one model's template makes of it."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from reprise.errors import InvalidValue
-from reprise.text.formats import CALL_FORMATS, HERMES, THINKING, CallFormat, ReplyForm
-from reprise.text.messages import Tool, plain_message, plain_tool
+from reprise.text.abilities import Abilities, probe
+from reprise.text.formats import THINKING, ReplyForm
+from reprise.text.messages import Tool, as_reasoning, plain_message, plain_tool
 from reprise.text.template import Message, to_json
 from reprise.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+_NO_THOUGHTS = "<think>\n\n</think>\n\n"
 _TOOL_NOTE = """You can call these functions:
 {definitions}
 
@@ -41,10 +46,7 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Dialect:
-    """Finds out what a template can express by trying it, and makes up for the rest.
-
-    Whatever is made up for is rewritten where it stands, so earlier turns stay cached.
-    """
+    """What the template cannot express is rewritten where it stands, so earlier turns still hit."""
 
     tokenizer: Tokenizer
     template: str | None = None
@@ -58,19 +60,18 @@ class Dialect:
         if self.sort_tools:
             tools.sort(key=lambda tool: tool["function"]["name"])
         messages = [plain for given in conversation.messages if (plain := plain_message(given))]
-        messages = self._fit_roles(list(map(self._fit_calls, messages)))
-        if tools and messages and not self._shows_tools:
+        messages = self._fit_roles(list(map(self._fit_turn, messages)))
+        if tools and messages and not self._able.shows_tools:
             messages = _with_tool_note(messages, tools)
-        prompt = self.tokenizer.render_chat(
-            messages,
-            self.template,
-            {
-                **conversation.variables,
-                "tools": tools if tools and self._shows_tools else None,
-                "add_generation_prompt": conversation.add_generation_prompt,
-            },
-            conversation.continue_final_message,
-        )
+        variables = {
+            **conversation.variables,
+            "tools": list(map(self._fit_tool, tools)) if tools and self._able.shows_tools else None,
+            "add_generation_prompt": conversation.add_generation_prompt,
+        }
+        ending = conversation.continue_final_message
+        prompt = self.tokenizer.render_chat(messages, self.template, variables, ending)
+        if prompt.endswith(_NO_THOUGHTS) and _add_empty_thoughts(messages):
+            prompt = self.tokenizer.render_chat(messages, self.template, variables, ending)
         return prompt, self._reply_form(conversation, tools, prompt)
 
     def _reply_form(
@@ -94,40 +95,60 @@ class Dialect:
         return ReplyForm(
             thinking,
             thinking_begun=thinking is not None and ending.endswith(thinking.opening),
-            calls=self._calls if functions else None,
+            calls=self._able.calls if functions else None,
             tools=tuple(functions),
             must_call=must_call,
             # A model that was never taught to call may never stop once it is made to.
-            several_calls=conversation.parallel_calls and (self._shows_calls or not must_call),
+            several_calls=conversation.parallel_calls and (self._able.shows_calls or not must_call),
         )
 
-    def _fit_calls(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _fit_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        if self._able.takes_bare_tools:
+            return tool
+        bare = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+        return tool | {"function": bare | tool["function"]}
+
+    def _fit_turn(self, message: dict[str, Any]) -> dict[str, Any]:
+        able, calls = self._able, message.get("tool_calls", ())
         if "tool_call_id" in message:
-            message["tool_call_id"] = self._calls.call_id(str(message["tool_call_id"]))
-        for call in message.get("tool_calls", ()):
-            call["id"] = self._calls.call_id(call["id"])
-        if "tool_calls" in message and not self._shows_calls:
-            parts = message["content"], self._calls.write(message.pop("tool_calls"))
+            message["tool_call_id"] = able.calls.call_id(str(message["tool_call_id"]))
+        for call in calls:
+            call["id"] = able.calls.call_id(call["id"])
+        too_many = len(calls) > 1 and able.calls.between is None
+        # Mistral's templates would count such a turn as an answer, and refuse the next.
+        loses_text = not able.shows_text_with_calls and able.calls.family == "hermes"
+        if calls and (not able.shows_calls or too_many or (loses_text and message["content"])):
+            parts = message["content"], able.calls.write(message.pop("tool_calls"))
             message["content"] = "\n".join(filter(None, parts))
+        if (
+            message["role"] == "assistant"
+            and able.wants_reasoning_as_part
+            and "thinking" in message
+        ):
+            thought = {"type": "thinking", "thinking": message["thinking"]}
+            message["content"] = [thought, {"type": "text", "text": message["content"]}]
+        elif message["role"] == "assistant" and not (calls or able.takes_empty_answer):
+            message["content"] = message["content"] or " "
         return message
 
     def _fit_roles(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """A role that the template lacks becomes the user's, and joins the user's turn."""
+        """A role that the template lacks becomes the user's. A refused turn joins the last."""
+        able, joins_next = self._able, False
         fitted: list[dict[str, Any]] = []
-        joins_next = False
         for message in messages:
             if message["role"] == "developer" and "developer" not in self._source:
                 message["role"] = "system"
+            last = fitted[-1]["role"] if fitted else None
             joins, joins_next = joins_next, False
-            if message["role"] == "system" and fitted and not self._shows_late_system:
+            if message["role"] == "system" and last and not able.shows_late_system:
                 joins = joins_next = True
-                if fitted[-1]["role"] != "system":
-                    message["role"] = "user"
-            elif message["role"] == "tool" and not self._shows_results:
+                message["role"] = "system" if last == "system" else "user"
+            elif message["role"] == "tool" and not able.shows_results:
                 joins = joins_next = True
                 content = f"<tool_response>\n{message['content']}\n</tool_response>"
                 message = {"role": "user", "content": content}
-            if joins and fitted and fitted[-1]["role"] == message["role"]:
+            refused = last in ("user", "tool") and last not in able.takes_user_after
+            if (joins and last == message["role"]) or (refused and message["role"] == "user"):
                 fitted[-1]["content"] += "\n\n" + message["content"]
             else:
                 fitted.append(message)
@@ -138,48 +159,27 @@ class Dialect:
         return self.tokenizer.template_source(self.template, with_tools=False)
 
     @cached_property
-    def _shows_tools(self) -> bool:
-        return _PROBE_TOOL["function"]["description"] in self._try([_say("user")], [_PROBE_TOOL])
-
-    @cached_property
-    def _own_calls(self) -> CallFormat | None:
-        turn = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
-        text = self._try([_say("user"), turn, _PROBE_RESULT], [_PROBE_TOOL])
-        spelled = (known.as_spelled_in(text, _PROBE_CALL) for known in CALL_FORMATS)
-        return next(filter(None, spelled), None)
-
-    @cached_property
-    def _calls(self) -> CallFormat:
-        own = self._own_calls or HERMES
-        chosen = (known for known in (own, *CALL_FORMATS) if known.family == self.tool_parser)
-        return next(chosen, own)
-
-    @property
-    def _shows_calls(self) -> bool:
-        return self._calls is self._own_calls
-
-    @cached_property
-    def _shows_results(self) -> bool:
-        turn = _say("assistant") | ({"tool_calls": [_PROBE_CALL]} if self._shows_calls else {})
-        return _PROBE_RESULT["content"] in self._try([_say("user"), turn, _PROBE_RESULT])
-
-    @cached_property
-    def _shows_late_system(self) -> bool:
-        """Some templates refuse it, some drop it, and some move it to the top."""
-        late = {"role": "system", "content": "probe-late"}
-        text = self._try([*map(_say, ("system", "user", "assistant")), late, _say("user")])
-        return late["content"] in text.partition(_say("assistant")["content"])[2]
-
-    def _try(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
-        variables = {"tools": tools, "add_generation_prompt": True}
-        try:
+    def _able(self) -> Abilities:
+        def render(messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
+            variables = {"tools": tools, "add_generation_prompt": True}
             return self.tokenizer.render_chat(messages, self.template, variables)
-        except InvalidValue:
-            return ""
+
+        able = probe(render, self.tool_parser)
+        if able.shows_tools and not able.shows_calls and not self.tool_parser:
+            log.warning(
+                "The chat template writes tool calls in no known format. Only calls in Hermes "
+                "format are parsed, unless --tool-call-parser names another."
+            )
+        return able
 
 
-def _say(role: str) -> dict[str, Any]:
-    return {"role": role, "content": f"probe-{role}"}
+def _add_empty_thoughts(messages: list[dict[str, Any]]) -> bool:
+    """With thinking off, each answer of a tool loop followed an empty thought. Put those back."""
+    loop = takewhile(lambda message: message["role"] != "user", reversed(messages))
+    answers = [turn for turn in loop if turn["role"] == "assistant" and "thinking" not in turn]
+    for answer in answers:
+        answer |= as_reasoning("\n")
+    return bool(answers)
 
 
 def _with_tool_note(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[Any]:
@@ -188,23 +188,3 @@ def _with_tool_note(messages: list[dict[str, Any]], tools: list[dict[str, Any]])
     if first["role"] != "system":
         return [{"role": "system", "content": note}, *messages]
     return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
-
-
-_PROBE_TOOL: dict[str, Any] = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "probe-description",
-        "parameters": {
-            "type": "object",
-            "properties": {"key": {"type": "string", "description": "A key."}},
-            "required": ["key"],
-        },
-    },
-}
-_PROBE_CALL = {
-    "id": "probe1234",
-    "type": "function",
-    "function": {"name": "probe_tool", "arguments": {"key": "value"}},
-}
-_PROBE_RESULT = {"role": "tool", "tool_call_id": "probe1234", "content": "probe-result"}

@@ -27,17 +27,27 @@ def plain_message(message: Message) -> dict[str, Any] | None:
         raise InvalidValue("Each of messages must be an object with a role.", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
     plain.pop("cache_control", None)
-    texts = _texts(plain.get("content", ""))
+    parts = _listed(plain.get("content", ""))
+    if thoughts := [part.get("thinking") for part in parts if _is_thought(part)]:
+        plain["reasoning"] = "".join(text for thought in thoughts for text in _texts(thought))
+    texts = _texts(
+        [part for part in parts if not _is_thought(part)] if thoughts else plain.get("content", "")
+    )
     if plain["role"] in ("system", "developer"):
         texts = [kept for text in texts if (kept := _BILLING_LINE.sub("", text)) or not text]
         if not texts:
             return None
     plain["content"] = "\n".join(texts)
     if reasoning := next((plain[name] for name in _REASONING_NAMES if plain.get(name)), None):
-        plain |= dict.fromkeys(_REASONING_NAMES, reasoning)
+        plain |= as_reasoning(reasoning)
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [_plain_call(call) for call in _listed(calls)]
     return plain
+
+
+def as_reasoning(text: str) -> dict[str, str]:
+    """Under each name that templates look for."""
+    return dict.fromkeys(_REASONING_NAMES, text)
 
 
 def plain_tool(tool: Tool, sort: bool) -> dict[str, Any]:
@@ -53,6 +63,10 @@ def plain_tool(tool: Tool, sort: bool) -> dict[str, Any]:
     kept = (key for key in ("name", "description", "parameters") if function.get(key) is not None)
     fields = {key: _sorted(function[key]) if sort else function[key] for key in kept}
     return {"type": "function", "function": fields}
+
+
+def _is_thought(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "thinking"
 
 
 def _sorted(value: Any) -> Any:

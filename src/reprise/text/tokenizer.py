@@ -6,15 +6,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
-from reprise.errors import InvalidValue, ModelError
-from reprise.files import read_json, read_text
+from reprise.errors import InvalidValue
+from reprise.files import read_json
 from reprise.text.memo import EncodingMemo
+from reprise.text.pipeline import read_pipeline
 from reprise.text.template import Message, read_templates, render
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_UNSUPPORTED = (
+    "max_length",
+    "padding",
+    "return_assistant_tokens_mask",
+    "return_tensors",
+    "truncation",
+)
+# Byte-level vocabularies spell each byte that does not print with a character from U+0100 on.
+_PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTED} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTED}))
+}
 
 
 def well_formed(text: str) -> str:
@@ -34,22 +45,16 @@ class Tokenizer:
     """The part of a transformers tokenizer that programs use, without transformers."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        path = folder / "tokenizer.json"
-        source = read_text(path)
-        try:
-            self.backend_tokenizer = backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing more specific.
-            raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from error
-        backend.no_truncation()
-        backend.no_padding()
-
         config = read_json(folder / "tokenizer_config.json", optional=True)
         if "added_tokens_decoder" not in config:
             config |= read_json(folder / "special_tokens_map.json", optional=True)
+        self.backend_tokenizer = backend = read_pipeline(folder, config)
+        extra = config.get("extra_special_tokens")
+        named = {f"{role}_token": config.get(f"{role}_token") for role in _ROLES}
         self.special_tokens_map: dict[str, str] = {
             name: token if isinstance(token, str) else token["content"]
-            for name in (f"{role}_token" for role in _ROLES)
-            if (token := config.get(name))
+            for name, token in (named | (extra if isinstance(extra, dict) else {})).items()
+            if token
         }
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
@@ -99,6 +104,18 @@ class Tokenizer:
         """A token's text in mid-sentence. Decoded alone, it may lose its leading space."""
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
 
+    def piece_bytes(self, token: int) -> bytes:
+        """Unlike its text, right for a token that holds part of a character."""
+        text, spelled = self.piece(token), self.backend_tokenizer.id_to_token(token) or ""
+        if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", spelled):
+            return bytes.fromhex(spelled[3:5])
+        if "\ufffd" in text and set(spelled) <= _BYTES.keys():
+            return bytes(map(_BYTES.__getitem__, spelled))
+        return text.encode()
+
+    def tokenize(self, text: str) -> Any:
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens=False))
+
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend_tokenizer.get_vocab())
 
@@ -123,12 +140,24 @@ class Tokenizer:
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         tokenize: bool = True,
+        return_dict: bool = False,
         **variables: Any,
     ) -> Any:
-        """The conversation's token ids or, without `tokenize`, its text."""
+        """The ids or, without `tokenize`, the text of a conversation or of each of several."""
+        for name in filter(variables.get, _UNSUPPORTED):
+            raise InvalidValue(
+                f"{name} is not supported. Use transformers' tokenizer for it.", name
+            )
         variables |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
-        text = self.render_chat(conversation, chat_template, variables, continue_final_message)
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        several = bool(conversation) and isinstance(conversation[0], list | tuple)
+        each: Any = conversation if several else [conversation]
+        texts = [
+            self.render_chat(c, chat_template, variables, continue_final_message) for c in each
+        ]
+        if not tokenize:
+            return texts if several else texts[0]
+        encoded = self(texts if several else texts[0], add_special_tokens=False)
+        return encoded if return_dict else encoded.input_ids
 
     def render_chat(
         self,
@@ -145,6 +174,12 @@ class Tokenizer:
         """`template` is the name of one of the model's templates, or a template itself."""
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         source = self._templates.get(template or name, template)
+        if source and "{" not in source and source == template:
+            raise InvalidValue(
+                f"chat_template {template!r:.80} is neither a template nor the name of one. To use "
+                "a file, give it when the model is loaded.",
+                "chat_template",
+            )
         if source is None:
             raise InvalidValue(
                 "This model has no chat template. Give one with --chat-template, or send a "

@@ -38,6 +38,15 @@ def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
     return [label for key, label, _ in rows if key in sound]
 
 
+def hollow(database: Database, shelf: Shelf) -> None:
+    """Free a shelf's room, but keep the token ids from which it can be computed again."""
+    with database.transaction(write=True) as db:
+        own = "SELECT id FROM entries WHERE space = ? AND realm = ?"
+        db.execute(
+            f"UPDATE payloads SET sealed = x'' WHERE id IN ({own})", (shelf.space.id, shelf.realm)
+        )
+
+
 def remove(database: Database, shelf: Shelf | None = None) -> None:
     """Delete one shelf's entries, or everything."""
     with database.transaction(write=True) as db:

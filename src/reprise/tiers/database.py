@@ -52,7 +52,8 @@ COMMIT;
 class Database:
     """Each use opens the file anew, so threads and processes can share it, and even replace it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, mends: bool = True) -> None:
+        self._mends = mends
         self.path = folder / f"blocks-{FORMAT}.sqlite"
 
     @contextmanager
@@ -70,7 +71,7 @@ class Database:
         except OSError as error:
             raise StoreError(f"{error.filename}: {error.strerror}") from error
         except (sqlite3.Error, UnicodeError, TypeError) as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OBSTACLES:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OBSTACLES or not self._mends:
                 raise StoreError(f"{self.path}: {error}") from error
             with suppress(OSError):
                 self.path.unlink()

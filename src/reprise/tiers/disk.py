@@ -1,5 +1,6 @@
 """Blocks in a folder, under one size cap for all the models and servers that use it."""
 
+import logging
 import math
 import sqlite3
 import time
@@ -14,6 +15,8 @@ from reprise.cache.pins import Pin
 from reprise.tiers.database import Database, shrink, used_bytes
 from reprise.tiers.store import Entry, Space
 
+log = logging.getLogger(__name__)
+_DEFAULT_CAP = 10 << 30
 _RESERVE_BYTES = 256 << 10  # Of the cap, for the journal and for the tables' growth.
 _KEYS_AT_ONCE = 500
 
@@ -21,10 +24,12 @@ _KEYS_AT_ONCE = 500
 class DiskStore:
     name = "disk"
 
-    def __init__(self, folder: Path, cap: int, space: Space, model_name: str) -> None:
+    def __init__(self, folder: Path, cap: int | None, space: Space, model_name: str) -> None:
         self.database = Database(folder)
         self.evictions = 0
-        self._room = cap - _RESERVE_BYTES
+        self.refusals = 0  # Writes that were cut short for want of room.
+        # A folder is never shrunk just because its size went unsaid.
+        self._room = (cap or max(_DEFAULT_CAP, self.size)) - _RESERVE_BYTES
         self._space = space
         self._model_name = model_name
 
@@ -40,6 +45,7 @@ class DiskStore:
             with self.database.transaction(write=True) as db:
                 self._make_room(db, 0, before=math.inf)
                 shrink(db)
+            log.warning("The cache folder was over its size, and lost %d blocks.", self.evictions)
 
     def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]:
         with self.database.transaction() as db:
@@ -70,6 +76,7 @@ class DiskStore:
                     continue
                 orphan = depth and not self._has(db, label[:KEY_BYTES])
                 if orphan or not self._make_room(db, _cost(sealed), now):
+                    self.refusals += 1
                     break
                 row = space.id, key, realm, depth, label, now
                 added = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
@@ -88,23 +95,22 @@ class DiskStore:
             shrink(db)
 
     def pin(self, pin: Pin) -> None:
-        label = _whole_label(pin)
+        label, keys = _whole_label(pin), pin.chain.keys(pin.blocks)
         with self.database.transaction(write=True) as db:
             db.execute("DELETE FROM pins WHERE expires < ?", (time.time(),))
+            self._for_keys(db, "UPDATE entries SET wanted = max(wanted, ?)", keys, pin.expires)
+            self._delete_pin(db, pin)
             if self._make_room(db, _cost(label), time.time()):
-                row = *self._pin_key(pin), pin.realm, label, pin.expires, pin.explicit
+                owner = self._space.model, pin.tenant, sha256(label).digest(), pin.realm
+                row = *owner, label, pin.expires, pin.explicit
                 db.execute("REPLACE INTO pins VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-            self._protect(db, pin)
 
-    def unpin(self, pin: Pin) -> None:
-        keys, others = pin.chain.keys(pin.blocks), self.pins()
+    def unpin(self, pin: Pin, shared: int, until: float) -> None:
+        keys, now = pin.chain.keys(pin.blocks), time.time()
         with self.database.transaction(write=True) as db:
-            query = "DELETE FROM pins WHERE model = ? AND tenant = ? AND digest = ?"
-            db.execute(query, self._pin_key(pin))
-            self._for_keys(db, "UPDATE entries SET wanted = min(wanted, ?)", keys, time.time())
-            for other in others:
-                if other.chain.key(1) == keys[0] and self._pin_key(other) != self._pin_key(pin):
-                    self._protect(db, other)
+            self._delete_pin(db, pin)
+            for some, wanted in ((keys[:shared], max(now, until)), (keys[shared:], now)):
+                self._for_keys(db, "UPDATE entries SET wanted = min(wanted, ?)", some, wanted)
 
     def pins(self) -> list[Pin]:
         """The model's, whatever arithmetic and block size they were made under."""
@@ -120,12 +126,15 @@ class DiskStore:
                     pins.append(Pin(tenant, realm, chain, expires + 0, bool(explicit)))
         return pins
 
-    def _pin_key(self, pin: Pin) -> tuple[str, str, bytes]:
-        return self._space.model, pin.tenant, sha256(_whole_label(pin)).digest()
-
-    def _protect(self, db: sqlite3.Connection, pin: Pin) -> None:
-        keys = pin.chain.keys(pin.blocks)
-        self._for_keys(db, "UPDATE entries SET wanted = max(wanted, ?)", keys, pin.expires)
+    def _delete_pin(self, db: sqlite3.Connection, pin: Pin) -> None:
+        """It may have been made under another block size, and so be longer by part of a block."""
+        label = _whole_label(pin)
+        longest = len(label) + (self._space.block_size - 1) * TOKEN_BYTES
+        db.execute(
+            """DELETE FROM pins WHERE model = ? AND tenant = ? AND length(label) BETWEEN ? AND ?
+            AND substr(label, 1, ?) = ?""",
+            (self._space.model, pin.tenant, len(label), longest, len(label), label),
+        )
 
     def _make_room(self, db: sqlite3.Connection, size: int, before: float) -> bool:
         oldest = "SELECT id FROM entries WHERE wanted < ? ORDER BY wanted, depth DESC LIMIT 1"

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
 from reprise.cache.pins import Pin
 from reprise.errors import InvalidValue
-from reprise.tiers.store import FORMAT, Entry, Space, StoreError
+from reprise.tiers.store import DIGEST_BYTES, FORMAT, Entry, Space, StoreError
 
 LIFETIME_SECONDS = 24 * 3600  # Since an entry's last use.
 _WAIT_SECONDS = 1
@@ -31,7 +32,11 @@ class ValkeyStore:
         try:
             waits = {"socket_timeout": _WAIT_SECONDS, "socket_connect_timeout": _WAIT_SECONDS}
             self._client: Any = valkey.Valkey.from_url(url, **waits)
-        except ValueError as error:  # The URL is not repeated, since it may hold a password.
+            self._client.connection_pool.make_connection()  # Checks the options without connecting.
+        except (
+            ValueError,
+            TypeError,
+        ) as error:  # The URL is not repeated, since it may hold a password.
             raise InvalidValue(
                 "cache_url must be like valkey://host:6379 or redis://:password@host:6379/0.",
                 "cache_url",
@@ -46,6 +51,13 @@ class ValkeyStore:
     def read(self, realm: str, keys: Sequence[bytes]) -> list[bytes | None]:
         with self._round_trip():
             return list(self._client.mget(self._names(realm, keys)))
+
+    def labels(self, realm: str) -> list[bytes]:
+        end = DIGEST_BYTES + KEY_BYTES + self._space.block_size * TOKEN_BYTES
+        with self._round_trip() as batch:
+            for name in self._client.scan_iter(f"{self._prefix(realm)}:{self._space.id}:*", 1000):
+                batch.getrange(name, DIGEST_BYTES, end - 1)
+            return [label for label in batch.execute() if len(label) == end - DIGEST_BYTES]
 
     def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         with self._round_trip() as batch:
@@ -69,7 +81,7 @@ class ValkeyStore:
             seconds = math.ceil(pin.expires - time.time())
             self._keep(batch, pin.realm, pin.chain.keys(pin.blocks), seconds)
 
-    def unpin(self, pin: Pin) -> None:
+    def unpin(self, pin: Pin, shared: int, until: float) -> None:
         """Another replica may have pinned the same blocks, so they are left to expire."""
 
     def _keep(self, batch: Any, realm: str, keys: Sequence[bytes], seconds: int) -> None:

@@ -69,6 +69,12 @@ class Tiers:
     def labels(self, shelf: Shelf) -> list[bytes]:
         return self._on_disk(lambda disk: labels_on(disk.database, shelf))
 
+    def shared_labels(self, realm: str) -> list[bytes]:
+        for tier in self:
+            if isinstance(tier.store, ValkeyStore):
+                return tier.attempt("read", partial(tier.store.labels, realm), [])
+        return []
+
     def report(self) -> None:
         for shelf_space, tokens in self._tokens_by_space().items():
             if shelf_space == self.space:

@@ -13,7 +13,7 @@ import xxhash
 from reprise.cache.pins import Pin
 
 FORMAT = 1
-_DIGEST_BYTES = 16
+DIGEST_BYTES = 16
 
 
 class StoreError(Exception):
@@ -44,7 +44,7 @@ class Space:
         """The keys and values, if they are whole and are this space's for this label."""
         if not isinstance(sealed, bytes):
             return None
-        kv = memoryview(sealed)[_DIGEST_BYTES + len(label) :]
+        kv = memoryview(sealed)[DIGEST_BYTES + len(label) :]
         return kv if sealed.startswith(self._digest(label, kv) + label) else None
 
     def _digest(self, label: bytes, kv: bytes | memoryview) -> bytes:
@@ -82,4 +82,5 @@ class Store(Protocol):
 
     def pin(self, pin: Pin) -> None: ...
 
-    def unpin(self, pin: Pin) -> None: ...
+    def unpin(self, pin: Pin, shared: int, until: float) -> None:
+        """Its first `shared` blocks have other pins, none of which lasts beyond `until`."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from reprise.tiers.store import Entry, Space, Store, StoreDamaged, StoreError
+from reprise.tiers.store import Entry, Space, Store, StoreDamaged
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -123,7 +123,7 @@ class Tier:
             self.counts.damaged += 1
             log.warning("%s.", error)
             return otherwise
-        except StoreError as error:
+        except Exception as error:  # Whatever goes wrong in a store, it is only a miss.
             self.counts.errors += 1
             if not self._resting[kind]:
                 log.warning("Cannot %s the %s tier, so it misses: %s", kind, self.store.name, error)
