@@ -62,8 +62,8 @@ def test_a_pin_can_be_removed_under_other_settings(start, options):
     assert start()._engine.keeper.pins.of() == []
 
 
-def test_a_full_folder_migrates_whole_for_every_key(start):
-    old, prompts = start(), {"": tokens(800), "bob": tokens(608, 1)}
+def test_a_folder_with_no_room_for_a_copy_migrates_whole_for_every_key(start):
+    old, prompts = start(), {"": tokens(800), "bob": tokens(480, 1)}
     pin(old, prompts[""])
 
     def cached(llm, key):
@@ -73,5 +73,5 @@ def test_a_full_folder_migrates_whole_for_every_key(start):
 
     cached(old, "bob")
     new = start(block_size=32)
-    assert migrate(new._intake, new._engine, iter) == 800 + 608
-    assert [cached(start(block_size=32), key) for key in prompts] == [800, 608]
+    assert migrate(new._intake, new._engine, iter) == 800 + 480
+    assert [cached(start(block_size=32), key) for key in prompts] == [800, 480]

@@ -41,10 +41,13 @@ def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
 def hollow(database: Database, shelf: Shelf) -> None:
     """Free a shelf's room, but keep the token ids from which it can be computed again."""
     with database.transaction(write=True) as db:
-        own = "SELECT id FROM entries WHERE space = ? AND realm = ?"
-        db.execute(
-            f"UPDATE payloads SET sealed = x'' WHERE id IN ({own})", (shelf.space.id, shelf.realm)
-        )
+        own = "FROM entries WHERE space = ? AND realm = ?"
+        # An update would leave the pages half empty, and free none.
+        for statement in (
+            f"DELETE FROM payloads WHERE id IN (SELECT id {own})",
+            f"INSERT INTO payloads SELECT id, x'' {own}",
+        ):
+            db.execute(statement, (shelf.space.id, shelf.realm))
 
 
 def remove(database: Database, shelf: Shelf | None = None) -> None:
