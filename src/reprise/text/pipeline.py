@@ -44,9 +44,12 @@ def _set_prefix_space(pipeline: Tokenizer, config: dict[str, Any]) -> None:
         scheme = "never" if wanted is False else "always" if config.get("legacy") else "first"
         pipeline.normalizer = None
         pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    elif wanted and kind.startswith(("GPT2Tokenizer", "Qwen2Tokenizer")):
-        if "add_prefix_space=True" not in repr(pipeline.pre_tokenizer):
-            raise ModelError(
-                "tokenizer_config.json sets add_prefix_space, and tokenizer.json does not. Save "
-                "the tokenizer again with transformers, so that they agree."
-            )
+    elif (
+        wanted
+        and kind.startswith(("GPT2Tokenizer", "Qwen2Tokenizer"))
+        and "add_prefix_space=True" not in repr(pipeline.pre_tokenizer)
+    ):
+        raise ModelError(
+            "tokenizer_config.json sets add_prefix_space, and tokenizer.json does not. Save the "
+            "tokenizer again with transformers, so that they agree."
+        )
