@@ -16,8 +16,7 @@ import numpy as np
 from reprise import SamplingParams
 from reprise.bench.workloads import words
 from reprise.cache.chain import Chain
-from reprise.cache.density import HISTORY_PER_BLOCK, HitDensity
-from reprise.cache.pool import BlockPool
+from reprise.cache.density import new_pool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
@@ -41,14 +40,10 @@ class StandIn:
         return np.zeros((sum(batch.scored), 2), np.float32)
 
 
-def make_pool(blocks):
-    return BlockPool(blocks, HitDensity(HISTORY_PER_BLOCK * blocks))
-
-
 def make_engine(tokenizer, blocks, step_tokens):
     config = EngineConfig(max_num_seqs=RUNNING, max_num_batched_tokens=step_tokens)
     intake = Intake(config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**17, 2**20)
-    return intake, Engine(config, StandIn(), make_pool(blocks), None)
+    return intake, Engine(config, StandIn(), new_pool("hit-density", blocks), None)
 
 
 def random_tokens(count):
@@ -116,7 +111,7 @@ class BareLoad(Load):
     """The same, on the scheduler and the cache alone."""
 
     def __init__(self, blocks, waiting):
-        self.scheduler = Scheduler(make_pool(blocks), RUNNING, 2**16)
+        self.scheduler = Scheduler(new_pool("hit-density", blocks), RUNNING, 2**16)
         self.lengths = {}
         self.fill(blocks, waiting)
 

@@ -1,8 +1,10 @@
 import os
+import shutil
 from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import sync_playwright
 
 from reprise import LLM
 from reprise.backends.cpu import _native
@@ -57,3 +59,16 @@ def babbler(tmp_path_factory, small):
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("REPRISE_CPU_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def page():
+    """A tab of the system's Chromium, in which any error fails the test."""
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("Chromium is not installed.")
+    with sync_playwright() as playwright:
+        tab, errors = playwright.chromium.launch(executable_path=chromium).new_page(), []
+        tab.on("pageerror", lambda error: errors.append(error))
+        yield tab
+    assert errors == []

@@ -77,3 +77,7 @@ def ask(llm, prompts, params=None):
 def answers(results):
     """All that law 1 holds fixed."""
     return [[(o.token_ids, o.text, o.logprobs) for o in result.outputs] for result in results]
+
+
+# Text that a terminal, Rich or a browser would obey.
+HOSTILE = "\x1b[2J[bold]<script>document.title=1</script><img src=x onerror=f()>\x9b\u202e"

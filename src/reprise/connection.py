@@ -14,7 +14,8 @@ _TIMEOUT_SECONDS = 3600  # A long prompt on a small machine.
 
 
 class Connection:
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, timeout: float = _TIMEOUT_SECONDS) -> None:
+        self._timeout = timeout
         self._url = url.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
         if api_key:
@@ -30,7 +31,7 @@ class Connection:
     def lines(self, path: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
         url, data = self._url + path, None if body is None else json.dumps(body).encode()
         try:
-            with urlopen(Request(url, data, self._headers), timeout=_TIMEOUT_SECONDS) as response:
+            with urlopen(Request(url, data, self._headers), timeout=self._timeout) as response:
                 yield from response
         except HTTPError as error:
             detail = error.read(1000).decode(errors="replace")

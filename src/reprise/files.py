@@ -1,14 +1,13 @@
 """Reading the files that come with a model, and those that users bring."""
 
 import json
-import re
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from reprise.errors import InvalidValue, ModelError
-
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")
+from reprise.records import scan_records
 
 
 def read_text(path: Path) -> str:
@@ -33,20 +32,22 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSON or JSON Lines file, and where it starts."""
-    text, decode = read_text(path), json.JSONDecoder().raw_decode
-    start, stop, line = 0, 0, 1
-    while (gap := _BETWEEN_RECORDS.match(text, stop)) and gap.end() < len(text):
-        line += text.count("\n", start, start := gap.end())
-        try:
-            record, stop = decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise InvalidValue(f"Line {line} of {path} is not valid JSON: {error}.") from error
-        if not isinstance(record, dict):
-            raise InvalidValue(f"Line {line} of {path} must be a JSON object.")
-        yield f"Line {line} of {path}", record
-    if not stop:
+    """Each object of a JSON or JSON Lines file, and where it starts. Any fault is raised."""
+    line = None
+    with open_file(path) as file:
+        for line, record in scan_records(file):
+            if isinstance(record, str):
+                raise InvalidValue(f"Line {line} of {path} {record}")
+            yield f"Line {line} of {path}", record
+    if line is None:
         raise InvalidValue(f"{path} is empty.")
+
+
+def open_file(path: Path) -> BufferedReader:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InvalidValue(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_prefixes(path: Path) -> list[dict[str, Any]]:

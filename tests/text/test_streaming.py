@@ -51,7 +51,7 @@ def tokenizer(request, small, tmp_path_factory):
 @given(text=texts)
 def test_remembered_pieces_give_the_same_ids(tokenizer, text):
     for _ in range(2):
-        assert list(tokenizer.encode_conversation(text, b"")) == tokenizer.encode(text, False)
+        assert [*tokenizer.encode_conversations([text], b"")[0]] == tokenizer.encode(text, False)
 
 
 @given(text=texts)

@@ -27,6 +27,11 @@ class KvShape:
     heads: int
     head_dim: int
 
+    @property
+    def token_bytes(self) -> int:
+        """A key and a value in 16 bits, each with a scale."""
+        return self.layers * self.heads * 2 * (2 * self.head_dim + 4)
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:

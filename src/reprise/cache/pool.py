@@ -1,5 +1,6 @@
 """The blocks of the KV cache: who uses each, what it holds, and which may go."""
 
+from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, MutableSequence, Sequence
@@ -74,6 +75,17 @@ class BlockPool:
         blocks = self._index.blocks(chain.labels(self.cached_blocks(chain, limit)))
         donor, tokens = self._index.nearest(chain.label(len(blocks), limit))
         return Hit(len(blocks) * chain.block_size + tokens, blocks, donor)
+
+    def continuation(self, chain: Chain, count: int) -> "array[int]":
+        """Up to so many tokens that follow the whole chain in some cached prefix."""
+        start, chain = len(chain.tokens), chain.copy(len(chain.tokens))
+        while len(chain.tokens) < start + count:
+            label = chain.label(len(chain.tokens) // chain.block_size)
+            block, _ = self._index.relatives(label)
+            if block is None or not (more := (self._index.label(block) or b"")[len(label) :]):
+                break
+            chain.tokens.frombytes(more)
+        return chain.tokens[start : start + count]
 
     def claim(self, hit: Hit, size: int, tenant: str) -> list[int] | None:
         """A table of `size` blocks that starts with the hit's, or None if there is no room.

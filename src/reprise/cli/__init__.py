@@ -5,12 +5,14 @@ import sys
 
 from cyclopts import App
 
+from reprise.cli.analyze import analyze
 from reprise.cli.bench import bench
 from reprise.cli.cache import cache
 from reprise.cli.chat import chat
 from reprise.cli.launch_line import translate
 from reprise.cli.serve import serve
 from reprise.cli.simulate import simulate
+from reprise.cli.top import top
 from reprise.errors import InvalidValue, ModelError
 from reprise.tiers.store import StoreError
 from reprise.version import __version__
@@ -22,6 +24,8 @@ app = App(
 )
 app.command(serve)
 app.command(chat)
+app.command(analyze)
+app.command(top)
 app.command(cache)
 app.command(bench)
 app.command(simulate)

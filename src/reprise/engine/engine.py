@@ -17,9 +17,12 @@ from reprise.engine.sampling import Row
 from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import DraftCounts
+from reprise.engine.witness import Witnesses
 from reprise.errors import GenerationError
 from reprise.text.tokenizer import Tokenizer
 from reprise.tiers.stack import Tiers
+
+_PREFILL_TOKENS = 16  # For each sequence, in a step that is timed as prefill.
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Counts:
     hit: int = 0  # In the pool.
     generated: int = 0
     computed: int = 0
+    prefilled: int = 0  # Those computed in steps of little else, which took `prefill_seconds`.
+    prefill_seconds: float = 0
     restored: Counter[str] = field(default_factory=Counter)  # By tier.
 
     @property
@@ -57,9 +62,10 @@ class Engine:
         self.scheduler = Scheduler(pool, config.max_num_seqs, config.step_tokens)
         self.runner = runner
         self.tiers = tiers
-        self.keeper = Keeper(self.scheduler, tiers, config.pin_quota)
+        self.witnesses = Witnesses()
+        self.keeper = Keeper(self.scheduler, tiers, config.pin_quota, self.witnesses)
         self._offload = Offload(tiers, runner, self.keeper) if tiers else None
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, list[Branch]] = {}  # With their unfinished branches.
 
@@ -76,6 +82,8 @@ class Engine:
         branches = self._requests.pop(request, [])
         for branch in branches:
             self._close(branch)
+        if branches:
+            self.witnesses.tell(lambda witness: witness.ended(request))
         return bool(branches)
 
     def pause(self, request: Request) -> None:
@@ -122,11 +130,15 @@ class Engine:
         # Sequences that share blocks become neighbours, so attention reads those blocks once.
         spans = sorted(plan.spans, key=lambda span: span.sequence.table)
         batch = _batch(spans)
+        began = time.monotonic()
         logits = self.runner.run(batch)
+        row, now = 0, time.monotonic()
         self.counts.computed += len(batch.tokens)
+        if len(batch.tokens) >= _PREFILL_TOKENS * len(spans):
+            self.counts.prefilled += len(batch.tokens)
+            self.counts.prefill_seconds += now - began
 
         deltas: list[Delta] = []
-        row, now = 0, time.monotonic()
         for span in spans:
             # A branch is gone if a sibling has failed earlier in this loop.
             if branch := self._branches.get(span.sequence):
@@ -154,7 +166,7 @@ class Engine:
 
     def _open(self, request: Request, index: int, sibling: Sequence | None = None) -> None:
         caching = self.config.enable_prefix_caching
-        branch = Branch(request, index, self._tokenizer, caching, self._speculation)
+        branch = Branch(request, index, self.tokenizer, caching, self._speculation)
         if sibling:
             branch.sequence.writes_cache = sibling.writes_cache
             branch.sequence.saved = sibling.saved
@@ -163,6 +175,7 @@ class Engine:
         self.scheduler.add(branch.sequence, sibling=sibling)
 
     def _close(self, branch: Branch) -> None:
+        self.witnesses.tell(lambda witness: witness.leaving(branch.request, branch.sequence))
         self._leave_tiers(branch)
         self.scheduler.remove(branch.sequence)
         del self._branches[branch.sequence]
@@ -188,6 +201,7 @@ class Engine:
             self.counts.restored = self.counts.restored + restored
         if sequence.reads_cache and result.prompt_logprobs is None:
             self.counts.queried += prompt
+        self.witnesses.tell(lambda witness: witness.admitted(branch.request, sequence, restored))
 
     def _commit(self, branch: Branch, span: Span, logits: Row, now: float) -> list[Delta]:
         request, metrics = branch.request, branch.request.result.metrics
@@ -210,6 +224,7 @@ class Engine:
         metrics.last_token_ts = now
         if first:
             metrics.first_token_ts = now
+            self.witnesses.tell(lambda witness: witness.answering(request, span.sequence))
             if span.sequence.writes_cache:
                 self.keeper.pin_marked(request)
             # The prompt is cached now, so the other branches share it like any other hit.
@@ -221,6 +236,7 @@ class Engine:
             if not self._requests[request]:
                 del self._requests[request]
                 request.result.finished = True
+                self.witnesses.tell(lambda witness: witness.ended(request))
                 deltas[-1] = deltas[-1]._replace(last=True)
         return deltas
 

@@ -3,7 +3,6 @@
 None of this touches the engine's state, so it runs on any thread.
 """
 
-import operator
 import random
 import time
 import uuid
@@ -11,7 +10,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from reprise.cache.chain import Chain, root_key
@@ -21,6 +19,7 @@ from reprise.errors import InvalidValue
 from reprise.models.generation import GenerationDefaults
 from reprise.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from reprise.sampling_params import SamplingParams
+from reprise.text.compare import common_start
 from reprise.text.dialect import Conversation, Dialect
 from reprise.text.formats import ReplyForm
 from reprise.text.marks import followed_by, marked_starts
@@ -103,14 +102,14 @@ class Intake:
         for seconds, start in marked_starts(conversation).items():
             with suppress(InvalidValue):  # A template may refuse a conversation that is cut there.
                 marked = self._continued(start, "?", chain.key(0), template)
-                pinned.append((_common_length(marked, chain.tokens), seconds))
+                pinned.append((common_start(marked, chain.tokens), seconds))
         return replace(request, pinned=tuple(pinned))
 
     def prefix(self, start: Conversation, terms: Terms) -> Sequence[int]:
         """The tokens of every conversation that begins so, up to the user's next words."""
         root = root_key(terms.realm, terms.salt)
         one, other = (self._continued(start, text, root) for text in ("This", "How"))
-        return one[: _common_length(one, other)]
+        return one[: common_start(one, other)]
 
     def _continued(
         self, start: Conversation, text: str, root: bytes, template: str | None = None
@@ -198,7 +197,7 @@ class Intake:
         elif add_special_tokens:
             tokens = self.tokenizer.encode(prompt)
         else:
-            tokens = self.tokenizer.encode_conversation(prompt, scope=root)
+            (tokens,) = self.tokenizer.encode_conversations([prompt], scope=root)
         if truncate:
             tokens = tokens[-(room if truncate == -1 else min(truncate, room)) :]
         if not len(tokens):
@@ -221,10 +220,6 @@ class Intake:
         spellings = (space + word.lstrip() for word in words for space in ("", " "))
         runs = (tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings)
         return tuple(run for run in runs if run and run[-1] < self.vocab_size)
-
-
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return sum(takewhile(bool, map(operator.eq, a, b)))
 
 
 def _check_salt(salt: object) -> None:

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reprise.backends.base import Backend
-from reprise.cache.density import HISTORY_PER_BLOCK, RECORD_BYTES, HitDensity
-from reprise.cache.pool import BlockPool
+from reprise.cache.density import new_pool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
@@ -24,7 +23,6 @@ from reprise.tiers.store import Space
 from reprise.validation import require_number
 
 log = logging.getLogger(__name__)
-_HISTORY_SHARE = 0.02  # Of the pool's memory, for remembering what was evicted.
 
 
 def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
@@ -61,14 +59,8 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
         f"{max_model_len:,}",
     )
     intake = Intake(config, tokenizer, defaults, spec.vocab_size, max_model_len, tiers)
-    return intake, Engine(config, runner, _pool(config, blocks, block_bytes), tokenizer, tiers)
-
-
-def _pool(config: EngineConfig, blocks: int, block_bytes: int) -> BlockPool:
-    if config.eviction_policy == "lru":
-        return BlockPool(blocks)
-    affordable = int(_HISTORY_SHARE * block_bytes / RECORD_BYTES * blocks)
-    return BlockPool(blocks, HitDensity(min(HISTORY_PER_BLOCK * blocks, affordable)))
+    pool = new_pool(config.eviction_policy, blocks, block_bytes)
+    return intake, Engine(config, runner, pool, tokenizer, tiers)
 
 
 def _open_tiers(folder: Path, config: EngineConfig, arithmetic: str) -> Tiers | None:

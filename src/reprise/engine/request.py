@@ -1,7 +1,7 @@
 """The one request that every protocol turns into, and the pieces that its answer comes back in."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.cache.chain import Chain
 from reprise.errors import GenerationError
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from reprise.text.matcher import Matcher
 
 
+class Origin(NamedTuple):
+    """What a client sent."""
+
+    url: str
+    body: dict[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Terms:
     """How a request is to be treated, whatever it asks."""
@@ -24,6 +31,7 @@ class Terms:
     priority: int = 0
     truncate: int | None = None
     retention: float = 0  # Seconds to pin the whole prompt for.
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)

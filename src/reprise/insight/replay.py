@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from reprise.cache.density import HISTORY_PER_BLOCK, HitDensity
-from reprise.cache.eviction import LeastRecent, Policy
+from reprise.cache.density import new_pool
+from reprise.cache.eviction import LeastRecent
 from reprise.cache.pool import BlockPool
 from reprise.insight.trace import Trace
 
@@ -25,7 +25,8 @@ class Belady(LeastRecent):
 
 def hit_tokens(trace: Trace, capacity: int, policy_name: str) -> int:
     """Requests are served one at a time, and their answers take no room."""
-    pool, hits = BlockPool(capacity, _policy(policy_name, trace, capacity)), 0
+    optimal, hits = policy_name == "belady", 0
+    pool = BlockPool(capacity, Belady(trace)) if optimal else new_pool(policy_name, capacity)
     for chain in trace.chains:
         blocks = min(len(chain.tokens), capacity)
         hit = pool.match(chain, blocks)
@@ -35,9 +36,3 @@ def hit_tokens(trace: Trace, capacity: int, policy_name: str) -> int:
         pool.release(table)
         hits += hit.tokens
     return hits * trace.block_size
-
-
-def _policy(name: str, trace: Trace, capacity: int) -> Policy:
-    if name == "belady":
-        return Belady(trace)
-    return LeastRecent() if name == "lru" else HitDensity(HISTORY_PER_BLOCK * capacity)

@@ -18,7 +18,9 @@ _SMALL_FILES = [
 ]
 
 
-def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
+def locate(
+    model: str, revision: str | None = None, cache_dir: str | None = None, *, weights: bool = True
+) -> Path:
     """The model's folder. One that is already on disk is found without asking the network."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
@@ -30,9 +32,9 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
     where: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir}
     try:
         config = try_to_load_from_cache(model, "config.json", **where)
-        if isinstance(config, str) and _is_complete(Path(config).parent):
+        if isinstance(config, str) and _is_complete(Path(config).parent, weights):
             return Path(config).parent
-        return _download(model, where)
+        return _download(model, where, weights)
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{model} is gated. Ask for access at https://huggingface.co/{model}, then set "
@@ -55,17 +57,19 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
         ) from error
 
 
-def _is_complete(folder: Path) -> bool:
-    needed = ["tokenizer.json", "tokenizer_config.json", *shard_names(folder)]
+def _is_complete(folder: Path, weights: bool) -> bool:
+    needed = ["tokenizer.json", "tokenizer_config.json", *(shard_names(folder) if weights else ())]
     return all((folder / name).exists() for name in needed)
 
 
-def _download(model: str, where: dict[str, Any]) -> Path:
+def _download(model: str, where: dict[str, Any], weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    # A model that cannot run is refused before its gigabytes arrive.
-    read_spec(Path(hf_hub_download(model, "config.json", **where)).parent)
+    folder = Path(hf_hub_download(model, "config.json", **where)).parent
+    if weights:
+        read_spec(folder)  # A model that cannot run is refused before its gigabytes arrive.
     # The weights come last, so a folder that has them has everything.
-    folder = Path(snapshot_download(model, allow_patterns=_SMALL_FILES, **where))
-    snapshot_download(model, allow_patterns=shard_names(folder), **where)
+    snapshot_download(model, allow_patterns=_SMALL_FILES, **where)
+    if weights:
+        snapshot_download(model, allow_patterns=shard_names(folder), **where)
     return folder

@@ -84,6 +84,21 @@ def read_spec(folder: Path) -> ModelSpec:
         raise ModelError(f"Cannot run the model of {path}: {error}") from error
 
 
+def read_outline(folder: Path) -> tuple[KvShape | None, int | None]:
+    """The cache's shape and the context's length, as far as any architecture's config tells."""
+    config = read_json(folder / "config.json", optional=True)
+    config |= config.get("text_config") or {}
+    counts = {name: value for name, value in config.items() if isinstance(value, int) and value > 0}
+    shape = None
+    if {"num_hidden_layers", "num_attention_heads", "hidden_size"} <= counts.keys():
+        heads = counts["num_attention_heads"]
+        head_dim = counts.get("head_dim", counts["hidden_size"] // heads)
+        shape = KvShape(
+            counts["num_hidden_layers"], counts.get("num_key_value_heads", heads), head_dim
+        )
+    return shape, counts.get("max_position_embeddings")
+
+
 def _parse(config: dict[str, Any]) -> ModelSpec:
     family = _family(config)
     config = family.defaults | config

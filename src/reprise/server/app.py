@@ -17,11 +17,23 @@ from starlette.middleware.cors import CORSMiddleware
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.errors import InvalidValue
-from reprise.server import chat, completions, messages, operations, prefixes, responses, tokens
+from reprise.insight.watch import Watch
+from reprise.server import (
+    chat,
+    completions,
+    dashboard,
+    explain,
+    messages,
+    operations,
+    prefixes,
+    responses,
+    tokens,
+)
 from reprise.server.driver import Driver
 from reprise.server.errors import install_error_handlers
 from reprise.server.gate import Gate, allowed_origins, tenants
 from reprise.server.heartbeat import log_recent_work
+from reprise.server.logs.writer import RequestLog
 from reprise.server.metrics import Metrics
 from reprise.server.service import Service
 from reprise.server.settings import ServerSettings
@@ -32,7 +44,12 @@ _INTAKE_THREADS = 8
 
 
 def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Engine) -> FastAPI:
-    metrics = Metrics(engine, next(iter(settings.served_model_name), model))
+    watch = Watch(engine, engine.tokenizer)
+    engine.witnesses.append(watch)
+    if settings.request_log:
+        path = Path(settings.request_log).expanduser()
+        engine.witnesses.append(RequestLog(path, engine, intake.max_model_len))
+    metrics = Metrics(engine, watch, next(iter(settings.served_model_name), model))
     driver = Driver(engine, metrics)
 
     @asynccontextmanager
@@ -52,14 +69,15 @@ def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Eng
     app = FastAPI(
         title="Reprise", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    app.state.service = Service(model, settings, intake, engine, driver, metrics)
+    app.state.service = Service(model, settings, intake, engine, driver, metrics, watch)
     for name in settings.warm:
         prefixes.warm_at_start(
             app.state.service, Path(name).expanduser(), tenants(settings) or [""]
         )
     install_error_handlers(app)
-    for protocol in (completions, chat, messages, responses, tokens, prefixes, operations):
-        app.include_router(protocol.router)
+    protocols = completions, chat, messages, responses
+    for routes in (*protocols, tokens, prefixes, explain, dashboard, operations):
+        app.include_router(routes.router)
     app.add_middleware(Gate, settings=settings, driver=driver)
     if origins := allowed_origins(settings):
         anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}

@@ -133,6 +133,7 @@ class GenerationBody(Sampling, ModelBody):
             salt=self.cache_salt,
             priority=self.priority,
             truncate=self.truncate_prompt_tokens,
+            origin=service.origin,
         )
 
     def sampling_params(

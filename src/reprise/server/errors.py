@@ -1,7 +1,7 @@
 """Errors, in the shape that each protocol's clients expect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -61,7 +61,7 @@ def install_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid_body(request: Request, error: RequestValidationError) -> Json:
-        return error_response(request.scope["path"], 400, *_describe(error))
+        return error_response(request.scope["path"], 400, *_describe_body(error))
 
     @app.exception_handler(HTTPException)
     async def refusal(request: Request, error: HTTPException) -> Json:
@@ -69,14 +69,17 @@ def install_error_handlers(app: FastAPI) -> None:
         return error_response(path, error.status_code, error.detail, headers=error.headers)
 
 
-def _describe(error: RequestValidationError) -> tuple[str, str | None]:
+def _describe_body(error: RequestValidationError) -> tuple[str, str | None]:
+    return describe([problem | {"loc": problem["loc"][1:]} for problem in error.errors()])
+
+
+def describe(problems: Sequence[Mapping[str, Any]]) -> tuple[str, str | None]:
     """A message and a field. Of a union's alternatives, the one that got furthest speaks."""
-    problems = error.errors()
-    related = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
+    related = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(related, key=lambda problem: len(problem["loc"]))
-    if len(problem["loc"]) == 1:
+    if not problem["loc"]:
         return "The body must be a JSON object, sent as Content-Type: application/json.", None
-    field, *steps = problem["loc"][1:]
+    field, *steps = problem["loc"]
     # Pydantic names a union's alternatives as if they were steps of the path.
     steps = [
         s for s in steps if isinstance(s, int) or (s.isidentifier() and s not in ("str", "int"))

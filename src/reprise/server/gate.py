@@ -15,7 +15,8 @@ from reprise.server.driver import Driver
 from reprise.server.errors import error_response
 from reprise.server.settings import ServerSettings
 
-OPEN_PATHS = ("/health", "/ping", "/metrics")
+OPEN_PATHS = ("/health", "/ping", "/metrics", "/dashboard")
+_UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
 
 
 class Gate:
@@ -98,7 +99,7 @@ def allowed_origins(settings: ServerSettings) -> list[str]:
 
 
 def _is_work(scope: Scope) -> bool:
-    return bool(scope["method"] == "POST" and scope["path"] != "/reset_prefix_cache")
+    return bool(scope["method"] == "POST" and scope["path"] not in _UNQUEUED_PATHS)
 
 
 def _digest(key: bytes) -> str:

@@ -37,7 +37,9 @@ class _BoundedRequest(Request):
 
     async def json(self) -> Any:
         body = await self.body()
-        return _parse(body) if len(body) < _SMALL_BYTES else await asyncio.to_thread(_parse, body)
+        small = len(body) < _SMALL_BYTES
+        self.state.body = _parse(body) if small else await asyncio.to_thread(_parse, body)
+        return self.state.body
 
 
 def _require_size(size: int) -> None:

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from reprise.engine.engine import Engine
 from reprise.engine.request import Delta
+from reprise.insight.watch import Watch
 from reprise.outputs import RequestOutput
 from reprise.tiers.tier import Tier
 
@@ -32,7 +33,8 @@ _HISTOGRAMS = {
 class Metrics(Collector):
     """Counters and gauges are read from the engine when asked for, so they cannot drift from it."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
+    def __init__(self, engine: Engine, watch: Watch, model_name: str) -> None:
+        self._watch = watch
         self.registry = CollectorRegistry()
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -132,6 +134,8 @@ class Metrics(Collector):
             "external_unspecified": counts.restored["valkey"],
         }
         yield self._counter_by("prompt_tokens_cached_by_source", text, "source", sources)
+        text = "Prompt tokens that were computed, by why."
+        yield self._counter_by("missed_tokens", text, "reason", self._watch.missed, "reprise")
 
     def _tier_metrics(self) -> Iterator[Metric]:
         engine, pool = self._engine, self._engine.scheduler.pool

@@ -7,6 +7,8 @@ from fastapi import Depends, HTTPException, Request
 
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
+from reprise.engine.request import Origin
+from reprise.insight.watch import Watch
 from reprise.server.driver import Driver
 from reprise.server.metrics import Metrics
 from reprise.server.settings import ServerSettings
@@ -22,7 +24,9 @@ class Service:
     engine: Engine  # Its settings are for anybody to read. All else goes through the driver.
     driver: Driver
     metrics: Metrics
+    watch: Watch
     tenant: str = ""
+    origin: Origin | None = None
 
     @property
     def owner(self) -> str | None:
@@ -48,7 +52,8 @@ class Service:
 
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
-    return replace(service, tenant=request.state.tenant)
+    origin = Origin(request.scope["path"], getattr(request.state, "body", {}))
+    return replace(service, tenant=request.state.tenant, origin=origin)
 
 
 Served = Annotated[Service, Depends(_service)]

@@ -31,6 +31,8 @@ class ServerSettings:
     """Seconds that running requests get to finish after SIGTERM."""
     warm: tuple[str, ...] = ()
     """Files of prefixes to compute before serving, for each key. See `reprise cache warm`."""
+    request_log: str | None = None
+    """A file to append each request to, prompt and all, for `reprise analyze`."""
 
     enable_prompt_tokens_details: bool = True
     """Accepted for vLLM's launch lines. Cached tokens are always reported."""

@@ -37,18 +37,22 @@ class EncodingMemo:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def encode(self, text: str, scope: bytes) -> "array[int]":
+    def encode(self, texts: Iterable[str], scope: bytes) -> list["array[int]"]:
         """Nothing is shared between scopes, lest the time taken tell one about another."""
-        cuts = [found.start() for found in self._pattern.finditer(text) if found[0] in self._cuts]
-        pieces = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
-        keys = [sha256(scope + piece.encode()).digest() for piece in pieces]
+        pieces: dict[bytes, str] = {}
+        recipes = []
+        for text in texts:
+            cuts = [mark.start() for mark in self._pattern.finditer(text) if mark[0] in self._cuts]
+            own = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+            recipes.append([sha256(scope + piece.encode()).digest() for piece in own])
+            pieces.update(zip(recipes[-1], own, strict=True))
         with self._lock:
-            known = {key: self._pieces[key] for key in keys if key in self._pieces}
-        new = {key: piece for key, piece in zip(keys, pieces, strict=True) if key not in known}
+            known = {key: self._pieces[key] for key in pieces if key in self._pieces}
+        new = {key: piece for key, piece in pieces.items() if key not in known}
         for key, ids in zip(new, self._encode(list(new.values())), strict=True):
             known[key] = array("I", ids)
         self._remember(known)
-        return array("I", b"".join(known[key] for key in keys))
+        return [array("I", b"".join(map(known.__getitem__, keys))) for keys in recipes]
 
     def _remember(self, pieces: dict[bytes, "array[int]"]) -> None:
         with self._lock:

@@ -85,9 +85,9 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._encode([text], add_special_tokens)[0]
 
-    def encode_conversation(self, text: str, scope: bytes) -> Sequence[int]:
+    def encode_conversations(self, texts: Iterable[str], scope: bytes) -> Sequence[Sequence[int]]:
         """`encode` with no tokens added, but quick for messages seen before in the same scope."""
-        return self._memo.encode(well_formed(text), scope)
+        return self._memo.encode(map(well_formed, texts), scope)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]

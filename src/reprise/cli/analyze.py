@@ -1,0 +1,191 @@
+"""`reprise analyze`"""
+
+import gc
+import json
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from io import BufferedReader
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+
+from cyclopts import Parameter
+
+from reprise.cli.cache import Json
+from reprise.config import EngineConfig, EvictionPolicy, parse_size
+from reprise.engine.intake import Intake
+from reprise.errors import InvalidValue
+from reprise.files import open_file
+from reprise.insight.analysis import Analysis
+from reprise.insight.caveats import caveats
+from reprise.insight.findings import Investigation, play
+from reprise.insight.playback import Cache
+from reprise.models.generation import GenerationDefaults
+from reprise.models.hub import locate
+from reprise.models.spec import read_outline
+from reprise.records import Record, scan_records
+from reprise.text.tokenizer import Tokenizer
+from reprise.validation import require_integer, require_number
+
+if TYPE_CHECKING:
+    from reprise.server.logs.writer import Setup
+
+_T = TypeVar("_T")
+Switch = Annotated[bool, Parameter(negative="")]
+
+
+def analyze(
+    log: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    *,
+    model: str,
+    field: str | None = None,
+    block_size: int | None = None,
+    whole_blocks: Switch = False,
+    kv_cache_memory_bytes: str | None = None,
+    num_gpu_blocks_override: int | None = None,
+    eviction_policy: EvictionPolicy | None = None,
+    revision: str | None = None,
+    chat_template: str | None = None,
+    default_chat_template_kwargs: str | None = None,
+    sort_tools: bool | None = None,
+    fail_under: float | None = None,
+    html: Path | None = None,
+    as_json: Json = False,
+    per_request: Switch = False,
+) -> None:
+    """Find out why a log's prompts miss the prefix cache, and what to change.
+
+    The cache never evicts unless it is given a size. A log that `reprise serve --request-log` wrote
+    is replayed with that server's settings.
+
+    Parameters
+    ----------
+    log
+        Requests as JSON Lines or a JSON array, gzipped or not. - is standard input.
+    model
+        A Hugging Face name or a folder. No weights are needed.
+    field
+        Where each record has the request's body, such as http.request.body.
+    block_size
+        Tokens in a block. By default 16.
+    whole_blocks
+        End hits at a block, as vLLM does, and evict by LRU.
+    kv_cache_memory_bytes
+        The cache's size, such as 4G.
+    num_gpu_blocks_override
+        The cache's size in blocks.
+    eviction_policy
+        As for `reprise serve`, like the next four.
+    fail_under
+        Exit with status 1 if the hit rate is lower, such as 0.8.
+    html
+        Also write a page with charts to this file.
+    as_json
+        Print JSON.
+    per_request
+        Print JSON, with each request's counts.
+    """
+    from rich.console import Console
+
+    from reprise.insight import terminal
+    from reprise.insight.pages.report import report_page
+    from reprise.server.logs.reader import Reader
+
+    if fail_under is not None:
+        require_number("fail_under", fail_under, 0, 1)
+    for name, count in (
+        ("block_size", block_size),
+        ("num_gpu_blocks_override", num_gpu_blocks_override),
+    ):
+        require_integer(name, 1 if count is None else count, 1, 2**31)
+    if html and html.exists() and log.exists() and html.samefile(log):
+        raise InvalidValue("--html names the log itself. Choose another file.")
+    size = parse_size("kv_cache_memory_bytes", kv_cache_memory_bytes)
+    source = "standard input" if str(log) == "-" else str(log)
+    file = cast(BufferedReader, sys.stdin.buffer) if str(log) == "-" else open_file(log)
+    setup, records = _with_setup(scan_records(file))
+
+    folder = locate(model, revision, weights=False)
+    shape, positions = read_outline(folder)
+    chosen = {
+        "default_chat_template_kwargs": default_chat_template_kwargs,
+        "sort_tools": sort_tools,
+    }
+    intake = _intake(Tokenizer(folder, chat_template), setup, positions, chosen)
+    block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
+    blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
+    if size:
+        if not shape:
+            raise InvalidValue(
+                f"The config of {model} has no sizes. Use --num-gpu-blocks-override."
+            )
+        blocks = max(1, size // (shape.token_bytes * block_size))
+    usual = setup.eviction_policy if setup else EngineConfig.eviction_policy
+    cache = Cache(
+        block_size=block_size,
+        whole_blocks=whole_blocks,
+        blocks=num_gpu_blocks_override or blocks,
+        eviction_policy=eviction_policy or ("lru" if whole_blocks else usual),
+        token_bytes=shape.token_bytes if shape else None,
+        tiered=bool(setup and setup.tiered and not whole_blocks),
+    )
+
+    gc.freeze()
+    reader = Reader(intake, field)
+    playback = play(_progress(reader.entries(records), "Reading", None), cache, intake)
+    if reader.bad_lines:
+        print(terminal.bad_lines(reader.bad_lines), file=sys.stderr)
+    if not len(playback.log):
+        raise InvalidValue(f"There is no request in {source}.")
+    investigation = Investigation(playback, intake, _progress)
+    investigation.run()
+    notes = list(caveats(playback, reader.models, intake.max_model_len))
+    mended = investigation.mended.hit_rate
+    analysis = Analysis(playback, investigation.findings, mended, reader.bad_lines, notes)
+
+    if as_json or per_request:
+        print(json.dumps(analysis.as_json(per_request), indent=2))
+    else:
+        Console().print(*terminal.report(analysis), sep="\n")
+    if html:
+        _write(html, report_page(analysis, intake.tokenizer, Path(source).name))
+    if fail_under is not None and analysis.hit_rate < fail_under:
+        sys.exit(f"reprise: The hit rate is {analysis.hit_rate:.4f}, under {fail_under:g}.")
+
+
+def _with_setup(records: Iterable[Record]) -> tuple["Setup | None", Iterable[Record]]:
+    """The settings of the server that wrote the log, if it was ours. Its first line may be torn."""
+    from reprise.server.logs.reader import own_line
+
+    setup, first = None, list(islice(records, 2))
+    for _, record in reversed(first):
+        with suppress(InvalidValue):
+            own = None if isinstance(record, str) else own_line(record)
+            setup = own.reprise if own else setup
+    return setup, chain(first, records)
+
+
+def _intake(
+    tokenizer: Tokenizer, setup: "Setup | None", positions: int | None, chosen: dict[str, Any]
+) -> Intake:
+    logged = (
+        setup.model_dump(include={*chosen, "tool_call_parser", "reasoning_parser"}) if setup else {}
+    )
+    config = EngineConfig(**logged | {name: v for name, v in chosen.items() if v is not None})
+    context = setup.max_model_len if setup else positions or 2**31
+    # A model may have more tokens than its tokenizer, and those decode to nothing.
+    return Intake(config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**32, context)
+
+
+def _progress(items: Iterable[_T], name: str, total: int | None) -> Iterable[_T]:
+    from tqdm import tqdm
+
+    return tqdm(items, name, total, leave=False, unit=" requests", disable=None)
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InvalidValue(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,82 @@
+"""Texts that read the same."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+
+from reprise.insight.causes.suspect import Fix, Pair, PairSuspect
+from reprise.insight.playback import Playback
+from reprise.text.compare import common_start
+
+_UNSEEN = "\xad\u200b-\u200f\u202a-\u202e\u2060\ufeff"
+_BLANK = re.compile(f"[\\s{_UNSEEN}]+")
+# In the order in which they are taken, which is also the gentlest first.
+_STEPS: dict[str, Callable[[str], str]] = {
+    "use LF for line ends": partial(re.compile(r"\r\n?").sub, "\n"),
+    "normalize to Unicode NFC": partial(unicodedata.normalize, "NFC"),
+    "remove zero-width characters": partial(re.compile(f"[{_UNSEEN}]").sub, ""),
+    "use plain spaces for tabs and no-break ones": partial(re.compile(r"[^\S\r\n ]").sub, " "),
+    "strip white space from both ends": str.strip,
+    "strip spaces from the end of each line": lambda text: "\n".join(
+        line.rstrip(" ") for line in text.split("\n")
+    ),
+    "use one blank line at most": partial(re.compile(r"\n{3,}").sub, "\n\n"),
+    "collapse runs of spaces": partial(re.compile(" {2,}").sub, " "),
+    "normalize to Unicode NFKC": partial(unicodedata.normalize, "NFKC"),
+    "collapse all white space, line ends too": lambda text: " ".join(text.split()),
+}
+_LESSONS = 50
+
+
+def look(text: str) -> str:
+    """Equal for texts that differ only invisibly."""
+    return _BLANK.sub("", unicodedata.normalize("NFKD", text))
+
+
+class Invisible(PairSuspect):
+    cause = "invisible-difference"
+
+    def __init__(self, role: str) -> None:
+        super().__init__(role)
+        self._steps: set[str] = set()
+        self._lessons = 0
+
+    def lost(self, pair: Pair) -> int:
+        own, other = (look(text[pair.start : pair.start + 200])[:4] for text in pair.texts)
+        if own != other or pair.texts[0] == pair.texts[1]:
+            return 0
+        own, other = (_taken(_STEPS, text) for text in pair.texts)
+        lost = common_start(own, other) - len(_taken(_STEPS, pair.texts[0][: pair.start]))
+        lost += pair.behind() if own == other else 0
+        if lost < pair.least:
+            return 0
+        self._learn(*pair.texts)
+        return lost
+
+    def fixes(self, playback: Playback) -> list[Fix]:
+        steps = [step for step in _STEPS if step in self._steps]
+        advice = f"Clean the text of {self.subject} before sending it: {'; '.join(steps)}."
+        return [self.rewriting(advice, lru_cache(256)(partial(_taken, steps)))]
+
+    def _learn(self, own: str, other: str) -> None:
+        """Add the fewest and gentlest steps that do as well on these texts as all would."""
+
+        def agreement(steps: set[str]) -> tuple[int, bool]:
+            a, b = _taken(steps, own), _taken(steps, other)
+            return len(look(a[: common_start(a, b)])), a == b
+
+        if self._lessons == _LESSONS or agreement(self._steps) >= (best := agreement({*_STEPS})):
+            return
+        self._lessons += 1
+        needed = set(_STEPS)
+        for step in reversed(_STEPS):
+            if step not in self._steps and agreement(needed - {step}) >= best:
+                needed.remove(step)
+        self._steps = needed
+
+
+def _taken(steps: Iterable[str], text: str) -> str:
+    for name, step in _STEPS.items():
+        text = step(text) if name in steps else text
+    return text

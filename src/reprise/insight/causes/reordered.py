@@ -1,0 +1,194 @@
+"""The same parts in another order: JSON keys, passages, or whole messages."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+from reprise.insight.causes.suspect import Fix, Pair, PairSuspect, said
+from reprise.insight.log import Entry
+from reprise.insight.playback import Playback
+
+_OBJECT_START = re.compile(r'\{\s*"')
+_LINE = re.compile(r"[^\r\n]*\S")
+_SENTENCE = re.compile(r'\S(?:[^\r\n.!?]|[.!?](?![\s"]))*[.!?]?')
+# Such as "[3] " or "Passage 3: ", which may stay behind when its passage moves.
+_LABEL = re.compile(r"[^\w\n]*(?:[\w =\"]{0,24}?)\d{1,4}[^\w\s]{1,3} *")
+_SHORTEST_PASSAGE = 24
+_REACH = 16  # Passages further apart than this are not compared.
+
+
+class ShuffledKeys(PairSuspect):
+    cause = "reordered"
+
+    def lost(self, pair: Pair) -> int:
+        if not _OBJECT_START.search(pair.texts[0], 0, pair.start + 1):
+            return 0
+        gained = pair.gained(_with_sorted_keys)
+        return gained if gained >= pair.least else 0
+
+    def fixes(self, playback: Playback) -> list[Fix]:
+        advice = f"Write the JSON in {self.subject} with sorted keys (sort_keys=True in Python)."
+        return [self.rewriting(advice, _with_sorted_keys)]
+
+
+class ShuffledLines(PairSuspect):
+    """A passage is a run of units that always stand together, wherever the log has them."""
+
+    cause = "reordered"
+    unit = _LINE
+    least_share = 0.5  # Of the text that is missed.
+
+    def lost(self, pair: Pair) -> int:
+        start = pair.texts[0].rfind("\n", 0, pair.start) + 1
+        own, other = (list(self._units(text[start:]).values()) for text in pair.texts)
+        lost = _out_of_order(own, other)
+        return lost if lost >= max(pair.least, self.least_share * sum(map(len, own))) else 0
+
+    def fixes(self, playback: Playback) -> list[Fix]:
+        self._find_runs(_distinct_texts(playback, self.role))
+        self._movable = _ever_swapped(
+            [key for key in self._passages(text).values() if len(key) >= _SHORTEST_PASSAGE]
+            for text in _distinct_texts(playback, self.role)
+        )
+        advice = f"Put the passages of {self.subject} in a fixed order: by their text, or an id."
+        return [self.rewriting(advice, lru_cache(256)(self._sorted))]
+
+    def _units(self, text: str) -> dict[tuple[int, int], str]:
+        """By where each starts, label and all, and stops."""
+        units = {}
+        for found in self.unit.finditer(text):
+            label = _LABEL.match(found[0])
+            units[found.span()] = (found[0][label.end() :] if label else "") or found[0]
+        return units
+
+    def _find_runs(self, texts: Iterable[str]) -> None:
+        # By hash, so as to hold no text. None stands for several.
+        self._next: dict[int, int | None] = {}
+        self._previous: dict[int, int | None] = {}
+        self._spelling: dict[int, int | None] = {}
+        for text in texts:
+            units = self._units(text)
+            for (start, stop), unit in units.items():
+                _agree(self._spelling, hash(unit), hash(text[start:stop]))
+            for before, after in pairwise([0, *map(hash, units.values()), 0]):
+                _agree(self._next, before, after)
+                _agree(self._previous, after, before)
+
+    def _passages(self, text: str) -> dict[tuple[int, int], str]:
+        spans: list[tuple[int, int]] = []
+        last = None
+        for (start, stop), unit in self._units(text).items():
+            own = hash(unit)
+            if last is not None and self._next.get(last) == own and self._previous[own] == last:
+                start = spans.pop()[0]
+            elif self._spelling.get(own) is None:  # Its label counts places.
+                start = stop - len(unit)
+            spans.append((start, stop))
+            last = own
+        return {(start, stop): text[start:stop] for start, stop in spans}
+
+    def _sorted(self, text: str) -> str:
+        passages = {s: own for s, own in self._passages(text).items() if hash(own) in self._movable}
+        parts, done = list[str](), 0
+        for (start, stop), passage in zip(passages, sorted(passages.values()), strict=True):
+            parts += text[done:start], passage
+            done = stop
+        return "".join(parts) + text[done:]
+
+
+class ShuffledSentences(ShuffledLines):
+    """Passages that share a line. Unrelated texts have sentences in common, so more must."""
+
+    unit = _SENTENCE
+    least_share = 0.8
+
+
+class ShuffledMessages(PairSuspect):
+    cause = "reordered"
+
+    def lost(self, pair: Pair) -> int:
+        own, other = (self._turn(entry, pair.index) for entry in (pair.entry, pair.earlier))
+        lost = _out_of_order(own, other)
+        return lost if lost >= pair.least else 0
+
+    def fixes(self, playback: Playback) -> list[Fix]:
+        movable = _ever_swapped(self._turn(entry, 0) for entry in playback.log)
+
+        def mend(entries: Iterable[Entry]) -> Iterator[Entry]:
+            for entry in entries:
+                messages = list(entry.messages)
+                places = [n for n, message in enumerate(messages) if hash(said(message)) in movable]
+                in_order = sorted((messages[place] for place in places), key=said)
+                for place, message in zip(places, in_order, strict=True):
+                    messages[place] = message
+                yield entry.with_messages(messages)
+
+        advice = f"Send the {self.role} messages that hold passages in a fixed order."
+        return [Fix(advice, mend)]
+
+    def _turn(self, entry: Entry, start: int) -> list[str]:
+        """The texts of this role, up to the first answer. A conversation has its own order."""
+        roles = [message["role"] for message in entry.messages]
+        opening = entry.messages[start : (*roles, "assistant").index("assistant")]
+        return [message["content"] for message in opening if message["role"] == self.role]
+
+
+def _distinct_texts(playback: Playback, role: str) -> Iterator[str]:
+    seen: set[int] = set()
+    for entry in playback.log:
+        for message in entry.messages:
+            if message["role"] == role and hash(message["content"]) not in seen:
+                seen.add(hash(message["content"]))
+                yield message["content"]
+
+
+def _out_of_order(own: Sequence[str], other: Sequence[str]) -> int:
+    """The length of the passages that both have, unless they have them in the same order."""
+    both = {unit for unit in set(own) & set(other) if len(unit) >= _SHORTEST_PASSAGE}
+    mine, theirs = ([*dict.fromkeys(u for u in units if u in both)] for units in (own, other))
+    return 0 if mine == theirs else sum(len(unit) for unit in own if unit in both)
+
+
+def _ever_swapped(lists: Iterable[Sequence[str]]) -> set[int]:
+    """The hashes of the items that stand before some other in one list, and after it in another."""
+    later: defaultdict[int, set[int]] = defaultdict(set)
+    swapped: set[int] = set()
+    for items in lists:
+        hashes = list(dict.fromkeys(map(hash, items)))
+        for place, item in enumerate(hashes):
+            following = hashes[place + 1 : place + _REACH]
+            later[item].update(following)
+            for other in following:
+                if item in later.get(other, ()):
+                    swapped |= {item, other}
+    return swapped
+
+
+def _agree(known: dict[int, int | None], key: int, value: int) -> None:
+    if known.setdefault(key, value) != value:
+        known[key] = None
+
+
+@lru_cache(256)
+def _with_sorted_keys(text: str) -> str:
+    parts, done, searched = list[str](), 0, 0
+    while found := _OBJECT_START.search(text, searched):
+        try:
+            value, searched = json.JSONDecoder().raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            searched = max(found.end(), getattr(error, "pos", len(text)))
+            continue
+        source, indent = text[found.start() : searched], found[0][1:-1].rpartition("\n")
+        written = json.dumps(
+            value,
+            sort_keys=True,
+            ensure_ascii=source.isascii(),
+            indent=indent[2] if indent[1] else None,
+            separators=None if '": ' in source else (",", ":"),
+        )
+        parts += text[done : found.start()], written
+        done = searched
+    return "".join(parts) + text[done:]

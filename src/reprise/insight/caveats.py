@@ -1,0 +1,31 @@
+"""What a reader of a report must know before trusting its figures."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from reprise.insight.playback import Playback
+
+
+def caveats(playback: Playback, models: Counter[str], context: int) -> Iterator[str]:
+    requests, tally = len(playback.log), playback.tally
+    if unanswered := requests - tally["answered"]:
+        which = "its" if unanswered == requests else f"{unanswered:,} requests'"
+        yield f"The log lacks {which} replies, so their reuse is not counted."
+    if len(models) > 1:
+        names = ", ".join(name for name, _ in models.most_common(3))
+        yield (
+            f"The log names {len(models):,} models ({names}), and is replayed as if they were one. "
+            "Different models share no cache."
+        )
+    if too_long := sum(prompt >= context for prompt in playback.prompt):
+        yield f"{too_long:,} prompts are too long for a context of {context:,}, but are counted."
+    if tally["respelled"]:
+        yield (
+            f"{tally['respelled']:,} prompts have another length than the server logged. Give "
+            "the server's --model and --chat-template."
+        )
+    if tally["reported"]:
+        yield (
+            f"The replay has the server's own cached_tokens for {tally['agreed']:,} of "
+            f"{tally['reported']:,} requests."
+        )

@@ -1,0 +1,173 @@
+"""Trying each suspect's fix on the whole log, and keeping those that pay."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from reprise.engine.intake import Intake
+from reprise.errors import InvalidValue
+from reprise.insight.causes.detective import suspects
+from reprise.insight.causes.suspect import LEAST_TOKENS, Clue, Fix, Suspect, said
+from reprise.insight.log import PLAIN, Entry, tokenized
+from reprise.insight.places import locate
+from reprise.insight.playback import Cache, Playback
+from reprise.text.compare import common_start
+
+LEAST_SHARE = 0.005  # Of the log's prompt tokens.
+_STAGES = 6
+_TRIALS = 6  # In one stage.
+
+# Wraps a pass over so many entries, which has a name.
+Progress = Callable[[Iterable[Entry], str, int], Iterable[Entry]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    cause: str
+    where: str
+    lost_tokens: int
+    hit_rate_if_fixed: float
+    fix: str
+    also_fixed: tuple[str, ...]  # The findings that hide this one. Its figures count their fixes.
+    requests: int
+    lines: tuple[int, int]  # Of an earlier request and one that missed.
+    excerpts: tuple[str, str]
+    numbers: tuple[int, int]  # Their places among the requests.
+
+    @property
+    def name(self) -> str:
+        return f"{self.cause} at {self.where}"
+
+
+class _Trial(NamedTuple):
+    suspect: Suspect
+    fix: Fix
+    playback: Playback
+
+
+class Investigation:
+    """One cause can hide another, so it goes in stages, each on the log as mended so far."""
+
+    def __init__(self, original: Playback, intake: Intake, progress: Progress) -> None:
+        self.findings: list[Finding] = []
+        self.mended = original  # By every finding's fix.
+        self._original = original
+        self._intake = intake
+        self._progress = progress
+        self._least = max(LEAST_TOKENS, LEAST_SHARE * sum(original.prompt))
+
+    def run(self) -> None:
+        current = self._original
+        unproven: list[_Trial] = []  # Made already, though they have gained nothing yet.
+        for _ in range(_STAGES):
+            trials = sorted(self._trials(current), key=lambda trial: trial.playback.computed)
+            if not trials:
+                break
+            if self._pays(trials[0].playback):
+                chosen = self._independent([t for t in trials if self._pays(t.playback)])
+                self._report(chosen[: 1 if unproven else None], unproven)
+                current = self.mended = self._together(chosen[: 1 if unproven else None])
+                unproven = []
+            elif trials := [
+                t for t in trials if t.fix.advice not in [u.fix.advice for u in unproven]
+            ]:
+                unproven.append(trials[0])
+                current = trials[0].playback
+            else:
+                break
+        self.findings.sort(key=lambda finding: -finding.lost_tokens)
+
+    def _trials(self, playback: Playback) -> Iterator[_Trial]:
+        entries = self._progress(playback.log, "Comparing", len(playback.log))
+        context = max(self._intake.max_model_len, max(self._original.prompt) + 1)
+        found = suspects(playback, entries, self._intake.dialect, context)
+        for suspect in sorted(found, key=lambda suspect: -suspect.tokens)[:_TRIALS]:
+            if suspect.tokens >= self._least:
+                tried = (
+                    _Trial(suspect, fix, self._played(playback, fix, f"Mending {suspect.cause}"))
+                    for fix in suspect.fixes(playback)
+                )
+                yield min(tried, key=lambda trial: trial.playback.computed)
+
+    def _pays(self, playback: Playback) -> bool:
+        gain = self.mended.computed - playback.computed
+        return gain >= self._least and playback.hit_rate > self.mended.hit_rate
+
+    def _independent(self, trials: list[_Trial]) -> list[_Trial]:
+        """Others may be the best one's misses under another name. They wait for the next stage."""
+        chosen, explained = [], set[int]()
+        for trial in trials:
+            if 10 * len(trial.suspect.requests & explained) < len(trial.suspect.requests):
+                chosen.append(trial)
+                explained |= trial.suspect.requests
+        return chosen
+
+    def _together(self, trials: list[_Trial]) -> Playback:
+        playback = trials[0].playback
+        for trial in trials[1:]:
+            playback = self._played(playback, trial.fix, "Mending all")
+        return playback
+
+    def _report(self, chosen: list[_Trial], unproven: list[_Trial]) -> None:
+        earlier = [finding.name for finding in self.findings]
+        for trial in chosen:
+            group = [self._finding(part, trial.playback) for part in (*unproven, trial)]
+            for finding in group:
+                others = [other.name for other in group if other is not finding]
+                self.findings.append(replace(finding, also_fixed=(*earlier, *others)))
+
+    def _finding(self, trial: _Trial, outcome: Playback) -> Finding:
+        suspect, clue, log = trial.suspect, trial.suspect.clue, self._original.log
+        assert clue
+        return Finding(
+            cause=suspect.cause,
+            where=clue.field or self._where(clue),
+            lost_tokens=self.mended.computed - outcome.computed,
+            hit_rate_if_fixed=outcome.hit_rate,
+            fix=trial.fix.advice,
+            also_fixed=(),
+            requests=len(suspect.requests),
+            lines=(log[clue.other].line, log[clue.number].line),
+            excerpts=clue.excerpts,
+            numbers=(clue.other, clue.number),
+        )
+
+    def _where(self, clue: Clue) -> str:
+        entry = self._original.log[clue.number]
+        texts = [f"{said(message)}\0\0" for message in entry.messages]
+        index = min(clue.message, len(texts) - 1)
+        offset = sum(map(len, texts[:index]))
+        if texts:
+            offset += max(
+                0, texts[index].find(clue.excerpts[1][common_start(*clue.excerpts) :].rstrip("…"))
+            )
+        return locate({**entry.body, "tools": None}, "".join(texts), offset).where
+
+    def _played(self, playback: Playback, fix: Fix, name: str) -> Playback:
+        entries = fix.mend(self._progress(playback.log, name, len(playback.log)))
+        return play(self._rendered(entries, playback), fix.cache or playback.cache, self._intake)
+
+    def _rendered(self, entries: Iterable[Entry], unmended: Playback) -> Iterator[Entry]:
+        for number, entry in enumerate(entries):
+            try:
+                yield rendered(entry, self._intake)
+            except InvalidValue:  # The template refuses it as mended.
+                yield unmended.log[number]
+
+
+def rendered(entry: Entry, intake: Intake) -> Entry:
+    if entry.tokens is not None:
+        return entry
+    if entry.messages and entry.messages[0]["role"] == PLAIN:
+        return entry._replace(text=entry.messages[0]["content"])
+    messages = [message for message in entry.messages if not message.get("emptied")]
+    return entry._replace(text=intake.render(replace(entry.conversation, messages=messages))[0])
+
+
+def play(entries: Iterable[Entry], cache: Cache, intake: Intake) -> Playback:
+    """The entries must be rendered."""
+    playback = Playback(cache)
+    for entry in tokenized(entries, intake.tokenizer):
+        playback.play(entry)
+    playback.finish()
+    return playback

@@ -1,0 +1,94 @@
+"""The prompts that have been seen, whether or not the cache still holds them."""
+
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reprise.cache.chain import Chain
+from reprise.cache.pool import BlockPool
+
+# A pool matches to the token whatever its blocks' size, and large ones cost less to keep.
+BLOCK = 128
+WINDOW = 8
+_SPACING = 16
+_WEIGHTS = np.random.default_rng(0).integers(2**64, size=WINDOW, dtype=np.uint64)
+
+
+class Recollection(NamedTuple):
+    matched: int  # The longest start that it shares with an earlier run of tokens.
+    neighbour: int | None  # The number of one such run.
+    repeated: int  # About how many of its other tokens stand in earlier runs, elsewhere.
+    sources: tuple[int, ...]  # The runs that had most of those.
+
+
+class History:
+    """Runs of tokens, each under a root and with the caller's number for it.
+
+    Starts are kept in a pool like the engine's. What follows a difference is recognised by
+    *landmarks*: the hashes of one window of tokens in sixteen, chosen by their content.
+    """
+
+    def __init__(self, tokens: int = 2**60) -> None:
+        self._pool = BlockPool(tokens // BLOCK)
+        self._publishers: dict[int, int] = {}  # By block.
+        self._landmarks: dict[int, int] = {}
+        self._most_landmarks = tokens // _SPACING
+
+    def recall(self, root: bytes, tokens: Sequence[int]) -> Recollection:
+        return self.visit(root, tokens, len(tokens), 0, 0)
+
+    def visit(
+        self, root: bytes, tokens: Sequence[int], asked: int, kept: int, number: int
+    ) -> Recollection:
+        """Recall the tokens, with landmarks up to `asked`, then remember the first `kept`."""
+        pool, chain = self._pool, Chain(root, tokens, BLOCK)
+        hit = pool.match(chain, len(tokens))
+        last = hit.blocks[-1] if hit.blocks and hit.donor is None else hit.donor
+        neighbour = None if last is None else self._publishers[last]
+        marks = _landmarks(root, chain.tokens[hit.tokens : asked])
+        votes = Counter(map(self._landmarks.get, marks))
+        votes.pop(None, 0)
+        sources = tuple(source for source, _ in votes.most_common(2) if source is not None)
+
+        kept = min(kept, pool.capacity * BLOCK)
+        if kept:
+            held = hit if kept == len(tokens) else pool.match(chain, kept)
+            table = pool.claim(held, -(-kept // BLOCK), "")
+            assert table is not None
+            self._publishers.update(dict.fromkeys(table[len(held.blocks) :], number))
+            pool.publish(chain, table, held.tokens, kept, last=True)
+            pool.release(table)
+            self._note(
+                marks + _landmarks(root, chain.tokens[max(asked, hit.tokens) : kept]), number
+            )
+        return Recollection(hit.tokens, neighbour, votes.total() * _SPACING, sources)
+
+    def continuation(self, root: bytes, tokens: Sequence[int], count: int) -> "array[int]":
+        """Up to so many tokens that have followed these."""
+        return self._pool.continuation(Chain(root, tokens, BLOCK), count)
+
+    def _note(self, marks: list[int], number: int) -> None:
+        self._landmarks.update(dict.fromkeys(marks, number))
+        if (surplus := len(self._landmarks) - self._most_landmarks) > 0:
+            oldest = surplus + self._most_landmarks // 4
+            self._landmarks = dict(islice(self._landmarks.items(), oldest, None))
+
+
+def windows(tokens: "array[int]") -> NDArray[np.uint64]:
+    """A hash of each run of WINDOW tokens."""
+    if len(tokens) < WINDOW:
+        return np.empty(0, np.uint64)
+    return np.correlate(np.frombuffer(tokens, np.uint32).astype(np.uint64), _WEIGHTS)
+
+
+def _landmarks(root: bytes, tokens: "array[int]") -> list[int]:
+    if len(tokens) < _SPACING:
+        return []
+    hashes = windows(tokens)
+    chosen = hashes[hashes < 2**64 // _SPACING] ^ np.uint64(int.from_bytes(root[:7]))
+    return list(chosen.tolist())

@@ -1,0 +1,118 @@
+"""One tenant's recent traffic, for the dashboard. All of it is bounded."""
+
+import heapq
+import math
+from array import array
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from reprise.cache.chain import Chain
+from reprise.insight.verdict import REASONS, Stop
+
+TICK_SECONDS = 5
+LONGEST_WINDOW = 24 * 3600
+_PERIODS = 60
+_STEPS = 16  # Times are rounded to so many steps a doubling.
+_MISSES = 200
+_PREFIXES = 200
+_SHOWN = 16  # Tokens at either end of a prefix.
+
+# Counts by kind and name, such as ("missed", "evicted") or ("waits of hits", a step).
+Tally = Counter[tuple[str, Any]]
+
+
+class Miss(NamedTuple):
+    root: bytes
+    time: float
+    prompt_tokens: int
+    cached_tokens: int
+    reason: str
+    stop: Stop
+
+
+@dataclass
+class Prefix:
+    """Hits that have at least half of their tokens in common."""
+
+    root: bytes
+    tokens: int  # Of the shortest.
+    head: "array[int]"
+    tail: "array[int]"
+    hits: int = 0
+    saved: int = 0
+    time: float = 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.misses: deque[Miss] = deque(maxlen=_MISSES)
+        self.prefixes: dict[bytes, Prefix] = {}
+        self._ticks: deque[tuple[int, Tally]] = deque(maxlen=LONGEST_WINDOW // TICK_SECONDS)
+
+    def count(self, now: float, kind: str, amounts: Mapping[Any, int]) -> None:
+        tick = int(now // TICK_SECONDS)
+        if not self._ticks or self._ticks[-1][0] < tick:
+            self._ticks.append((tick, Counter()))
+        self._ticks[-1][1].update({(kind, name): amount for name, amount in amounts.items()})
+
+    def count_wait(self, now: float, seconds: float, is_hit: bool) -> None:
+        step = round(_STEPS * math.log2(max(seconds, 1e-6)))
+        self.count(now, "hits" if is_hit else "misses", {step: 1})
+
+    def count_hit(self, now: float, chain: Chain, tokens: int) -> None:
+        if not (blocks := tokens // chain.block_size):
+            return
+        key = chain.key(1 << blocks.bit_length() - 1)
+        tail = chain.tokens[max(_SHOWN, tokens - _SHOWN) : tokens]
+        fresh = Prefix(chain.key(0), tokens, chain.tokens[:_SHOWN], tail)
+        prefix = self.prefixes.setdefault(key, fresh)
+        if tokens < prefix.tokens:
+            prefix.tokens, prefix.tail = tokens, tail
+        prefix.hits, prefix.saved, prefix.time = prefix.hits + 1, prefix.saved + tokens, now
+        if len(self.prefixes) > 3 * _PREFIXES:
+            every = self.prefixes.items()
+            best = heapq.nlargest(_PREFIXES, every, key=lambda item: item[1].saved)
+            latest = heapq.nlargest(_PREFIXES, every, key=lambda item: item[1].time)
+            self.prefixes = dict(best + latest)
+
+    def ticks(self) -> list[tuple[int, Tally]]:
+        """A copy, for another thread. Only the last tick can still change."""
+        ticks = list(self._ticks)
+        return ticks[:-1] + [(tick, tally.copy()) for tick, tally in ticks[-1:]]
+
+
+def summary(ticks: list[tuple[int, Tally]], now: float, window: float) -> dict[str, Any]:
+    last, count = int(now // TICK_SECONDS), math.ceil(window / TICK_SECONDS)
+    periods: list[Tally] = [Counter() for _ in range(min(_PERIODS, count))]
+    for tick, tally in ticks:
+        if 0 <= last - tick < count:
+            periods[-1 - (last - tick) * len(periods) // count].update(tally)
+    total: Tally = sum(periods, Counter())
+    return {
+        "requests": total["asked", "requests"],
+        "prompt_tokens": total["asked", "tokens"],
+        "cached_tokens": sum(_of_kind(total, "reused").values()),
+        "hit_rate": _hit_rate(total),
+        "hit_rates": list(map(_hit_rate, periods)),
+        "tiers": _of_kind(total, "reused"),
+        "missed_tokens": {reason: total["missed", reason] for reason in REASONS},
+        "first_token_seconds": {k: _median(_of_kind(total, k)) for k in ("hits", "misses")},
+    }
+
+
+def _of_kind(tally: Tally, kind: str) -> dict[Any, int]:
+    return {name: amount for (own, name), amount in tally.items() if own == kind}
+
+
+def _hit_rate(tally: Tally) -> float | None:
+    asked = tally["asked", "tokens"]
+    return sum(_of_kind(tally, "reused").values()) / asked if asked else None
+
+
+def _median(counts: dict[int, int]) -> float | None:
+    steps, half = sorted(counts), sum(counts.values()) / 2
+    reached = zip(steps, accumulate(counts[step] for step in steps), strict=True)
+    return next((2 ** (step / _STEPS) for step, count in reached if count >= half), None)

@@ -1,0 +1,97 @@
+"""A log's requests in one shape, kept in a temporary file so that any number of them fits."""
+
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+from reprise.errors import InvalidValue
+from reprise.text.dialect import Conversation
+from reprise.text.template import Message
+from reprise.text.tokenizer import Tokenizer
+
+PLAIN = "prompt"  # The role of the one message that stands for a completion's text.
+_BATCH = 128
+
+
+class Entry(NamedTuple):
+    """A request. Each message's content is one string."""
+
+    line: int
+    body: Mapping[str, Any]  # As it was logged.
+    conversation: Conversation
+    text: str = ""  # The rendered prompt, until it is tokenized.
+    tokens: "array[int] | None" = None
+    add_special_tokens: bool = False
+    truncate: int | None = None
+    tenant: str = ""
+    salt: str | None = None
+    reads: bool = True
+    kept: int | None = None  # How many of its tokens stayed cached, if not all.
+    replies: "tuple[array[int], ...]" = ()
+    time: float | None = None
+    restarted: bool = False  # The server, just before it.
+    cleared: bool = False  # The tenant's cache, just before it.
+    reported: tuple[int, int | None] | None = None  # The server's prompt and cached tokens.
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return self.conversation.messages
+
+    def with_messages(self, messages: list[Message]) -> "Entry":
+        return self if messages == self.messages else self.changed(messages=messages)
+
+    def changed(self, **changes: Any) -> "Entry":
+        """With these fields of its conversation replaced, and so yet to be rendered."""
+        return self._replace(conversation=replace(self.conversation, **changes), tokens=None)
+
+
+class Spool:
+    """A list on disk, for values that can be pickled."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._ends = array("Q", [0])
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, number: int) -> Entry:
+        start, stop = self._ends[number], self._ends[number + 1]
+        self._file.flush()
+        return Entry._make(pickle.loads(os.pread(self._file.fileno(), stop - start, start)))
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self.__getitem__, range(len(self)))
+
+    def append(self, entry: Entry) -> None:
+        try:
+            self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(tuple(entry))))
+        except OSError as error:
+            raise InvalidValue(
+                f"Cannot keep the log in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
+                "to a folder with room for a few copies of it."
+            ) from error
+
+
+def tokenized(entries: Iterable[Entry], tokenizer: Tokenizer) -> Iterator[Entry]:
+    """Gives tokens to those that have only text, many at a time so that every core helps."""
+    rest = iter(entries)
+    while batch := list(islice(rest, _BATCH)):
+        texts = [
+            [e.text for e in batch if e.tokens is None and e.add_special_tokens == s]
+            for s in (False, True)
+        ]
+        chats = iter(tokenizer.encode_conversations(texts[False], scope=b""))
+        plain = iter(tokenizer(texts[True]).input_ids)
+        for entry in batch:
+            if entry.tokens is None:
+                tokens = array("I", next(plain if entry.add_special_tokens else chats))
+                entry = entry._replace(text="", tokens=tokens[-(entry.truncate or 0) :])
+            yield entry

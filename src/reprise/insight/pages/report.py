@@ -1,0 +1,54 @@
+"""An analysis, as a page."""
+
+import heapq
+from datetime import UTC, datetime
+
+from reprise.insight.analysis import Analysis, Period
+from reprise.insight.colouring import coloured
+from reprise.insight.pages import render
+from reprise.insight.prefix_map import Stretch, shared_stretches
+from reprise.insight.wording import cache_name, size_name
+from reprise.text.compare import common_start
+from reprise.text.tokenizer import Tokenizer
+
+_SAMPLES = 3
+
+
+def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
+    playback = analysis.playback
+
+    def opening(stretch: Stretch) -> str:
+        tokens = playback.log[stretch.example].tokens
+        assert tokens
+        return tokenizer.decode(tokens[stretch.start : min(stretch.stop, stretch.start + 40)])
+
+    warm = range(min(analysis.cold_requests, analysis.requests - 1), analysis.requests)
+    worst = heapq.nlargest(_SAMPLES, warm, key=lambda n: playback.prompt[n] - playback.hit[n])
+    return render(
+        "report.html",
+        title=title,
+        analysis=analysis,
+        cache=cache_name(playback.cache),
+        periods=[
+            (_period_name(period), period.hit_rate, period.first_request <= analysis.cold_requests)
+            for period in analysis.periods
+        ],
+        sizes=[(size_name(s.tokens, s.gigabytes), s.hit_rate, False) for s in analysis.sizes],
+        block_sizes=[(size, rate, False) for size, rate in analysis.block_sizes.items()],
+        findings=[
+            (
+                f,
+                common_start(*f.excerpts),
+                coloured(playback, f.numbers[1], tokenizer, f.numbers[:1]),
+            )
+            for f in analysis.findings
+        ],
+        stretches=[(stretch, opening(stretch)) for stretch in shared_stretches(playback)],
+        samples=[(playback.log[n].line, coloured(playback, n, tokenizer)) for n in sorted(worst)],
+    )
+
+
+def _period_name(period: Period) -> str:
+    if period.time is None:
+        return f"{period.first_request:,}"
+    return f"{datetime.fromtimestamp(period.time, UTC):%m-%d %H:%M}"

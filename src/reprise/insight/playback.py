@@ -1,0 +1,125 @@
+"""Playing a log to a cache, one request after another."""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+
+from reprise.cache.chain import Chain, root_key
+from reprise.cache.density import new_pool
+from reprise.cache.pool import BlockPool
+from reprise.insight.history import History
+from reprise.insight.log import Entry, Spool
+
+NOBODY = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cache:
+    block_size: int
+    whole_blocks: bool  # As vLLM's is: hits end at a block.
+    blocks: int | None  # Unless it never evicts.
+    eviction_policy: str
+    token_bytes: int | None  # Where the model's config says.
+    tiered: bool = False  # Whole blocks outlast evictions and restarts.
+
+    def new_pool(self) -> BlockPool | None:
+        if self.blocks is None:
+            return None
+        block_bytes = self.token_bytes and self.token_bytes * self.block_size
+        return new_pool(self.eviction_policy, self.blocks, block_bytes)
+
+
+class Playback:
+    """A log, and columns with a number for each of its requests."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.log = Spool()
+        self.prompt = array("q")  # Its tokens.
+        self.hit = array("q")
+        self.reach = array("q")  # What would hit, to the token, if nothing were ever evicted.
+        self.matched = array("q")  # Likewise, but on into its reply.
+        self.length = array("q")  # What it leaves in the cache, its reply included.
+        self.neighbour = array("q")  # An earlier request that has the matched tokens.
+        self.sources: dict[int, tuple[int, ...]] = {}  # Earlier ones that have its missed tokens.
+        self.tally: Counter[str] = Counter()  # Requests of which the log tells more.
+        self._history = History()
+        self._pool = cache.new_pool()
+        self._eras: Counter[str | None] = Counter()  # How often all was lost, or a tenant's part.
+
+    @property
+    def hit_rate(self) -> float:
+        return sum(self.hit) / max(1, sum(self.prompt))
+
+    @property
+    def computed(self) -> int:
+        return sum(self.prompt) - sum(self.hit)
+
+    def play(self, entry: Entry) -> None:
+        prompt, number, size = entry.tokens, len(self.log), self.cache.block_size
+        assert prompt is not None
+        self._forget(entry)
+        root = root_key(f"{self._eras[None]} {self._eras[entry.tenant]} {entry.tenant}", entry.salt)
+        # An answer's last token is drawn, but never computed.
+        first, *others = [prompt + reply[:-1] for reply in entry.replies] or [prompt]
+        kept = len(first) if entry.kept is None else min(entry.kept, len(first))
+        reusable = len(prompt) - 1 if entry.reads else 0
+
+        seen = self._history.visit(root, first, len(prompt), kept, number)
+        hit = reach = min(seen.matched, reusable)
+        if self._pool:
+            hit = self._serve(Chain(root, first, size), len(prompt), reusable, kept, entry.tenant)
+            hit = max(hit, reach - reach % size) if self.cache.tiered else hit
+        for other in others if kept else ():
+            self._history.visit(root, other, 0, len(other), number)
+            if self._pool:
+                self._serve(
+                    Chain(root, other, size), len(prompt), reusable, len(other), entry.tenant
+                )
+
+        self.log.append(entry)
+        self.prompt.append(len(prompt))
+        self.hit.append(hit - hit % size if self.cache.whole_blocks else hit)
+        self.reach.append(reach)
+        self.matched.append(min(seen.matched, kept or reach))
+        self.length.append(kept or reach)
+        self.neighbour.append(NOBODY if seen.neighbour is None else seen.neighbour)
+        if seen.sources and entry.reads:
+            self.sources[number] = seen.sources
+        self.tally["answered"] += bool(entry.replies)
+        if entry.reported:
+            self.tally["respelled"] += entry.reported[0] != len(prompt)
+            self.tally["reported"] += entry.reported[1] is not None
+            self.tally["agreed"] += entry.reported[1] == self.hit[-1]
+
+    def finish(self) -> None:
+        """Let go of the caches."""
+        del self._history, self._pool
+
+    def _forget(self, entry: Entry) -> None:
+        if entry.restarted:
+            self._pool = self.cache.new_pool()
+            self._eras[None] += not self.cache.tiered
+        if entry.cleared:
+            self._eras[entry.tenant] += 1
+            if self._pool:
+                self._pool.forget(self._pool.labels(entry.tenant))
+
+    def _serve(self, chain: Chain, prompt: int, reusable: int, stop: int, tenant: str) -> int:
+        """Use the pool as the scheduler does for a sequence that runs alone."""
+        pool, size = self._pool, chain.block_size
+        assert pool
+        room = pool.capacity * size
+        prompt, stop = min(prompt, room), min(stop, room)
+        stop -= stop % size if self.cache.whole_blocks else 0
+        hit = pool.match(chain, min(reusable, room))
+        table = pool.claim(hit, -(-prompt // size), tenant)
+        assert table is not None
+        if min(prompt, stop) > hit.tokens:
+            pool.publish(chain, table, hit.tokens, min(prompt, stop))
+        for start in range(prompt - prompt % size, stop, size):
+            if start == len(table) * size:
+                table.append(pool.allocate(tenant))
+            pool.publish(chain, table, start, min(start + size, stop), last=True)
+        pool.release(table)
+        return hit.tokens

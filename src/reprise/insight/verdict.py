@@ -1,0 +1,80 @@
+"""Why one request misses, by what its tenant has sent before."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from reprise.engine.request import Request
+from reprise.insight.history import WINDOW, History, windows
+from reprise.insight.places import Place, locate
+from reprise.text.compare import common_start
+from reprise.text.tokenizer import Tokenizer
+
+REASONS = ("first_seen", "diverged", "evicted", "not_read", "last_token")
+_COMPARED = 256  # Tokens after a difference. Landmarks tell of those beyond.
+_LEAST_WINDOWS = 4  # Fewer are the template's own words.
+_LEAST_REPEATED = 32
+_BEFORE, _AFTER = 12, 20
+
+
+class Verdict(NamedTuple):
+    reason: str  # Why the hit ends where it does.
+    missed: dict[str, int]  # Tokens, by reason.
+    earlier: "array[int] | None" = None  # How another prompt went on from there.
+
+
+class Stop(NamedTuple):
+    """Where a hit ends, with the text around there."""
+
+    place: Place | None = None
+    before: str | None = None
+    request: str | None = None
+    earlier: str | None = None
+
+
+def judge(request: Request, hit: int, reads: bool, history: History) -> Verdict:
+    root, tokens = request.chain.key(0), request.chain.tokens
+    if not reads:
+        return Verdict("not_read", {"not_read": len(tokens)})
+    seen = history.recall(root, tokens)
+    known = max(hit, min(seen.matched, len(tokens) - 1))
+    rest, earlier = len(tokens) - known, None
+    if seen.matched == len(tokens) or (rest == 1 and hit > seen.matched):
+        reason = "last_token"
+    else:
+        if seen.matched == known:
+            earlier = history.continuation(root, tokens[:known], _COMPARED if known else 0)
+        alike = _alike(tokens[known : known + _COMPARED], earlier) if earlier else 0
+        repeated = max(alike, seen.repeated if seen.repeated >= _LEAST_REPEATED else 0)
+        reason = "diverged" if 4 * repeated >= rest and hit <= seen.matched else "first_seen"
+        if reason == "diverged" and not known:
+            earlier = history.continuation(root, (), _AFTER)
+    if known > hit:
+        return Verdict("evicted", {"evicted": known - hit, reason: rest})
+    return Verdict(reason, {reason: rest}, earlier or None)
+
+
+def stop_of(request: Request, hit: int, verdict: Verdict, tokenizer: Tokenizer | None) -> Stop:
+    """Only the missed tokens are decoded, so the time that it takes is nothing beside theirs."""
+    if tokenizer is None or verdict.reason in ("not_read", "last_token"):
+        return Stop()
+    tokens, prompt, origin = request.chain.tokens, request.result.prompt, request.terms.origin
+    lead = tokens[max(0, hit - _BEFORE) : hit]
+
+    def after(following: Sequence[int]) -> str:
+        return tokenizer.decode([*lead, *following])
+
+    own, other = after(tokens[hit : hit + _AFTER]), after((verdict.earlier or ())[:_AFTER])
+    same = common_start(own, other)
+    place = None
+    if origin and prompt:
+        offset = len(prompt) - len(after(tokens[hit:])) + same
+        place = locate(origin.body, prompt, max(0, offset))
+    return Stop(place, own[:same], own[same:], other[same:] if verdict.earlier else None)
+
+
+def _alike(own: "array[int]", earlier: "array[int]") -> int:
+    shared = int(np.isin(windows(own), windows(earlier)).sum())
+    return shared + WINDOW - 1 if shared >= _LEAST_WINDOWS else 0

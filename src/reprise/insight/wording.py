@@ -1,0 +1,58 @@
+"""Putting sizes and users' text into words that are safe to show."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from reprise.insight.playback import Cache
+
+_NOT_PLAIN = re.compile(r"[^ -~]")
+_LISTED = 20
+_NAMES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
+
+def visible(text: str, keep: str = "", marks: bool = False) -> str:
+    """Escape what a terminal would obey or hide. With `marks`, combining accents too."""
+
+    def shown(found: re.Match[str]) -> str:
+        character = found[0]
+        hidden = not character.isprintable() or (marks and unicodedata.combining(character))
+        if not hidden or character in keep:
+            return character
+        return _NAMES.get(character) or ascii(character)[1:-1]
+
+    return _NOT_PLAIN.sub(shown, text)
+
+
+def size_flag(blocks: int, cache: Cache) -> tuple[str, int]:
+    """A flag for a cache of at least so many blocks, and the blocks that it gives."""
+    if not cache.token_bytes:
+        return f"--num-gpu-blocks-override {blocks}", blocks
+    block_bytes = cache.token_bytes * cache.block_size
+    megabytes = math.ceil(blocks * block_bytes / 1e6)
+    step = 10 ** max(0, len(str(megabytes)) - 2)
+    megabytes = -(-megabytes // step) * step
+    size = f"{megabytes / 1000:g}g" if megabytes >= 1000 else f"{megabytes}m"
+    return f"--kv-cache-memory-bytes {size}", megabytes * 10**6 // block_bytes
+
+
+def size_name(tokens: int, gigabytes: float | None) -> str:
+    if gigabytes is None:
+        return f"{tokens:,} tokens"
+    return f"{gigabytes:,.0f} GB" if gigabytes >= 100 else f"{gigabytes:.3g} GB"
+
+
+def cache_name(cache: Cache) -> str:
+    name = "a cache that never evicts"
+    if cache.blocks:
+        tokens = cache.blocks * cache.block_size
+        size = size_name(tokens, cache.token_bytes and tokens * cache.token_bytes / 1e9)
+        name = f"a cache of {size} under {cache.eviction_policy}{', and a tier' * cache.tiered}"
+    unit = f"a block of {cache.block_size}" if cache.whole_blocks else "a token"
+    return f"{name}, whose hits end at {unit}"
+
+
+def listed(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - _LISTED:,} more" if len(numbers) > _LISTED else ""
+    return ", ".join(map(str, numbers[:_LISTED])) + more

@@ -1,0 +1,112 @@
+"""/dashboard: a static page, and the figures that it asks for with the user's key."""
+
+import heapq
+import time
+from dataclasses import replace
+from functools import cache
+from typing import Annotated, Any
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import HTMLResponse
+
+from reprise.cache.chain import root_key
+from reprise.engine.engine import Engine
+from reprise.insight.ledger import LONGEST_WINDOW, Miss, Prefix, Tally, summary
+from reprise.insight.pages import render
+from reprise.server.body import Body
+from reprise.server.errors import Json
+from reprise.server.explain import stop_fields
+from reprise.server.limits import BoundedRoute
+from reprise.server.service import Served, Service
+
+router = APIRouter(route_class=BoundedRoute, include_in_schema=False)
+_ROWS = 10
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+class View(Body):
+    """Counts cover all of a tenant's salts. Text is shown for one, which the caller must know."""
+
+    seconds: Annotated[float, Field(gt=0, le=LONGEST_WINDOW)] = 900
+    cache_salt: str | None = None
+
+
+@router.get("/dashboard")
+def dashboard() -> HTMLResponse:
+    return HTMLResponse(_page(), headers={"Content-Security-Policy": _POLICY})
+
+
+@router.post("/dashboard/data")
+async def data(view: View, service: Served) -> Json:
+    snapshot = await service.driver.call(lambda engine: _Snapshot(engine, service, view))
+    return Json(await run_in_threadpool(snapshot.figures))
+
+
+@cache
+def _page() -> str:
+    return render("dashboard.html")
+
+
+class _Snapshot:
+    """Made on the engine's thread, and read on another."""
+
+    def __init__(self, engine: Engine, service: Service, view: View) -> None:
+        self._service, self._seconds, self._now = service, view.seconds, time.time()
+        ledger, root = (
+            service.watch.ledgers[service.tenant],
+            root_key(service.realm, view.cache_salt),
+        )
+
+        def is_shown(item: Miss | Prefix) -> bool:
+            return item.root == root and item.time >= self._now - view.seconds
+
+        self._ticks: list[tuple[int, Tally]] = ledger.ticks()
+        self._misses = list(filter(is_shown, reversed(ledger.misses)))[:_ROWS]
+        hottest = heapq.nlargest(
+            _ROWS, filter(is_shown, ledger.prefixes.values()), lambda p: p.saved
+        )
+        self._prefixes = list(map(replace, hottest))
+        pool, size = engine.scheduler.pool, engine.config.block_size
+        alone = service.owner is None or len(service.settings.api_key) < 2
+        blocks = pool.cached if alone else len(pool.labels(service.owner))
+        self._pool = {"tokens": blocks * size, "capacity": pool.capacity * size}
+
+    def figures(self) -> dict[str, Any]:
+        figures = summary(self._ticks, self._now, self._seconds)
+        counts, tiers = self._service.engine.counts, self._service.engine.tiers
+        token_seconds = counts.prefill_seconds / counts.prefilled if counts.prefilled else 0
+        stores: dict[str, dict[str, int]] = {"memory": self._pool}
+        if tiers:
+            stores |= {tier.store.name: {} for tier in tiers}
+            if tiers.disk:
+                own = [
+                    s
+                    for s in tiers.shelves()
+                    if (s.realm, s.space) == (self._service.realm, tiers.space)
+                ]
+                stores["disk"] = {"tokens": sum(s.blocks for s in own) * tiers.space.block_size}
+        return figures | {
+            "model": self._service.names[0],
+            "prefill_seconds_saved": figures["cached_tokens"] * token_seconds,
+            "stores": stores,
+            "prefixes": list(map(self._prefix, self._prefixes)),
+            "misses": [
+                {
+                    name: getattr(miss, name)
+                    for name in ("time", "prompt_tokens", "cached_tokens", "reason")
+                }
+                | stop_fields(miss.stop)
+                for miss in self._misses
+            ],
+        }
+
+    def _prefix(self, prefix: Prefix) -> dict[str, Any]:
+        tokenizer = self._service.watch.tokenizer
+        gap = " … " if prefix.tokens > len(prefix.head) + len(prefix.tail) else ""
+        text = tokenizer and gap.join(tokenizer.batch_decode([prefix.head, prefix.tail]))
+        return {"tokens": prefix.tokens, "hits": prefix.hits, "saved": prefix.saved, "text": text}

@@ -1,0 +1,72 @@
+"""/v1/cache/explain: what a request would hit, and why no more."""
+
+from collections import Counter
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.concurrency import run_in_threadpool
+
+from reprise.engine.engine import Engine
+from reprise.engine.request import Request
+from reprise.errors import InvalidValue
+from reprise.insight.verdict import Stop, Verdict, stop_of
+from reprise.sampling_params import SamplingParams
+from reprise.server.bodies import AnyBody, reads_cache, recognise
+from reprise.server.body import Object
+from reprise.server.completions import CompletionBody
+from reprise.server.errors import Json
+from reprise.server.limits import BoundedRoute
+from reprise.server.service import Served, Service
+from reprise.text.formats import ReplyForm
+
+router = APIRouter(route_class=BoundedRoute)
+
+
+@router.post("/v1/cache/explain")
+async def explain(fields: Object, service: Served) -> Json:
+    body = await run_in_threadpool(recognise, fields)
+    request = await run_in_threadpool(_request, body, service)
+    reads = reads_cache(body) and service.engine.config.enable_prefix_caching
+
+    def look(engine: Engine) -> tuple[Counter[str], Verdict]:
+        tiers = _sources(engine, request) if reads else Counter()
+        return tiers, service.watch.explain(request, tiers.total(), reads)
+
+    tiers, verdict = await service.driver.call(look)
+    tokenizer = service.watch.tokenizer
+    stop = await run_in_threadpool(stop_of, request, tiers.total(), verdict, tokenizer)
+    counts = {"prompt_tokens": len(request.chain.tokens), "cached_tokens": tiers.total()}
+    why = {"tiers": +tiers, "reason": verdict.reason, "missed_tokens": verdict.missed}
+    return Json(counts | why | stop_fields(stop))
+
+
+def stop_fields(stop: Stop) -> dict[str, Any]:
+    where, offset = stop.place or (None, None)
+    sides = {"before": stop.before, "request": stop.request, "earlier": stop.earlier}
+    return {"where": where, "offset": offset, "text": None if stop.before is None else sides}
+
+
+def _request(body: AnyBody, service: Service) -> Request:
+    body.check(service)
+    # With a seed of its own, it leaves the seeds of the requests that run as they would be.
+    params, terms = SamplingParams(max_tokens=1, seed=0), body.terms(service)
+    if not isinstance(body, CompletionBody):
+        prompt, _ = service.intake.render(body.conversation())
+        return service.intake.request(prompt, params, terms, ReplyForm(), add_special_tokens=False)
+    if len(body.prompts) > 1:
+        raise InvalidValue("prompt holds several prompts. Ask about one at a time.", "prompt")
+    special = body.add_special_tokens
+    return service.intake.request(body.prompts[0], params, terms, add_special_tokens=special)
+
+
+def _sources(engine: Engine, request: Request) -> Counter[str]:
+    """The tokens that each tier would give, the pool first."""
+    chain, size = request.chain, request.chain.block_size
+    reusable = len(chain.tokens) - 1
+    sources = Counter(memory=engine.scheduler.pool.match(chain, reusable).tokens)
+    for block in range(sources.total() // size + 1, reusable // size + 1):
+        holders = (tier for tier, held in request.found.keys.items() if chain.key(block) in held)
+        if (tier := next(holders, None)) is None:
+            break
+        sources[tier.store.name] += block * size - sources.total()
+    return sources

@@ -1,0 +1,1 @@
+"""Logs of requests: writing our own, and reading those that people have."""

@@ -1,0 +1,138 @@
+"""Turning a log's records into entries, with the code that the server has for a request."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, StrictInt, ValidationError
+
+from reprise.engine.intake import Intake
+from reprise.errors import InvalidValue
+from reprise.insight.findings import rendered
+from reprise.insight.log import PLAIN, Entry
+from reprise.records import Record
+from reprise.server.bodies import reads_cache, recognise
+from reprise.server.body import Many, Object
+from reprise.server.completions import CompletionBody
+from reprise.server.errors import describe
+from reprise.server.logs.wrappers import Exchange, exchanges, time_of
+from reprise.server.logs.writer import Setup
+from reprise.text.dialect import Conversation
+from reprise.text.messages import plain_message
+from reprise.validation import require_integer, require_token_ids
+
+
+class OwnLine(BaseModel):
+    """What `--request-log` writes beside the body."""
+
+    reprise: Setup
+    tenant: str
+    resets: int
+    prompt_tokens: int
+    cached_tokens: int
+    computed_tokens: Annotated[int, Field(ge=0)] | None = None
+    output_token_ids: Many[Many[StrictInt]] = []
+
+
+def own_line(record: Object) -> OwnLine | None:
+    try:
+        return OwnLine.model_validate(record) if isinstance(record.get("reprise"), dict) else None
+    except ValidationError as error:
+        raise InvalidValue(describe(error.errors())[0]) from error
+
+
+class Reader:
+    def __init__(self, intake: Intake, field: str | None) -> None:
+        self.bad_lines: defaultdict[str, list[int]] = defaultdict(list)  # By what is wrong.
+        self.models: Counter[str] = Counter()
+        self._intake = intake
+        self._field = field
+        self._run: str | None = None
+        self._resets: Counter[str] = Counter()
+
+    def entries(self, records: Iterable[Record]) -> Iterator[Entry]:
+        """They are rendered. A record with any fault gives none."""
+        for line, record in records:
+            try:
+                if isinstance(record, str):
+                    raise InvalidValue(f"It {record}")
+                entries = list(self._read(line, record))
+            except InvalidValue as error:
+                self.bad_lines[str(error)].append(line)
+            except RecursionError:
+                self.bad_lines["It is nested too deeply."].append(line)
+            else:
+                yield from entries
+
+    def _read(self, line: int, record: Object) -> Iterator[Entry]:
+        own, time = own_line(record), time_of(record)
+        for exchange in exchanges(record, self._field):
+            for entry in self._requests(line, exchange):
+                entry = rendered(entry._replace(time=time), self._intake)
+                if not (entry.text or entry.tokens):
+                    raise InvalidValue("The prompt is empty.")
+                yield self._as_served(entry, own) if own else entry
+
+    def _requests(self, line: int, exchange: Exchange) -> Iterator[Entry]:
+        body, intake = recognise(exchange.body, exchange.url), self._intake
+        if body.model:
+            self.models[body.model[:100]] += 1
+        truncate = body.truncate_prompt_tokens
+        if truncate is not None:
+            require_integer("truncate_prompt_tokens", truncate, -1)
+        # An answer ends with a token that is never computed, so any will do.
+        texts = intake.tokenizer(exchange.replies, False).input_ids if exchange.replies else ()
+        entry = Entry(
+            line,
+            exchange.shown,
+            Conversation(()),
+            truncate=intake.max_model_len - 1 if truncate == -1 else truncate,
+            salt=body.cache_salt,
+            reads=reads_cache(body),
+            kept=0 if body.skip_writing_prefix_cache else None,
+            replies=tuple(array("I", [*ids, 0]) for ids in texts),
+        )
+        if not isinstance(body, CompletionBody):
+            yield entry._replace(conversation=_plain(body.conversation()))
+            return
+        for prompt in body.prompts:
+            own = entry._replace(replies=()) if len(body.prompts) > 1 else entry
+            if isinstance(prompt, str):
+                own = own._replace(add_special_tokens=body.add_special_tokens)
+            else:
+                require_token_ids("prompt", prompt, intake.vocab_size)
+                own = own._replace(tokens=array("I", prompt[-(own.truncate or 0) :]))
+                prompt = intake.tokenizer.decode(prompt)
+            yield own._replace(conversation=Conversation([{"role": PLAIN, "content": prompt}]))
+
+    def _as_served(self, entry: Entry, own: OwnLine) -> Entry:
+        for reply in own.output_token_ids:
+            require_token_ids("output_token_ids", reply, self._intake.vocab_size)
+        restarted = self._run not in (None, own.reprise.run)
+        if restarted:
+            self._resets.clear()
+        cleared = own.resets != self._resets[own.tenant]
+        self._run, self._resets[own.tenant] = own.reprise.run, own.resets
+        return entry._replace(
+            tenant=own.tenant,
+            kept=own.computed_tokens if entry.kept is None else entry.kept,
+            replies=tuple(array("I", reply) for reply in own.output_token_ids),
+            restarted=restarted,
+            cleared=cleared,
+            # What a server without caching would gain is the question that its log is asked.
+            reported=(own.prompt_tokens, own.cached_tokens if own.reprise.caching else None),
+        )
+
+
+def _plain(conversation: Conversation) -> Conversation:
+    """With each message's text in one string. Calls stay as they were spelled."""
+    messages: list[dict[str, Any]] = []
+    for given in conversation.messages:
+        if message := plain_message(given):
+            if "tool_calls" in message:
+                calls = given["tool_calls"]
+                message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+            messages.append(message)
+    return replace(conversation, messages=messages)

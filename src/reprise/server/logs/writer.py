@@ -1,0 +1,114 @@
+"""`--request-log`: a line for each request, in the order of their admission."""
+
+import logging
+import os
+import time
+import uuid
+from collections import Counter, OrderedDict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from reprise.config import EvictionPolicy, ReasoningParser, ToolParser
+from reprise.engine.engine import Engine
+from reprise.engine.request import Origin, Request
+from reprise.engine.sequence import Sequence
+from reprise.engine.witness import Witness
+from reprise.errors import InvalidValue
+from reprise.server.errors import to_json
+
+log = logging.getLogger(__name__)
+# So many ended requests wait for an earlier one. Then that is written as far as it has got.
+MOST_HELD = 256
+
+
+class Setup(BaseModel, frozen=True):
+    """What a replay must know of the server. Each line has it, so that a log can be cut up."""
+
+    format: Literal[1] = 1
+    run: str
+    block_size: Annotated[int, Field(gt=0)]
+    blocks: Annotated[int, Field(gt=0)]
+    eviction_policy: EvictionPolicy
+    tiered: bool
+    caching: bool
+    max_model_len: int
+    sort_tools: bool
+    default_chat_template_kwargs: str | None
+    tool_call_parser: ToolParser | None
+    reasoning_parser: ReasoningParser | None
+
+
+_FROM_CONFIG = Setup.model_fields.keys() - {"max_model_len"}
+
+
+class RequestLog(Witness):
+    def __init__(self, path: Path, engine: Engine, max_model_len: int) -> None:
+        try:
+            self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            size = os.fstat(self._file).st_size
+            self._torn = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
+        except OSError as error:
+            raise InvalidValue(f"Cannot write --request-log {path}: {error.strerror}.") from error
+        config = engine.config
+        self._setup = Setup(
+            run=uuid.uuid4().hex[:12],
+            blocks=engine.scheduler.pool.capacity,
+            tiered=engine.tiers is not None,
+            caching=config.enable_prefix_caching,
+            max_model_len=max_model_len,
+            **{name: value for name, value in vars(config).items() if name in _FROM_CONFIG},
+        ).model_dump()
+        self._lines: OrderedDict[Request, dict[str, Any]] = OrderedDict()
+        self._ended: set[Request] = set()
+        self._resets: Counter[str] = Counter()  # By realm.
+
+    def admitted(self, request: Request, sequence: Sequence, restored: Counter[str]) -> None:
+        url, body = _origin(request)
+        self._lines[request] = {
+            "time": round(time.time(), 3),
+            "url": url,
+            "body": body,
+            "tenant": request.terms.realm[:16],
+            "resets": self._resets[request.terms.realm],
+            "prompt_tokens": len(request.chain.tokens),
+            "cached_tokens": request.result.num_cached_tokens,
+        }
+
+    def leaving(self, request: Request, sequence: Sequence) -> None:
+        if request in self._lines and not request.result.metrics.first_token_ts:
+            self._lines[request]["computed_tokens"] = sequence.computed
+
+    def ended(self, request: Request) -> None:
+        if request in self._lines:
+            self._ended.add(request)
+        while self._lines:
+            first = next(iter(self._lines))
+            if first not in self._ended and len(self._ended) < MOST_HELD:
+                break
+            self._ended.discard(first)
+            replies = [output.token_ids for output in first.result.outputs]
+            self._write(self._lines.pop(first) | {"output_token_ids": replies})
+
+    def cleared(self, tenant: str | None, wholly: bool) -> None:
+        self._resets[tenant or ""] += wholly
+
+    def _write(self, line: dict[str, Any]) -> None:
+        data = ("\n" * self._torn + to_json(line | {"reprise": self._setup}) + "\n").encode()
+        try:
+            while data:
+                data = data[os.write(self._file, data) :]
+        except OSError as error:
+            if not self._torn:
+                log.warning("Requests are left out of the request log: %s.", error.strerror)
+        self._torn = bool(data)
+
+
+def _origin(request: Request) -> Origin:
+    """With the one prompt that is this request's. A prefix that is warmed has only its ids."""
+    result, origin = request.result, request.terms.origin
+    if origin and not origin.url.startswith("/v1/completions"):
+        return origin
+    body = origin.body if origin else {"cache_salt": request.terms.salt}
+    return Origin("/v1/completions", body | {"prompt": result.prompt or result.prompt_token_ids})

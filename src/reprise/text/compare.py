@@ -1,0 +1,59 @@
+"""Where two texts, or two runs of tokens, differ."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+# Texts have met again once they agree for this many characters.
+REJOIN = 32
+
+
+class Gap(NamedTuple):
+    """A stretch of each of two texts, and how many characters agree after them."""
+
+    mine: range
+    theirs: range
+    run: int
+
+
+def common_start(a: Sequence[object], b: Sequence[object]) -> int:
+    """Both must be of one type. Halving lets the comparisons run in C."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def common_end(a: str, b: str) -> int:
+    return common_start(a[::-1], b[::-1])
+
+
+def gaps(a: str, b: str) -> Iterator[Gap]:
+    """The differences, in order. A short agreement in the midst of a long one may be missed."""
+    i = j = common_start(a, b)
+    tail = common_end(a[i:], b[j:])
+    a, b = a[: len(a) - tail], b[: len(b) - tail]
+    while i < len(a) or j < len(b):
+        x, y = _rejoin(a, b, i, j)
+        run = common_start(a[x:], b[y:])
+        yield Gap(range(i, x), range(j, y), run or tail)
+        i, j = x + run, y + run
+
+
+def _rejoin(a: str, b: str, i: int, j: int) -> tuple[int, int]:
+    for x in _probes(i, len(a) - REJOIN):
+        if (y := b.find(a[x : x + REJOIN], j)) >= 0:
+            back = common_end(a[i:x], b[j:y])
+            return x - back, y - back
+    return len(a), len(b)
+
+
+def _probes(first: int, last: int) -> Iterator[int]:
+    """Close together near either end, so that their number is logarithmic."""
+    place = first
+    while place <= last:
+        yield place
+        place += 4 + min(place - first, last - place) // 8

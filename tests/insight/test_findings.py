@@ -1,0 +1,110 @@
+"""Each planted cause is found, and its fix gives what was promised."""
+
+import json
+import re
+
+import pytest
+
+from tests.insight import logs
+from tests.insight.logs import POLICY, chat, prose, question
+
+
+@pytest.mark.parametrize(
+    ("make", "cause", "where"),
+    [
+        (logs.timestamp, "volatile-text", "messages[0].content"),
+        (logs.request_id, "volatile-text", "messages[0].content"),
+        (logs.question_first, "volatile-text", "prompt"),
+        (logs.shuffled_tools, "reordered", "tools"),
+        (logs.shuffled_keys, "reordered", "messages[0].content"),
+        (logs.shuffled_passages, "reordered", "messages[1].content"),
+        (logs.sliding_window, "history-rewritten", "messages[1].content"),
+        (logs.line_ends, "invisible-difference", "messages[0].content"),
+        (logs.unicode_forms, "invisible-difference", "messages[0].content"),
+        (logs.fresh_salts, "salt", "cache_salt"),
+    ],
+)
+def test_a_planted_cause_is_found_and_its_fix_keeps_the_promise(analyze, make, cause, where):
+    report, mended = analyze(make()), analyze(make(fixed=True))
+    (finding,) = report["findings"]
+    assert (finding["cause"], finding["where"]) == (cause, where)
+    assert finding["excerpts"][0] != finding["excerpts"][1]
+    assert finding["hit_rate_if_fixed"] == pytest.approx(mended["hit_rate"], abs=0.003)
+    saved = (report["prompt_tokens"] - report["hit_tokens"]) - (
+        mended["prompt_tokens"] - mended["hit_tokens"]
+    )
+    assert finding["lost_tokens"] == pytest.approx(saved, rel=0.02)
+    assert mended["findings"] == []
+
+
+def test_the_size_that_is_advised_ends_the_evictions(analyze):
+    (finding,) = analyze(logs.applications(), "--num-gpu-blocks-override", 30)["findings"]
+    assert finding["cause"] == "evicted"
+    flag = re.search(r"--kv-cache-memory-bytes [\d.]+[mg]", finding["fix"])[0]
+    mended = analyze(logs.applications(), *flag.split())
+    assert (mended["hit_rate"], mended["findings"]) == (finding["hit_rate_if_fixed"], [])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [logs.new_questions, logs.conversations, logs.unrelated, logs.documents, logs.applications],
+)
+@pytest.mark.parametrize("flags", [(), ("--block-size", 128, "--whole-blocks")])
+def test_a_well_built_log_has_no_finding(analyze, make, flags):
+    assert analyze(make(), *flags)["findings"] == []
+
+
+def test_findings_are_ranked_by_their_loss(analyze):
+    findings = analyze(logs.shuffled_passages()[:8] + logs.timestamp())["findings"]
+    assert [finding["cause"] for finding in findings] == ["volatile-text", "reordered"]
+    assert findings[0]["lost_tokens"] > findings[1]["lost_tokens"]
+
+
+def test_a_cause_that_another_hides_is_found_too(analyze):
+    report = analyze([body | {"cache_salt": f"s{n}"} for n, body in enumerate(logs.timestamp())])
+    assert {finding["cause"] for finding in report["findings"]} == {"salt", "volatile-text"}
+    best = analyze(logs.timestamp(fixed=True))["hit_rate"]
+    assert report["hit_rate_if_all_fixed"] == pytest.approx(best, abs=0.003)
+
+
+def test_no_salt_is_given_away(run):
+    assert "secret" not in "".join(run(logs.fresh_salts(), "--json"))
+
+
+def test_a_billing_line_costs_nothing_but_a_date_is_reported(analyze):
+    def log(line):
+        return [
+            {
+                "system": f"{line(n)}\n{POLICY}",
+                "messages": [{"role": "user", "content": question(n)}],
+            }
+            for n in range(10)
+        ]
+
+    assert analyze(log(lambda n: f"x-anthropic-billing-header: cch={n};"))["findings"] == []
+    (finding,) = analyze(log(lambda n: f"Today is May {n + 1}."))["findings"]
+    assert (finding["cause"], finding["where"]) == ("volatile-text", "system")
+
+
+def test_sort_tools_mends_shuffled_tools(analyze):
+    (finding,) = analyze(logs.shuffled_tools())["findings"]
+    assert (
+        analyze(logs.shuffled_tools(), "--sort-tools")["hit_rate"] == finding["hit_rate_if_fixed"]
+    )
+
+
+def test_a_reply_that_comes_back_changed_is_found(analyze):
+    records = []
+    for user in range(6):
+        reply = prose(f"reply {user}", 100)
+        response = {"choices": [{"message": {"content": f"Well. {reply}"}}]}
+        records.append({"request": chat(POLICY, question(user)), "response": response})
+        records.append({"request": chat(POLICY, question(user), reply, "Go on.")})
+    (finding,) = analyze(records)["findings"]
+    assert (finding["cause"], finding["where"]) == ("history-rewritten", "messages[2].content")
+
+
+def test_the_example_shows_two_causes(run, pytestconfig):
+    report = json.loads(run(pytestconfig.rootpath / "examples/requests.jsonl", "--json").out)
+    assert [finding["cause"] for finding in report["findings"]] == ["volatile-text", "reordered"]
+    assert report["hit_rate"] < 0.3 < 0.8 < report["hit_rate_if_all_fixed"]

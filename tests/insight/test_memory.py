@@ -1,0 +1,36 @@
+"""What a running server remembers is bounded."""
+
+import random
+import tracemalloc
+
+import pytest
+
+from reprise.cache.chain import Chain, root_key
+from reprise.insight.history import History
+from reprise.insight.ledger import LONGEST_WINDOW, Ledger, summary
+
+ROOT = root_key("", None)
+
+
+def test_history_and_ledger_stop_growing():
+    history, ledger, draw, sizes = History(20_000), Ledger(), random.Random(0), []
+    tracemalloc.start()
+    for number in range(3000):
+        tokens = draw.choices(range(50_000), k=200)
+        history.visit(ROOT, tokens, 0, len(tokens), 0)
+        ledger.count_hit(number, Chain(ROOT, tokens, 16), 100)
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(sizes[2000:]) < 1.1 * max(sizes[:1000])
+    assert history.recall(ROOT, tokens).matched == 200
+
+
+def test_a_window_counts_only_its_own_time():
+    ledger = Ledger()
+    for now, reused, wait in (0, 0, 8), (LONGEST_WINDOW - 100, 30, 0.5), (LONGEST_WINDOW, 90, 0.25):
+        ledger.count(now, "asked", {"requests": 1, "tokens": 100})
+        ledger.count(now, "reused", {"memory": reused})
+        ledger.count_wait(now, wait, is_hit=reused > 50)
+    minute, day = (summary(ledger.ticks(), LONGEST_WINDOW, s) for s in (60, LONGEST_WINDOW))
+    assert (minute["hit_rate"], day["hit_rate"]) == (0.9, 0.6)
+    assert day["first_token_seconds"] == pytest.approx({"hits": 0.25, "misses": 0.5})
