@@ -13,15 +13,15 @@ ROOT = root_key("", None)
 
 
 def test_history_and_ledger_stop_growing():
-    history, ledger, draw, sizes = History(20_000), Ledger(), random.Random(0), []
+    history, ledger, draw, sizes = History(20_000), Ledger(), random.Random(0), [0, 0, 0]
     tracemalloc.start()
     for number in range(3000):
         tokens = draw.choices(range(50_000), k=200)
         history.visit(ROOT, tokens, 0, len(tokens), 0)
         ledger.count_hit(number, Chain(ROOT, tokens, 16), 100)
-        sizes.append(tracemalloc.get_traced_memory()[0])
+        sizes[number // 1000] = max(sizes[number // 1000], tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert max(sizes[2000:]) < 1.1 * max(sizes[:1000])
+    assert sizes[2] < 1.05 * sizes[0]
     assert history.recall(ROOT, tokens).matched == 200
 
 

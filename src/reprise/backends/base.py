@@ -29,8 +29,8 @@ class KvShape:
 
     @property
     def token_bytes(self) -> int:
-        """A key and a value in 16 bits, each with a scale."""
-        return self.layers * self.heads * 2 * (2 * self.head_dim + 4)
+        """A key and a value in 16 bits. A backend may need a little more."""
+        return self.layers * self.heads * self.head_dim * 2 * 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +82,8 @@ class Ops(Protocol):
 
 class Runner(Protocol):
     """A model with its KV cache."""
+
+    block_bytes: int
 
     def run(self, batch: Batch) -> Floats:
         """The logits last until the next call."""

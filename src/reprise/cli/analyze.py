@@ -115,19 +115,22 @@ def analyze(
     intake = _intake(Tokenizer(folder, chat_template), setup, positions, chosen)
     block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
     blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
+    token_bytes = shape.token_bytes if shape else None
+    if setup:
+        token_bytes = -(-setup.block_bytes // setup.block_size)
     if size:
-        if not shape:
+        if not token_bytes:
             raise InvalidValue(
                 f"The config of {model} has no sizes. Use --num-gpu-blocks-override."
             )
-        blocks = max(1, size // (shape.token_bytes * block_size))
+        blocks = max(1, size // (token_bytes * block_size))
     usual = setup.eviction_policy if setup else EngineConfig.eviction_policy
     cache = Cache(
         block_size=block_size,
         whole_blocks=whole_blocks,
         blocks=num_gpu_blocks_override or blocks,
         eviction_policy=eviction_policy or ("lru" if whole_blocks else usual),
-        token_bytes=shape.token_bytes if shape else None,
+        token_bytes=token_bytes,
         tiered=bool(setup and setup.tiered and not whole_blocks),
     )
 

@@ -117,9 +117,11 @@ class Playback:
         assert table is not None
         if min(prompt, stop) > hit.tokens:
             pool.publish(chain, table, hit.tokens, min(prompt, stop))
-        for start in range(prompt - prompt % size, stop, size):
+        # A reply takes its blocks even if they are not kept.
+        for start in range(prompt - prompt % size, min(len(chain.tokens), room), size):
             if start == len(table) * size:
                 table.append(pool.allocate(tenant))
-            pool.publish(chain, table, start, min(start + size, stop), last=True)
+            if start < stop:
+                pool.publish(chain, table, start, min(start + size, stop), last=True)
         pool.release(table)
         return hit.tokens

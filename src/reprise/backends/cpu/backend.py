@@ -92,6 +92,7 @@ class CpuRunner:
         output: Floats,
     ) -> None:
         self.program = program
+        self.block_bytes = blocks.shape[1]
         self._region = region
         self._blocks = blocks
         self._pages = pages

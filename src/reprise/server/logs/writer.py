@@ -30,6 +30,7 @@ class Setup(BaseModel, frozen=True):
     run: str
     block_size: Annotated[int, Field(gt=0)]
     blocks: Annotated[int, Field(gt=0)]
+    block_bytes: Annotated[int, Field(gt=0)]
     eviction_policy: EvictionPolicy
     tiered: bool
     caching: bool
@@ -55,6 +56,7 @@ class RequestLog(Witness):
         self._setup = Setup(
             run=uuid.uuid4().hex[:12],
             blocks=engine.scheduler.pool.capacity,
+            block_bytes=engine.runner.block_bytes,
             tiered=engine.tiers is not None,
             caching=config.enable_prefix_caching,
             max_model_len=max_model_len,
