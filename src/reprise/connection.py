@@ -15,6 +15,8 @@ _TIMEOUT_SECONDS = 3600  # A long prompt on a small machine.
 
 class Connection:
     def __init__(self, url: str, api_key: str | None, timeout: float = _TIMEOUT_SECONDS) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise InvalidValue(f"The URL {url!r} must start with http:// or https://.")
         self._timeout = timeout
         self._url = url.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}

@@ -85,6 +85,52 @@ def shuffled_passages(n, fixed):
 
 
 @each
+def shuffled_items(n, fixed):
+    items = [{"id": number, "text": passage} for number, passage in enumerate(PASSAGES)]
+    listed = json.dumps(items if fixed else random.Random(n).sample(items, 5))
+    return chat("Answer from the passages.", f"{listed}\n\n{question(n)}")
+
+
+@each
+def shuffled_sources(n, fixed):
+    sources = [f"(file{number}.md): {passage}" for number, passage in enumerate(PASSAGES)]
+    sources = sources if fixed else random.Random(n).sample(sources, 5)
+    lines = [f"Source {rank} {source}" for rank, source in enumerate(sources, start=1)]
+    return chat("Answer from the sources.", "\n".join([*lines, question(n)]))
+
+
+@each
+def shuffled_examples(n, fixed):
+    passages = PASSAGES if fixed else random.Random(n).sample(PASSAGES, 5)
+    turns = [text for passage in passages for text in (passage, passage.split()[0])]
+    return chat("Name the first word.", *turns, question(n))
+
+
+@each
+def context_first_in_two_applications(n, fixed):
+    parts = [prose(f"context {n}", 150), prose(f"instructions {n % 2}", 150)]
+    return {"prompt": "\n".join(reversed(parts) if fixed else parts)}
+
+
+@each
+def rubric_last(n, fixed):
+    case = [prose(f"asked {n}", 100), f"And here is our answer to that: {prose(f'said {n}', 100)}"]
+    return {"prompt": "\n".join([POLICY, *case] if fixed else [*case, POLICY])}
+
+
+def dated_conversations(fixed=False):
+    bodies = []
+    for turn in range(6):
+        for user in range(3):
+            turns = [prose(f"{user} {n}", 60) for n in range(2 * turn + 1)]
+            times = [f"It is 09:{user}{n}:00." for n in range(turn + 1)]
+            if fixed:
+                turns[::2] = map("\n".join, zip(turns[::2], times, strict=True))
+            bodies.append(chat(POLICY if fixed else f"{times[-1]}\n{POLICY}", *turns))
+    return bodies
+
+
+@each
 def line_ends(n, fixed):
     return chat(POLICY if fixed or n % 2 else POLICY.replace("\n", "\r\n"), question(n))
 
@@ -123,6 +169,12 @@ def unrelated():
 
 def documents():
     return [chat(POLICY, f"{PASSAGES[n % 5]}\n\n{question(n)}") for n in range(REQUESTS)]
+
+
+def sorted_retrievals():
+    corpus = [prose(f"corpus {n}", 60) for n in range(10)]
+    found = (sorted(random.Random(n).sample(corpus, 4)) for n in range(60))
+    return [chat(POLICY, "\n\n".join([*own, question(n)])) for n, own in enumerate(found)]
 
 
 def applications():

@@ -1,6 +1,7 @@
 """Each planted cause is found, and its fix gives what was promised."""
 
 import json
+import random
 import re
 
 import pytest
@@ -15,6 +16,12 @@ from tests.insight.logs import POLICY, chat, prose, question
         (logs.timestamp, "volatile-text", "messages[0].content"),
         (logs.request_id, "volatile-text", "messages[0].content"),
         (logs.question_first, "volatile-text", "prompt"),
+        (logs.context_first_in_two_applications, "volatile-text", "prompt"),
+        (logs.rubric_last, "volatile-text", "prompt"),
+        (logs.dated_conversations, "volatile-text", "messages[0].content"),
+        (logs.shuffled_items, "reordered", "messages[1].content"),
+        (logs.shuffled_sources, "reordered", "messages[1].content"),
+        (logs.shuffled_examples, "reordered", "messages[1].content"),
         (logs.shuffled_tools, "reordered", "tools"),
         (logs.shuffled_keys, "reordered", "messages[0].content"),
         (logs.shuffled_passages, "reordered", "messages[1].content"),
@@ -47,7 +54,14 @@ def test_the_size_that_is_advised_ends_the_evictions(analyze):
 
 @pytest.mark.parametrize(
     "make",
-    [logs.new_questions, logs.conversations, logs.unrelated, logs.documents, logs.applications],
+    [
+        logs.new_questions,
+        logs.conversations,
+        logs.unrelated,
+        logs.documents,
+        logs.applications,
+        logs.sorted_retrievals,
+    ],
 )
 @pytest.mark.parametrize("flags", [(), ("--block-size", 128, "--whole-blocks")])
 def test_a_well_built_log_has_no_finding(analyze, make, flags):
@@ -65,6 +79,33 @@ def test_a_cause_that_another_hides_is_found_too(analyze):
     assert {finding["cause"] for finding in report["findings"]} == {"salt", "volatile-text"}
     best = analyze(logs.timestamp(fixed=True))["hit_rate"]
     assert report["hit_rate_if_all_fixed"] == pytest.approx(best, abs=0.003)
+
+
+def test_a_sample_finds_a_cause_and_the_whole_log_measures_it(analyze, monkeypatch):
+    log = logs.unrelated() + logs.timestamp()
+    (whole,) = analyze(log)["findings"]
+    monkeypatch.setattr("reprise.insight.causes.detective._SAMPLE", 12)
+    (sampled,) = analyze(log)["findings"]
+    for figure in "cause", "lost_tokens", "hit_rate_if_fixed", "requests":
+        assert sampled[figure] == whole[figure]
+
+
+def test_scores_and_order_are_two_findings(analyze):
+    log, draw = logs.shuffled_passages() * 2, random.Random(0)
+    for number, body in enumerate(log):
+        *passages, asked = body["messages"][1]["content"].split("\n\n")
+        scored = [f"(score {draw.random():.3f}) {passage}" for passage in passages]
+        log[number] = chat("Answer.", "\n\n".join([*scored, asked]))
+    report = analyze(log)
+    assert sorted(f["cause"] for f in report["findings"]) == ["reordered", "volatile-text"]
+    assert report["hit_rate_if_all_fixed"] == max(
+        f["hit_rate_if_fixed"] for f in report["findings"]
+    )
+
+
+def test_a_value_that_varies_in_json_is_not_a_matter_of_order(analyze):
+    log = [chat(json.dumps({"now": n, "instructions": POLICY}), question(n)) for n in range(9)]
+    assert [finding["cause"] for finding in analyze(log)["findings"]] == ["volatile-text"]
 
 
 def test_no_salt_is_given_away(run):

@@ -107,6 +107,43 @@ def test_bad_lines_are_numbered_and_cost_no_other(run, analyze):
     assert f"{len(bad)} bad lines" in run(content).err
 
 
+def test_a_bad_member_of_a_line_costs_no_other(analyze):
+    members = [json.dumps(body) for body in BODIES]
+    report = analyze(
+        f"[{members[0]}, {members[1].replace(': [', ': ')}, {', '.join(members[1:])}]".encode()
+    )
+    assert counts(report) == counts(analyze(BODIES))
+    assert [fault["line"] for fault in report["bad_lines"]] == [2]
+    assert [row["line"] for row in report["per_request"]] == [1, 3, 4, 5, 6, 7]
+
+    report = analyze([{"requests": [{"params": body} for body in [{"messages": []}, *BODIES]]}])
+    assert (counts(report), len(report["bad_lines"])) == (counts(analyze(BODIES)), 1)
+
+
+def test_a_cut_archive_gives_all_that_it_still_has(analyze):
+    report = analyze(gzip.compress(CLEAN.encode())[:-20])
+    assert counts(report) == counts(analyze(BODIES[:5]))
+    assert [fault["line"] for fault in report["bad_lines"]] == [6]
+
+
+def test_a_wrapped_body_goes_before_a_field_of_the_wrapper(analyze):
+    records = [{"input": "http", "time": "9999-12-31T23:59:59-12:00", "body": b} for b in BODIES]
+    report = analyze(records)
+    assert (counts(report), report["over_time"][0]["time"]) == (counts(analyze(BODIES)), None)
+
+
+def test_a_logged_call_is_reused(analyze):
+    function = {"name": "balance", "arguments": json.dumps({"id": logs.prose(0, 50)})}
+    calls = [{"id": "1", "type": "function", "function": function}]
+    reply = {"role": "assistant", "content": None, "tool_calls": calls}
+    first = logs.chat("Hi.", "Look it up.", tools=logs.TOOLS)
+    result = {"role": "tool", "tool_call_id": "1", "content": "7"}
+    second = first | {"messages": [*first["messages"], reply, result]}
+    report = analyze([{"request": first, "response": {"choices": [{"message": reply}]}}, second])
+    (asked, _), (_, hit) = counts(report)
+    assert hit > asked + 50
+
+
 def test_standard_input_and_the_exit_status(weightless):
     def status(floor):
         command = ["analyze", "-", "--model", weightless, "--json", "--fail-under", floor]

@@ -68,6 +68,14 @@ def test_a_prompt_that_differs_from_its_first_token_has_diverged(server):
     assert answer["text"]["earlier"].startswith("Alpha")
 
 
+@pytest.mark.parametrize("start", ["", "Trace "])
+def test_the_earlier_side_is_the_prompt_that_has_the_missed_text(server, start):
+    for rest in "11 and nothing", f"22 {POLICY}", "33 and nothing":
+        server.complete(start + rest)
+    answer = explain(server, {"prompt": f"{start}44 {POLICY}"})
+    assert (answer["reason"], answer["text"]["earlier"][:2]) == ("diverged", "22")
+
+
 def test_a_new_question_is_first_seen(server):
     server.chat(**chat(POLICY, prose(1, 30)))
     answer = explain(server, chat(POLICY, "Something else entirely?"))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from reprise.cache.chain import Chain
+from reprise.cache.chain import KEY_BYTES, Chain
 from reprise.cache.eviction import LeastRecent, Policy
 from reprise.cache.index import PrefixIndex
 
@@ -86,6 +86,15 @@ class BlockPool:
                 break
             chain.tokens.frombytes(more)
         return chain.tokens[start : start + count]
+
+    def spelling(self, label: bytes) -> "array[int]":
+        """The tokens of a cached prefix that reaches this label's end, if there is one."""
+        block, _ = self._index.relatives(label)
+        parts = []
+        while block is not None and block != _ROOT:
+            parts.append((self._index.label(block) or b"")[KEY_BYTES:])
+            block = self._parents[block]
+        return array("I", b"".join(reversed(parts)))
 
     def claim(self, hit: Hit, size: int, tenant: str) -> list[int] | None:
         """A table of `size` blocks that starts with the hit's, or None if there is no room.

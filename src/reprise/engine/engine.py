@@ -34,8 +34,9 @@ class Counts:
     hit: int = 0  # In the pool.
     generated: int = 0
     computed: int = 0
-    prefilled: int = 0  # Those computed in steps of little else, which took `prefill_seconds`.
-    prefill_seconds: float = 0
+    # By tenant: the tokens of the steps that did little but its prefill, and their time.
+    prefilled: Counter[str] = field(default_factory=Counter)
+    prefill_microseconds: Counter[str] = field(default_factory=Counter)
     restored: Counter[str] = field(default_factory=Counter)  # By tier.
 
     @property
@@ -135,8 +136,9 @@ class Engine:
         row, now = 0, time.monotonic()
         self.counts.computed += len(batch.tokens)
         if len(batch.tokens) >= _PREFILL_TOKENS * len(spans):
-            self.counts.prefilled += len(batch.tokens)
-            self.counts.prefill_seconds += now - began
+            for tenant in {span.sequence.tenant for span in spans if span.stop - span.start > 1}:
+                self.counts.prefilled[tenant] += len(batch.tokens)
+                self.counts.prefill_microseconds[tenant] += round(1e6 * (now - began))
 
         deltas: list[Delta] = []
         for span in spans:

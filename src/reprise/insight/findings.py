@@ -16,6 +16,7 @@ from reprise.text.compare import common_start
 LEAST_SHARE = 0.005  # Of the log's prompt tokens.
 _STAGES = 6
 _TRIALS = 6  # In one stage.
+_NOISE = 3  # Tokens that a request may gain just by being worded anew.
 
 # Wraps a pass over so many entries, which has a name.
 Progress = Callable[[Iterable[Entry], str, int], Iterable[Entry]]
@@ -63,10 +64,10 @@ class Investigation:
             trials = sorted(self._trials(current), key=lambda trial: trial.playback.computed)
             if not trials:
                 break
-            if self._pays(trials[0].playback):
-                chosen = self._independent([t for t in trials if self._pays(t.playback)])
-                self._report(chosen[: 1 if unproven else None], unproven)
-                current = self.mended = self._together(chosen[: 1 if unproven else None])
+            if self._pays(trials[0].playback, self.mended):
+                chosen, current = self._together(trials[: 1 if unproven else None])
+                self._report(chosen, unproven)
+                self.mended = current
                 unproven = []
             elif trials := [
                 t for t in trials if t.fix.advice not in [u.fix.advice for u in unproven]
@@ -89,24 +90,21 @@ class Investigation:
                 )
                 yield min(tried, key=lambda trial: trial.playback.computed)
 
-    def _pays(self, playback: Playback) -> bool:
-        gain = self.mended.computed - playback.computed
-        return gain >= self._least and playback.hit_rate > self.mended.hit_rate
+    def _pays(self, playback: Playback, before: Playback) -> bool:
+        gain = before.computed - playback.computed
+        return gain >= self._least and playback.hit_rate > before.hit_rate
 
-    def _independent(self, trials: list[_Trial]) -> list[_Trial]:
-        """Others may be the best one's misses under another name. They wait for the next stage."""
-        chosen, explained = [], set[int]()
-        for trial in trials:
-            if 10 * len(trial.suspect.requests & explained) < len(trial.suspect.requests):
-                chosen.append(trial)
-                explained |= trial.suspect.requests
-        return chosen
-
-    def _together(self, trials: list[_Trial]) -> Playback:
-        playback = trials[0].playback
+    def _together(self, trials: list[_Trial]) -> tuple[list[_Trial], Playback]:
+        """The best and those that add to it. Others may be its misses under another name."""
+        chosen, playback, explained = trials[:1], trials[0].playback, trials[0].suspect.requests
         for trial in trials[1:]:
-            playback = self._played(playback, trial.fix, "Mending all")
-        return playback
+            own = trial.suspect.requests
+            if 10 * len(own & explained) < len(own) and self._pays(trial.playback, self.mended):
+                both = self._played(playback, trial.fix, "Mending all")
+                if self._pays(both, playback):
+                    chosen.append(trial)
+                    playback, explained = both, explained | own
+        return chosen, playback
 
     def _report(self, chosen: list[_Trial], unproven: list[_Trial]) -> None:
         earlier = [finding.name for finding in self.findings]
@@ -114,7 +112,9 @@ class Investigation:
             group = [self._finding(part, trial.playback) for part in (*unproven, trial)]
             for finding in group:
                 others = [other.name for other in group if other is not finding]
-                self.findings.append(replace(finding, also_fixed=(*earlier, *others)))
+                self.findings.append(
+                    replace(finding, also_fixed=tuple(dict.fromkeys(earlier + others)))
+                )
 
     def _finding(self, trial: _Trial, outcome: Playback) -> Finding:
         suspect, clue, log = trial.suspect, trial.suspect.clue, self._original.log
@@ -126,7 +126,7 @@ class Investigation:
             hit_rate_if_fixed=outcome.hit_rate,
             fix=trial.fix.advice,
             also_fixed=(),
-            requests=len(suspect.requests),
+            requests=int((self.mended.missed - outcome.missed > _NOISE).sum()),
             lines=(log[clue.other].line, log[clue.number].line),
             excerpts=clue.excerpts,
             numbers=(clue.other, clue.number),

@@ -19,11 +19,16 @@ _SPACING = 16
 _WEIGHTS = np.random.default_rng(0).integers(2**64, size=WINDOW, dtype=np.uint64)
 
 
+class Run(NamedTuple):
+    number: int  # The caller's.
+    label: bytes  # Of its last block.
+
+
 class Recollection(NamedTuple):
     matched: int  # The longest start that it shares with an earlier run of tokens.
     neighbour: int | None  # The number of one such run.
     repeated: int  # About how many of its other tokens stand in earlier runs, elsewhere.
-    sources: tuple[int, ...]  # The runs that had most of those.
+    sources: tuple[Run, ...]  # The runs that had most of those.
 
 
 class History:
@@ -36,7 +41,7 @@ class History:
     def __init__(self, tokens: int = 2**60) -> None:
         self._pool = BlockPool(tokens // BLOCK)
         self._publishers: dict[int, int] = {}  # By block.
-        self._landmarks: dict[int, int] = {}
+        self._landmarks: dict[int, Run] = {}
         self._most_landmarks = tokens // _SPACING
 
     def recall(self, root: bytes, tokens: Sequence[int]) -> Recollection:
@@ -63,17 +68,20 @@ class History:
             self._publishers.update(dict.fromkeys(table[len(held.blocks) :], number))
             pool.publish(chain, table, held.tokens, kept, last=True)
             pool.release(table)
-            self._note(
-                marks + _landmarks(root, chain.tokens[max(asked, hit.tokens) : kept]), number
-            )
+            marks += _landmarks(root, chain.tokens[max(asked, hit.tokens) : kept])
+            self._note(marks, Run(number, chain.label(len(table) - 1, kept)))
         return Recollection(hit.tokens, neighbour, votes.total() * _SPACING, sources)
 
     def continuation(self, root: bytes, tokens: Sequence[int], count: int) -> "array[int]":
         """Up to so many tokens that have followed these."""
         return self._pool.continuation(Chain(root, tokens, BLOCK), count)
 
-    def _note(self, marks: list[int], number: int) -> None:
-        self._landmarks.update(dict.fromkeys(marks, number))
+    def tokens(self, run: Run) -> "array[int]":
+        """Empty, once it is forgotten."""
+        return self._pool.spelling(run.label)
+
+    def _note(self, marks: list[int], run: Run) -> None:
+        self._landmarks.update(dict.fromkeys(marks, run))
         if (surplus := len(self._landmarks) - self._most_landmarks) > 0:
             oldest = surplus + self._most_landmarks // 4
             self._landmarks = dict(islice(self._landmarks.items(), oldest, None))

@@ -4,6 +4,9 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from reprise.cache.chain import Chain, root_key
 from reprise.cache.density import new_pool
 from reprise.cache.pool import BlockPool
@@ -55,6 +58,10 @@ class Playback:
     def computed(self) -> int:
         return sum(self.prompt) - sum(self.hit)
 
+    @property
+    def missed(self) -> NDArray[np.int64]:
+        return np.subtract(self.prompt, self.hit, dtype=np.int64)
+
     def play(self, entry: Entry) -> None:
         prompt, number, size = entry.tokens, len(self.log), self.cache.block_size
         assert prompt is not None
@@ -85,7 +92,8 @@ class Playback:
         self.length.append(kept or reach)
         self.neighbour.append(NOBODY if seen.neighbour is None else seen.neighbour)
         if seen.sources and entry.reads:
-            self.sources[number] = seen.sources
+            self.sources[number] = tuple(source.number for source in seen.sources)
+        self.tally["continued"] += any(m["role"] == "assistant" for m in entry.messages[1:])
         self.tally["answered"] += bool(entry.replies)
         if entry.reported:
             self.tally["respelled"] += entry.reported[0] != len(prompt)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from reprise.insight.analysis import Analysis
 from reprise.insight.findings import Finding
-from reprise.insight.wording import cache_name, listed, size_name, visible
+from reprise.insight.wording import cache_name, counted, listed, size_name, visible
 from reprise.text.compare import common_start
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -19,8 +19,8 @@ _MOST_REASONS = 10
 def report(analysis: Analysis) -> Iterator[RenderableType]:
     yield Text.assemble(
         (f"Hit rate {analysis.hit_rate:.1%}", "bold"),
-        f": {analysis.hit_tokens:,} of {analysis.prompt_tokens:,} prompt tokens in "
-        f"{analysis.requests:,} requests",
+        f": {analysis.hit_tokens:,} of {analysis.prompt_tokens:,} prompt tokens in ",
+        counted(analysis.requests, "request"),
     )
     bars = "".join(_BARS[min(7, int(8 * period.hit_rate))] for period in analysis.periods)
     warm = f"{analysis.warm_rate:.1%} after a cold start of {analysis.cold_requests:,}"
@@ -56,7 +56,7 @@ def bad_lines(lines_by_reason: Mapping[str, Sequence[int]]) -> str:
 def _finding(rank: int, finding: Finding) -> Iterator[RenderableType]:
     yield Text.assemble(
         (f"{rank}. {visible(finding.name)}", "bold red"),
-        f" loses {finding.lost_tokens:,} tokens in {finding.requests:,} requests",
+        f" loses {finding.lost_tokens:,} tokens in {counted(finding.requests, 'request')}",
     )
     rows = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     marks = finding.cause == "invisible-difference"

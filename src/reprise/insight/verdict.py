@@ -45,11 +45,15 @@ def judge(request: Request, hit: int, reads: bool, history: History) -> Verdict:
         reason = "last_token"
     else:
         if seen.matched == known:
+            # Many prompts may part here. The one to show is that which has the missed text.
+            sources = (run for run in map(history.tokens, seen.sources) if len(run) > known)
+            source = next((run for run in sources if run[:known] == tokens[:known]), None)
             earlier = history.continuation(root, tokens[:known], _COMPARED if known else 0)
+            earlier = source[known : known + _COMPARED] if source else earlier
         alike = _alike(tokens[known : known + _COMPARED], earlier) if earlier else 0
         repeated = max(alike, seen.repeated if seen.repeated >= _LEAST_REPEATED else 0)
         reason = "diverged" if 4 * repeated >= rest and hit <= seen.matched else "first_seen"
-        if reason == "diverged" and not known:
+        if reason == "diverged" and not (known or earlier):
             earlier = history.continuation(root, (), _AFTER)
     if known > hit:
         return Verdict("evicted", {"evicted": known - hit, reason: rest})

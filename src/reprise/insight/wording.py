@@ -53,6 +53,10 @@ def cache_name(cache: Cache) -> str:
     return f"{name}, whose hits end at {unit}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def listed(numbers: Sequence[int]) -> str:
     more = f" and {len(numbers) - _LISTED:,} more" if len(numbers) > _LISTED else ""
     return ", ".join(map(str, numbers[:_LISTED])) + more

@@ -54,8 +54,8 @@ def _by_shape(fields: Mapping[str, Any]) -> type[AnyBody]:
 
 def _is_anthropic(fields: Mapping[str, Any]) -> bool:
     """Without any of these, both protocols make the same prompt."""
-    messages = _objects(fields["messages"])
-    blocks = (block for message in messages for block in _objects(message.get("content")))
+    messages = objects(fields["messages"])
+    blocks = (block for message in messages for block in objects(message.get("content")))
     if any(message.get("role") == "tool" or "tool_calls" in message for message in messages):
         return False
     return bool(
@@ -65,5 +65,5 @@ def _is_anthropic(fields: Mapping[str, Any]) -> bool:
     )
 
 
-def _objects(value: object) -> list[dict[str, Any]]:
+def objects(value: object) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

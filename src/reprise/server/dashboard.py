@@ -78,8 +78,9 @@ class _Snapshot:
 
     def figures(self) -> dict[str, Any]:
         figures = summary(self._ticks, self._now, self._seconds)
-        counts, tiers = self._service.engine.counts, self._service.engine.tiers
-        token_seconds = counts.prefill_seconds / counts.prefilled if counts.prefilled else 0
+        engine, tenant = self._service.engine, self._service.tenant
+        counts, tiers = engine.counts, engine.tiers
+        token_seconds = counts.prefill_microseconds[tenant] / 1e6 / max(1, counts.prefilled[tenant])
         stores: dict[str, dict[str, int]] = {"memory": self._pool}
         if tiers:
             stores |= {tier.store.name: {} for tier in tiers}

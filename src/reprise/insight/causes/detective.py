@@ -1,11 +1,14 @@
 """Comparing each request that missed with the earlier ones that it resembles."""
 
+import random
 from collections import Counter
 from collections.abc import Iterable
 
 from reprise.insight.causes.blameless import Evicted, Salted
 from reprise.insight.causes.invisible import Invisible
 from reprise.insight.causes.reordered import (
+    ShuffledExamples,
+    ShuffledItems,
     ShuffledKeys,
     ShuffledLines,
     ShuffledMessages,
@@ -20,7 +23,12 @@ from reprise.insight.playback import NOBODY, Playback
 from reprise.text.dialect import Dialect
 
 # The first that explains a pair has it.
-_KINDS = Invisible, ShuffledKeys, ShuffledMessages, ShuffledLines, ShuffledSentences, Volatile
+_KINDS = (
+    *(Invisible, ShuffledKeys, ShuffledMessages, ShuffledExamples),
+    *(ShuffledLines, ShuffledItems, ShuffledSentences, Volatile),
+)
+# Comparing is slow, and a cause that matters shows in a sample. Its fix is tried on the whole log.
+_SAMPLE = 1500
 
 
 def suspects(
@@ -31,25 +39,26 @@ def suspects(
     tools = ToolSuspects(dialect.sort_tools)
     by_role: dict[str, list[PairSuspect]] = {}
     misses: Counter[tuple[int, int]] = Counter()
+    weights = _sample(playback)
     for number, entry in enumerate(entries):
         missed = playback.prompt[number] - playback.reach[number]
         salted.examine(number, entry, missed)
         evicted.examine(playback, number)
         previous, is_rewritten = rewritten.follow(playback, number, entry)
-        neighbour, sources = playback.neighbour[number], playback.sources.get(number, ())
-        if missed < LEAST_TOKENS or not entry.reads or not (sources or neighbour != NOBODY):
+        if number not in weights or not entry.reads:
             continue
 
+        neighbour, sources = playback.neighbour[number], playback.sources.get(number, ())
         others = dict.fromkeys((previous, *sources, neighbour) if sources else (neighbour,))
         pairs = [
-            Pair(number, entry, other, playback.log[other])
+            Pair(number, entry, other, playback.log[other], weights[number])
             for other in others
             if other is not None and other != NOBODY
         ]
         index = max(pair.index for pair in pairs)
         misses[index, opening(entry, index)] += 1
         for pair in pairs if sources else ():
-            tools.examine(pair, missed)
+            tools.examine(pair, round(missed * pair.weight))
         # A difference ahead of that message has cost nothing, since another request matched there.
         for pair in (pair for pair in pairs if pair.index == index):
             if (role := pair.role) is None or (is_rewritten and index):
@@ -60,7 +69,20 @@ def suspects(
                 break
 
     in_text = [suspect for group in by_role.values() for suspect in group]
-    for suspect in in_text:
-        if isinstance(suspect, Volatile):
-            suspect.settle(misses)
+    for *others, volatile in by_role.values():
+        assert isinstance(volatile, Volatile)
+        shuffled = sum(len(other.requests) for other in others if other.cause == "reordered")
+        volatile.settle(playback.log, misses, shuffled)
     return [*in_text, *tools.all, rewritten, rewritten.respaced, salted, evicted]
+
+
+def _sample(playback: Playback) -> dict[int, float]:
+    """Requests to compare, drawn by their missed tokens, and how many each stands for."""
+    missed = {
+        number: prompt - reach
+        for number, (prompt, reach) in enumerate(zip(playback.prompt, playback.reach, strict=True))
+        if prompt - reach >= LEAST_TOKENS
+        and (number in playback.sources or playback.neighbour[number] != NOBODY)
+    }
+    step, draw = sum(missed.values()) / _SAMPLE if len(missed) > _SAMPLE else 0, random.Random(0)
+    return {n: max(1, step / own) for n, own in missed.items() if own >= step * draw.random()}

@@ -5,17 +5,24 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from reprise.insight.causes.suspect import Fix, Pair, PairSuspect, said
 from reprise.insight.log import Entry
 from reprise.insight.playback import Playback
 
 _OBJECT_START = re.compile(r'\{\s*"')
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_KEY = re.compile(rf"({_STRING})(\s*:)?")
+_FLAT = rf'{_STRING}|[^{{}}"]'
+# A member of a JSON array: a string, or an object that is two deep at most.
+_ITEM = re.compile(
+    rf"(?:(?<=[\[,])|(?<=, ))(?:\{{(?:{_FLAT}|\{{(?:{_FLAT})*+\}})*+\}}|{_STRING}(?=[,\]]))"
+)
 _LINE = re.compile(r"[^\r\n]*\S")
 _SENTENCE = re.compile(r'\S(?:[^\r\n.!?]|[.!?](?![\s"]))*[.!?]?')
 # Such as "[3] " or "Passage 3: ", which may stay behind when its passage moves.
-_LABEL = re.compile(r"[^\w\n]*(?:[\w =\"]{0,24}?)\d{1,4}[^\w\s]{1,3} *")
+_LABEL = re.compile(r"[^\w\n]*(?:[\w =\"]{0,24}?)\d{1,4}(?:\.\d+)?(?:[^\w\s]{1,3} *| )")
 _SHORTEST_PASSAGE = 24
 _REACH = 16  # Passages further apart than this are not compared.
 
@@ -25,6 +32,9 @@ class ShuffledKeys(PairSuspect):
 
     def lost(self, pair: Pair) -> int:
         if not _OBJECT_START.search(pair.texts[0], 0, pair.start + 1):
+            return 0
+        own, other = ([key for key, colon in _KEY.findall(text) if colon] for text in pair.texts)
+        if own == other:
             return 0
         gained = pair.gained(_with_sorted_keys)
         return gained if gained >= pair.least else 0
@@ -99,6 +109,10 @@ class ShuffledLines(PairSuspect):
         return "".join(parts) + text[done:]
 
 
+class ShuffledItems(ShuffledLines):
+    unit = _ITEM
+
+
 class ShuffledSentences(ShuffledLines):
     """Passages that share a line. Unrelated texts have sentences in common, so more must."""
 
@@ -108,32 +122,47 @@ class ShuffledSentences(ShuffledLines):
 
 class ShuffledMessages(PairSuspect):
     cause = "reordered"
+    width = 1  # The messages that move together.
+    advice = "Send the {role} messages that hold passages in a fixed order."
 
     def lost(self, pair: Pair) -> int:
-        own, other = (self._turn(entry, pair.index) for entry in (pair.entry, pair.earlier))
+        own, other = (
+            [text for place, text in self._units(entry).items() if place >= pair.index]
+            for entry in (pair.entry, pair.earlier)
+        )
         lost = _out_of_order(own, other)
         return lost if lost >= pair.least else 0
 
     def fixes(self, playback: Playback) -> list[Fix]:
-        movable = _ever_swapped(self._turn(entry, 0) for entry in playback.log)
+        movable = _ever_swapped(list(self._units(entry).values()) for entry in playback.log)
 
         def mend(entries: Iterable[Entry]) -> Iterator[Entry]:
             for entry in entries:
-                messages = list(entry.messages)
-                places = [n for n, message in enumerate(messages) if hash(said(message)) in movable]
-                in_order = sorted((messages[place] for place in places), key=said)
-                for place, message in zip(places, in_order, strict=True):
-                    messages[place] = message
+                units = {n: text for n, text in self._units(entry).items() if hash(text) in movable}
+                messages, width = list(entry.messages), self.width
+                for place, source in zip(units, sorted(units, key=units.__getitem__), strict=True):
+                    messages[place : place + width] = entry.messages[source : source + width]
                 yield entry.with_messages(messages)
 
-        advice = f"Send the {self.role} messages that hold passages in a fixed order."
-        return [Fix(advice, mend)]
+        return [Fix(self.advice.format(role=self.role), mend)]
 
-    def _turn(self, entry: Entry, start: int) -> list[str]:
-        """The texts of this role, up to the first answer. A conversation has its own order."""
-        roles = [message["role"] for message in entry.messages]
-        opening = entry.messages[start : (*roles, "assistant").index("assistant")]
-        return [message["content"] for message in opening if message["role"] == self.role]
+    def _units(self, entry: Entry) -> dict[int, str]:
+        """By index, up to the first answer. A conversation has its own order."""
+        opening = takewhile(lambda message: message["role"] != "assistant", entry.messages)
+        return {n: m["content"] for n, m in enumerate(opening) if m["role"] == self.role}
+
+
+class ShuffledExamples(ShuffledMessages):
+    width = 2
+    advice = "Send the examples, each a question and its answer, in a fixed order."
+
+    def _units(self, entry: Entry) -> dict[int, str]:
+        return {
+            place: f"{said(asked)}\n{said(answer)}"
+            for place, (asked, answer) in enumerate(pairwise(entry.messages))
+            if (asked["role"], answer["role"]) == ("user", "assistant")
+            and "tool_calls" not in answer
+        }
 
 
 def _distinct_texts(playback: Playback, role: str) -> Iterator[str]:

@@ -61,6 +61,7 @@ class Pair:
     entry: Entry
     other: int
     earlier: Entry
+    weight: float  # How many such requests it stands for.
 
     def __post_init__(self) -> None:
         self.index = common_start(self.entry.messages, self.earlier.messages)
@@ -87,6 +88,9 @@ class Pair:
     @property
     def least(self) -> float:
         return LEAST_TOKENS * self.token_length
+
+    def tokens(self, characters: int) -> int:
+        return round(self.weight * characters / self.token_length)
 
     def behind(self, past_answers: bool = True) -> int:
         """The characters that agree in the messages that follow."""
@@ -122,7 +126,7 @@ class PairSuspect(Suspect):
 
     def examine(self, pair: Pair) -> bool:
         if lost := self.lost(pair):
-            self.note(pair.clue(), round(lost / pair.token_length))
+            self.note(pair.clue(), pair.tokens(lost))
         return bool(lost)
 
     def rewriting(self, advice: str, rewrite: Callable[[str], str]) -> Fix:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from reprise.insight.wording import listed, visible
+from reprise.insight.wording import counted, listed, visible
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader(__name__, "."),
@@ -15,6 +15,7 @@ _ENVIRONMENT = Environment(
 )
 _ENVIRONMENT.filters |= {
     "visible": visible,
+    "counted": counted,
     "listed": listed,
     "percent": "{:.1%}".format,
     "number": "{:,}".format,

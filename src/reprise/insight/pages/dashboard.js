@@ -74,7 +74,7 @@ function show(data) {
     element("code", "short", miss.where ? `${miss.where}:${miss.offset}` : ""),
     sides(miss.text),
   ]));
-  fill("prefixes", ["Tokens", "Hits", "Saved", "Text"], data.prefixes.map((prefix) => [
+  fill("prefixes", ["Tokens", "Hits so far", "Saved so far", "Text"], data.prefixes.map((prefix) => [
     number(prefix.tokens), number(prefix.hits), number(prefix.saved), element("code", "", visible(prefix.text ?? "")),
   ]));
 }

@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -17,7 +18,7 @@ from reprise.server.bodies import reads_cache, recognise
 from reprise.server.body import Many, Object
 from reprise.server.completions import CompletionBody
 from reprise.server.errors import describe
-from reprise.server.logs.wrappers import Exchange, exchanges, time_of
+from reprise.server.logs.wrappers import Exchange, exchanges, members, time_of
 from reprise.server.logs.writer import Setup
 from reprise.text.dialect import Conversation
 from reprise.text.messages import plain_message
@@ -55,16 +56,18 @@ class Reader:
     def entries(self, records: Iterable[Record]) -> Iterator[Entry]:
         """They are rendered. A record with any fault gives none."""
         for line, record in records:
-            try:
-                if isinstance(record, str):
-                    raise InvalidValue(f"It {record}")
-                entries = list(self._read(line, record))
-            except InvalidValue as error:
-                self.bad_lines[str(error)].append(line)
-            except RecursionError:
-                self.bad_lines["It is nested too deeply."].append(line)
-            else:
-                yield from entries
+            if isinstance(record, str):
+                self.bad_lines[f"It {record}"].append(line)
+                continue
+            for member in members(record, self._field):
+                try:
+                    entries = list(self._read(line, member))
+                except InvalidValue as error:
+                    self.bad_lines[str(error)].append(line)
+                except RecursionError:
+                    self.bad_lines["It is nested too deeply."].append(line)
+                else:
+                    yield from entries
 
     def _read(self, line: int, record: Object) -> Iterator[Entry]:
         own, time = own_line(record), time_of(record)
@@ -82,8 +85,6 @@ class Reader:
         truncate = body.truncate_prompt_tokens
         if truncate is not None:
             require_integer("truncate_prompt_tokens", truncate, -1)
-        # An answer ends with a token that is never computed, so any will do.
-        texts = intake.tokenizer(exchange.replies, False).input_ids if exchange.replies else ()
         entry = Entry(
             line,
             exchange.shown,
@@ -92,7 +93,7 @@ class Reader:
             salt=body.cache_salt,
             reads=reads_cache(body),
             kept=0 if body.skip_writing_prefix_cache else None,
-            replies=tuple(array("I", [*ids, 0]) for ids in texts),
+            replies=tuple(filter(None, (self._reply(exchange, r) for r in exchange.replies))),
         )
         if not isinstance(body, CompletionBody):
             yield entry._replace(conversation=_plain(body.conversation()))
@@ -106,6 +107,29 @@ class Reader:
                 own = own._replace(tokens=array("I", prompt[-(own.truncate or 0) :]))
                 prompt = intake.tokenizer.decode(prompt)
             yield own._replace(conversation=Conversation([{"role": PLAIN, "content": prompt}]))
+
+    def _reply(self, exchange: Exchange, reply: str | list[Object]) -> "array[int] | None":
+        """Its tokens, if they can be told. The last is never computed, so any will do for it."""
+        intake = self._intake
+        if isinstance(reply, str):
+            return array("I", [*intake.tokenizer.encode(reply, False), 0])
+        # Calls are taken to be spelled as the template spells them.
+        field = "messages" if "messages" in exchange.body else "input"
+        turns = exchange.body.get(field)
+        turns = turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
+        with suppress(InvalidValue):
+            asked, answered = (
+                recognise(exchange.body | {field: own}, exchange.url)
+                for own in (turns, turns + reply)
+            )
+            if not isinstance(asked, CompletionBody) and not isinstance(answered, CompletionBody):
+                prompt, _ = intake.render(asked.conversation())
+                whole, _ = intake.render(
+                    replace(answered.conversation(), add_generation_prompt=False)
+                )
+                if whole.startswith(prompt):
+                    return array("I", intake.tokenizer.encode(whole[len(prompt) :].rstrip(), False))
+        return None
 
     def _as_served(self, entry: Entry, own: OwnLine) -> Entry:
         for reply in own.output_token_ids:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from reprise.errors import InvalidValue
-from reprise.server.bodies import PROMPT_FIELDS
+from reprise.server.bodies import PROMPT_FIELDS, objects
 from reprise.server.body import Object
 
 # Where Batch API files and our own log have the body.
@@ -21,35 +21,43 @@ class Exchange(NamedTuple):
     body: Object
     shown: Object  # The body in the log's own words.
     url: str
-    replies: list[str]
+    replies: list[str | list[Object]]  # Text or, where it has calls, messages.
+
+
+def members(record: Object, field: str | None) -> list[Object]:
+    """An Anthropic batch holds many records."""
+    batch = None if field else record.get("requests")
+    if batch and isinstance(batch, list):
+        return [member if isinstance(member, dict) else {} for member in batch]
+    return [record]
 
 
 def exchanges(record: Object, field: str | None) -> Iterator[Exchange]:
-    if not field and isinstance(batch := record.get("requests"), list):
-        for member in batch:
-            yield from exchanges(member if isinstance(member, dict) else {}, None)
-        return
     body = _at(record, field) if field else record
-    while isinstance(body, dict) and not _is_body(body):
-        body = next((_parsed(body[name]) for name in _WRAPPERS if name in body), None)
-    if not isinstance(body, dict):
+    while isinstance(body, dict) and "messages" not in body:
+        inner = next((_parsed(body[name]) for name in _WRAPPERS if name in body), None)
+        if _is_body(body) and not (isinstance(inner, dict) and _is_body(inner)):
+            break
+        body = inner
+    if not (isinstance(body, dict) and _is_body(body)):
         place = next(_places(record, 4), None)
         advice = f"Try --field {place}." if place else "It needs messages, input or prompt."
         raise InvalidValue(f"No request is {'in ' + field if field else 'there'}. {advice}")
     if "conversations" in body:
         yield from _share_gpt(body)
     else:
-        replies = list(_reply_texts(_parsed(record.get("response"))))
+        replies = list(_replies(_parsed(record.get("response"))))
         yield Exchange(body, body, str(record.get("url", "")), replies)
 
 
 def time_of(record: Object) -> float | None:
     """In seconds since 1970, from those, from milliseconds, or from ISO 8601."""
     given = record.get("time", record.get("timestamp"))
-    if isinstance(given, int | float) and 1e9 < given < 1e13:
+    if isinstance(given, str):
+        with suppress(ValueError, OverflowError):
+            given = datetime.fromisoformat(given).timestamp()
+    if isinstance(given, int | float) and (1e9 < given < 1e10 or 1e12 < given < 1e13):
         return given if given < 1e10 else given / 1000
-    with suppress(ValueError):
-        return datetime.fromisoformat(given).timestamp() if isinstance(given, str) else None
     return None
 
 
@@ -104,13 +112,21 @@ def _share_gpt(record: Object) -> Iterator[Exchange]:
         yield Exchange({"messages": messages}, record, "", [])
 
 
-def _reply_texts(response: Any) -> Iterator[str]:
-    """The text of each answer in a response of any protocol."""
+def _replies(response: Any) -> Iterator[str | list[Object]]:
+    """Each answer in a response of any protocol."""
     if not isinstance(response, dict):
         return
     choices = response.get("choices")
-    answers = choices if isinstance(choices, list) else [response]
-    yield from filter(None, (_text(answer, 6) for answer in answers))
+    for answer in objects(choices) if isinstance(choices, list) else [response]:
+        message, blocks, items = (answer.get(name) for name in ("message", "content", "output"))
+        if isinstance(message, dict) and message.get("tool_calls"):
+            yield [message | {"role": "assistant"}]
+        elif any(block.get("type") == "tool_use" for block in objects(blocks)):
+            yield [{"role": "assistant", "content": blocks}]
+        elif any(item.get("type") == "function_call" for item in objects(items)):
+            yield objects(items)
+        elif text := _text(answer, 6):
+            yield text
 
 
 def _text(value: Any, depth: int) -> str:
