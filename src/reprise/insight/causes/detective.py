@@ -69,9 +69,9 @@ def suspects(
                 break
 
     in_text = [suspect for group in by_role.values() for suspect in group]
-    for *others, volatile in by_role.values():
+    for *rivals, volatile in by_role.values():
         assert isinstance(volatile, Volatile)
-        shuffled = sum(len(other.requests) for other in others if other.cause == "reordered")
+        shuffled = sum(len(rival.requests) for rival in rivals if rival.cause == "reordered")
         volatile.settle(playback.log, misses, shuffled)
     return [*in_text, *tools.all, rewritten, rewritten.respaced, salted, evicted]
 
