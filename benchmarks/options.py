@@ -14,6 +14,7 @@ from functools import cache
 from reprise import LLM, SamplingParams
 from reprise.bench.workloads import words
 from reprise.engine.request import Terms
+from reprise.insight.watch import Watch
 
 ENGINES = {
     "plain": {},
@@ -64,6 +65,7 @@ def document(rng):
 COMPARISONS = {
     "caching-no-reuse": (unrelated, False, ("plain", {}), ("uncached", {})),
     "caching-shared": (shared, False, ("plain", {}), ("uncached", {})),
+    "explaining": (unrelated, False, ("watched", {}), ("plain", {})),
     "sampling": (streams, True, ("plain", SAMPLED), ("twin", {})),
     "speculation-quoting": (quotation, True, ("speculating", {}), ("plain", {})),
     "speculation-story": (story, True, ("speculating", {}), ("plain", {})),
@@ -74,7 +76,10 @@ COMPARISONS = {
 
 @cache
 def load(model, engine):
-    return LLM(model, **ENGINES.get(engine, {}))
+    llm = LLM(model, **ENGINES.get(engine, {}))
+    if engine == "watched":  # As a server's is.
+        llm._engine.witnesses.append(Watch(llm._engine, llm._engine.tokenizer))
+    return llm
 
 
 def compare(model, rng, workload, decoding, *sides):

@@ -5,7 +5,9 @@ import pickle
 import tempfile
 import weakref
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from reprise.text.template import Message
 from reprise.text.tokenizer import Tokenizer
 
 PLAIN = "prompt"  # The role of the one message that stands for a completion's text.
-_BATCH = 128
+_BATCH, _AHEAD = 128, 2
 
 
 class Entry(NamedTuple):
@@ -81,17 +83,26 @@ class Spool:
 
 
 def tokenized(entries: Iterable[Entry], tokenizer: Tokenizer) -> Iterator[Entry]:
-    """Gives tokens to those that have only text, many at a time so that every core helps."""
-    rest = iter(entries)
-    while batch := list(islice(rest, _BATCH)):
-        texts = [
-            [e.text for e in batch if e.tokens is None and e.add_special_tokens == s]
-            for s in (False, True)
-        ]
-        chats = iter(tokenizer.encode_conversations(texts[False], scope=b""))
-        plain = iter(tokenizer(texts[True]).input_ids)
-        for entry in batch:
-            if entry.tokens is None:
-                tokens = array("I", next(plain if entry.add_special_tokens else chats))
-                entry = entry._replace(text="", tokens=tokens[-(entry.truncate or 0) :])
-            yield entry
+    """Gives tokens to those that have only text. Other cores do a batch while the last is used."""
+    rest, pending = iter(entries), deque[Future[list[Entry]]]()
+    with ThreadPoolExecutor(1) as meanwhile:
+        while batch := list(islice(rest, _BATCH)):
+            pending.append(meanwhile.submit(_with_tokens, batch, tokenizer))
+            if len(pending) > _AHEAD:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _with_tokens(batch: list[Entry], tokenizer: Tokenizer) -> list[Entry]:
+    texts = [
+        [e.text for e in batch if e.tokens is None and e.add_special_tokens == special]
+        for special in (False, True)
+    ]
+    chats = iter(tokenizer.encode_conversations(texts[False], scope=b""))
+    plain = iter(tokenizer(texts[True]).input_ids)
+    for number, entry in enumerate(batch):
+        if entry.tokens is None:
+            tokens = array("I", next(plain if entry.add_special_tokens else chats))
+            batch[number] = entry._replace(text="", tokens=tokens[-(entry.truncate or 0) :])
+    return batch

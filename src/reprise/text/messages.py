@@ -11,7 +11,8 @@ from reprise.text.template import Message, Verbatim
 Tool = Mapping[str, Any]
 
 # Claude Code starts its system prompt with this line, which differs in every request.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+# It must start a line. Asking that after a literal lets the search skip ahead.
+_BILLING_LINE = re.compile(r"x(?<![^\n]x)-anthropic-billing-header:.*\n?")
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
 _SERIALIZERS: list[dict[str, Any]] = [
