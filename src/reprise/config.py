@@ -3,8 +3,8 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, get_args, get_type_hints
 
 from reprise.errors import InvalidValue
 from reprise.validation import require_choice, require_integer, require_number
@@ -65,6 +65,48 @@ def parse_speculation(config: dict[str, Any] | str) -> Speculation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KvEvents:
+    """vLLM's `kv_events_config`, but on loopback by default."""
+
+    enable_kv_cache_events: bool = False
+    publisher: str = "zmq"
+    endpoint: str = "tcp://127.0.0.1:5557"
+    replay_endpoint: str = ""
+    buffer_steps: int = 10_000
+    hwm: int = 100_000
+    max_queue_size: int = 100_000  # Without effect: the queue never waits for a subscriber.
+    topic: str = ""
+    bind: bool = False
+
+    def of_rank(self, rank: int) -> "KvEvents":
+        """Each replica of a fleet has endpoints of its own."""
+
+        def offset(endpoint: str) -> str:
+            if endpoint.startswith("tcp:"):
+                return re.sub(r"(?<=:)\d+$", lambda port: str(int(port[0]) + rank), endpoint)
+            return f"{endpoint}_dp{rank}" if rank and endpoint else endpoint
+
+        endpoint, replay = offset(self.endpoint), offset(self.replay_endpoint)
+        return replace(self, endpoint=endpoint, replay_endpoint=replay)
+
+
+def parse_kv_events(config: dict[str, Any] | str | None) -> KvEvents | None:
+    given = parse_object("kv_events_config", config)
+    options = {name: value for name, value in given.items() if value is not None}
+    kinds = get_type_hints(KvEvents)
+    for name, value in options.items():
+        require_choice("A key of kv_events_config", name, kinds)
+        if kinds[name] is int:
+            require_integer(name, value, 1, 2**29)
+        elif not isinstance(value, kinds[name]):
+            raise InvalidValue(f"{name} in kv_events_config must be a {kinds[name].__name__}.")
+    binds = bool(re.search(r"\*|::|^ipc:|^inproc:", options.get("endpoint", "*")))
+    events = replace(KvEvents(bind=binds), **options)
+    require_choice("The publisher of kv_events_config", events.publisher, ("zmq", "null"))
+    return events if events.enable_kv_cache_events and events.publisher == "zmq" else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     revision: str | None = None
     """The model's branch, tag or commit on Hugging Face."""
@@ -99,7 +141,9 @@ class EngineConfig:
     block_size: int = 16
     """Tokens in a block of the KV cache: a multiple of 16. Hits end at a token whatever it is."""
     prefix_caching_hash_algo: HashAlgorithm = "sha256"
-    """Accepted for vLLM's launch lines. The cache itself is always keyed by SHA-256."""
+    """The hashes that KV events publish. The cache itself is always keyed by SHA-256."""
+    kv_events_config: str | None = None
+    """Publish the cache's blocks over ZeroMQ: {"enable_kv_cache_events": true}."""
     kv_cache_memory_bytes: int | str | None = None
     """Size of the KV cache, such as 4G. By default, a quarter of the available memory."""
     gpu_memory_utilization: float | None = None
@@ -167,7 +211,7 @@ class EngineConfig:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         # A misspelt value is refused now, and not after the model has downloaded.
         _ = self.context_tokens, self.cache_bytes, self.speculation
-        _ = self.template_variables, self.sampling_overrides
+        _ = self.template_variables, self.sampling_overrides, self.kv_events
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -185,6 +229,10 @@ class EngineConfig:
     def speculation(self) -> Speculation | None:
         given = self.speculative_config
         return None if given is None else parse_speculation(given)
+
+    @property
+    def kv_events(self) -> KvEvents | None:
+        return parse_kv_events(self.kv_events_config)
 
     @property
     def step_tokens(self) -> int:

@@ -7,7 +7,7 @@ import pytest
 
 from reprise.cache.chain import Chain, root_key
 from reprise.insight.history import History
-from reprise.insight.ledger import LONGEST_WINDOW, Ledger, summary
+from reprise.insight.ledger import LONGEST_WINDOW, Ledger, in_periods, summary
 
 ROOT = root_key("", None)
 
@@ -31,6 +31,8 @@ def test_a_window_counts_only_its_own_time():
         ledger.count(now, "asked", {"requests": 1, "tokens": 100})
         ledger.count(now, "reused", {"memory": reused})
         ledger.count_wait(now, wait, is_hit=reused > 50)
-    minute, day = (summary(ledger.ticks(), LONGEST_WINDOW, s) for s in (60, LONGEST_WINDOW))
+    minute, day = (
+        summary(in_periods(ledger.ticks(), LONGEST_WINDOW, s)) for s in (60, LONGEST_WINDOW)
+    )
     assert (minute["hit_rate"], day["hit_rate"]) == (0.9, 0.6)
     assert day["first_token_seconds"] == pytest.approx({"hits": 0.25, "misses": 0.5})

@@ -83,6 +83,7 @@ class Ops(Protocol):
 class Runner(Protocol):
     """A model with its KV cache."""
 
+    arithmetic: str
     block_bytes: int
 
     def run(self, batch: Batch) -> Floats:

@@ -34,6 +34,8 @@ class BlockPool:
     def __init__(self, capacity: int, policy: Policy | None = None) -> None:
         self.capacity = capacity
         self.evictions = 0
+        # Labels as they come and go, if somebody has set a list here to follow them.
+        self.changes: list[tuple[bytes, bool]] | None = None
         self._policy = policy or LeastRecent()
         self._index = PrefixIndex()
         self._users: dict[int, int] = {}
@@ -176,13 +178,21 @@ class BlockPool:
             if (block := self._index.get(label)) is not None:
                 self._unlist(block)
 
+    def take_changes(self) -> list[tuple[bytes, bool]]:
+        taken, self.changes = self.changes or [], None if self.changes is None else []
+        return taken
+
     def _list(self, block: int, label: bytes, parent: int) -> None:
+        if self.changes is not None:
+            self.changes.append((label, True))
         self._index.add(label, block)
         self._parents[block] = parent
         if parent != _ROOT:
             self._children[parent] += 1
 
     def _unlist(self, block: int) -> None:
+        if self.changes is not None:
+            self.changes.append((self._index.label(block) or b"", False))
         self._withdraw(block)
         self._index.remove(block)
         self._policy.gone(block)

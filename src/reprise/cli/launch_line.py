@@ -12,9 +12,11 @@ from reprise.compat import SWITCHES, check_foreign_options
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.files import read_text
+from reprise.fleet.settings import FleetSettings
 from reprise.server.settings import ServerSettings
 
-_DEFAULTS = {f.name: f.default for own in (EngineConfig, ServerSettings) for f in fields(own)}
+_SETTINGS = EngineConfig, ServerSettings, FleetSettings
+_DEFAULTS = {f.name: f.default for own in _SETTINGS for f in fields(own)}
 _ALIASES = {
     "cc": "compilation_config",
     "device_memory_utilization": "gpu_memory_utilization",

@@ -12,6 +12,7 @@ from cyclopts import Parameter
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.errors import InvalidValue
+from reprise.fleet.settings import Blueprint, FleetSettings
 from reprise.models.hub import locate
 from reprise.server.settings import ServerSettings
 
@@ -20,9 +21,12 @@ ServerFlags = Annotated[
     ServerSettings | None,
     Parameter(name="*", group="Server", consume_multiple=True, negative_iterable=""),
 ]
+FleetFlags = Annotated[FleetSettings | None, Parameter(name="*", group="Fleet")]
 
 
-def serve(model: str, *, server: ServerFlags = None, engine: EngineFlags = None) -> None:
+def serve(
+    model: str, *, server: ServerFlags = None, engine: EngineFlags = None, fleet: FleetFlags = None
+) -> None:
     """Serve a model over HTTP.
 
     A launch line for vLLM works as it is, and so does its --config file.yaml.
@@ -36,9 +40,13 @@ def serve(model: str, *, server: ServerFlags = None, engine: EngineFlags = None)
     listener = _bind(settings)
     # The engine's thread asks for the GIL once a step, and should not wait 5 ms to get it.
     sys.setswitchinterval(0.0005)
+    config = engine or EngineConfig()
+    if fleet and fleet.replicas:
+        from reprise.fleet.launch import serve_fleet
+
+        return serve_fleet(Blueprint(model, config, settings, fleet), listener)
     # Starting makes many objects and little garbage.
     gc.disable()
-    config = engine or EngineConfig()
     folder = locate(model, config.revision, config.download_dir)
     # The web framework takes about as long to import as a small model's weights take to pack.
     importing = threading.Thread(target=import_module, args=["reprise.server.app"])
@@ -51,7 +59,7 @@ def serve(model: str, *, server: ServerFlags = None, engine: EngineFlags = None)
     app = create_app(model, settings, *loaded)
     gc.freeze()
     gc.enable()
-    run(app, settings, listener)
+    return run(app, settings, listener)
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

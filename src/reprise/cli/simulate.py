@@ -3,11 +3,14 @@
 import gc
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 from reprise.config import EngineConfig
+from reprise.errors import InvalidValue
+from reprise.fleet.rule import Routing
+from reprise.fleet.simulation import replay_fleet
 from reprise.insight.replay import hit_tokens
 from reprise.insight.trace import read_trace
 from reprise.validation import require_integer
@@ -22,6 +25,8 @@ def simulate(
     block_size: int = 512,
     capacity_blocks: int | None = None,
     eviction_policy: Literal["lru", "hit-density", "belady"] | None = None,
+    replicas: int | None = None,
+    routing: Routing = "cache-aware",
     as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
 ) -> None:
     """Replay a trace through the cache, with no model, to see what a size or a policy would hit.
@@ -36,6 +41,10 @@ def simulate(
         The cache's size. Without it, a table shows several sizes and every policy.
     eviction_policy
         By default, the server's. belady is the optimum, which no server can reach.
+    replicas
+        Split the cache among so many replicas.
+    routing
+        How a request's replica is chosen.
     as_json
         Print JSON.
     """
@@ -44,34 +53,47 @@ def simulate(
     from tqdm import tqdm
 
     require_integer("block_size", block_size, 1)
+    if replicas is not None:
+        require_integer("replicas", replicas, 1, min(10_000, capacity_blocks or 10_000))
+        if eviction_policy == "belady":
+            raise InvalidValue("belady knows one cache's future, not a fleet's. Leave it out.")
     gc.disable()  # A replay makes many objects, and no cycles.
     requests = read_trace(trace, block_size)
-    policies: tuple[str, ...] = (eviction_policy,) if eviction_policy else _POLICIES
+    every = [policy for policy in _POLICIES if not (replicas and policy == "belady")]
+    policies = [eviction_policy] if eviction_policy else every
     sizes = sorted({max(1, requests.distinct_blocks * percent // 100) for percent in _PERCENTS})
     if capacity_blocks is not None:
         require_integer("capacity_blocks", capacity_blocks, 1)
-        sizes, policies = [capacity_blocks], (eviction_policy or EngineConfig.eviction_policy,)
+        sizes, policies = [capacity_blocks], [eviction_policy or EngineConfig.eviction_policy]
+
+    def replay(size: int, policy: str) -> dict[str, Any]:
+        fleet: dict[str, Any] = {}
+        if replicas:
+            hits, imbalance = replay_fleet(requests, size, policy, replicas, routing)
+            fleet = {"replicas": replicas, "routing": routing, "imbalance": imbalance}
+        else:
+            hits = hit_tokens(requests, size, policy)
+        return {
+            "capacity_blocks": size,
+            "eviction_policy": policy,
+            "requests": len(requests.chains),
+            "prompt_tokens": requests.prompt_tokens,
+            "hit_tokens": hits,
+            "hit_rate": hits / max(1, requests.prompt_tokens),
+            **fleet,
+        }
 
     runs = [(size, policy) for size in sizes for policy in policies]
-    hits = {run: hit_tokens(requests, *run) for run in tqdm(runs, leave=False, disable=None)}
-    rates = {run: tokens / max(1, requests.prompt_tokens) for run, tokens in hits.items()}
+    results = {run: replay(*run) for run in tqdm(runs, leave=False, disable=None)}
     if as_json:
-        results = [
-            {
-                "capacity_blocks": size,
-                "eviction_policy": policy,
-                "requests": len(requests.chains),
-                "prompt_tokens": requests.prompt_tokens,
-                "hit_tokens": hits[size, policy],
-                "hit_rate": rates[size, policy],
-            }
-            for size, policy in runs
-        ]
-        print(json.dumps(results[0] if capacity_blocks else {"results": results}, indent=2))
+        listed = list(results.values())
+        print(json.dumps(listed[0] if capacity_blocks else {"results": listed}, indent=2))
         return
     columns = (Column(name, justify="right") for name in ("Blocks", "Tokens", *policies))
     table = Table(*columns, title=f"Hit rate of {len(requests.chains):,} requests", box=None)
+    table.caption = "Imbalance in brackets" if replicas else None
+    cell = "{hit_rate:.2%} ({imbalance:.2f})" if replicas else "{hit_rate:.2%}"
     for size in sizes:
-        shown = (f"{rates[size, policy]:.2%}" for policy in policies)
+        shown = (cell.format_map(results[size, policy]) for policy in policies)
         table.add_row(f"{size:,}", f"{size * block_size:,}", *shown)
     Console().print(table)

@@ -3,6 +3,7 @@
 from reprise.config import Speculation
 from reprise.engine.request import Delta, Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
+from reprise.engine.scheduler import MAX_SCORED
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import Drafter
 from reprise.outputs import Logprob, Scores
@@ -36,6 +37,7 @@ class Branch:
             size = request.chain.block_size
             self.sequence.stored = min(request.found.blocks, self.sequence.reusable // size) * size
         self._sampler = Sampler(request, index)
+        self._drawn = request.drawn[index] if request.drawn else ()
         self._drafter = Drafter(speculation) if speculation else None
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
@@ -47,6 +49,10 @@ class Branch:
             request.result.prompt_logprobs = [None]
         if params.logprobs is not None:
             self.output.logprobs, self.output.cumulative_logprob = [], 0.0
+
+    @property
+    def is_resuming(self) -> bool:
+        return len(self.output.token_ids) < len(self._drawn)
 
     def advance(self, position: int, rows: Row, now: float) -> list[Delta]:
         """Take in the logits of the positions from `position` on, a row for each."""
@@ -62,9 +68,13 @@ class Branch:
             # The next row took the draft's token for granted.
             if self.output.finish_reason or tokens[-1] != next(draft, None):
                 break
-        if self._drafter and deltas and not self.output.finish_reason:
-            room = request.max_tokens - len(self.output.token_ids) - 1
-            self.sequence.draft = self._drafter.propose(tokens, room)
+        if deltas and not self.output.finish_reason:
+            done = len(self.output.token_ids)
+            room = request.max_tokens - done - 1
+            # By law 1, what was drawn before is a draft that is never wrong.
+            self.sequence.draft = list(self._drawn[done : done + min(room, MAX_SCORED)])
+            if self._drafter and not self.is_resuming:
+                self.sequence.draft = self._drafter.propose(tokens, room)
         return deltas
 
     def _extend(self, logits: Row, now: float) -> Delta:

@@ -17,7 +17,7 @@ from reprise.engine.sampling import Row
 from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import DraftCounts
-from reprise.engine.witness import Witnesses
+from reprise.engine.witness import Witness, Witnesses
 from reprise.errors import GenerationError
 from reprise.text.tokenizer import Tokenizer
 from reprise.tiers.stack import Tiers
@@ -74,6 +74,11 @@ class Engine:
     def has_work(self) -> bool:
         return len(self._branches) > len(self.scheduler.paused)
 
+    def follow_changes(self, witness: Witness) -> None:
+        """Add a witness that needs the pool's changes, which are otherwise not recorded."""
+        self.witnesses.append(witness)
+        self.scheduler.pool.changes = []
+
     def submit(self, request: Request) -> None:
         self._requests[request] = []
         self._open(request, 0)
@@ -122,6 +127,11 @@ class Engine:
                 self.tiers.flush()
 
     def step(self) -> list[Delta]:
+        deltas = self._step()
+        self.witnesses.catch_up(self.scheduler.pool)
+        return deltas
+
+    def _step(self) -> list[Delta]:
         self.keeper.pins.expire(time.time())
         plan = self._plan()
         if not plan.spans:
@@ -208,6 +218,7 @@ class Engine:
     def _commit(self, branch: Branch, span: Span, logits: Row, now: float) -> list[Delta]:
         request, metrics = branch.request, branch.request.result.metrics
         drafted = span.stop - len(span.sequence.chain.tokens)
+        resuming = branch.is_resuming
         try:
             deltas = branch.advance(span.stop - span.scored, logits, now)
         except GenerationError as error:
@@ -221,7 +232,7 @@ class Engine:
             return deltas
 
         self.counts.generated += len(deltas)
-        if drafted > 0:
+        if drafted > 0 and not resuming:
             self.draft_counts.record(drafted, len(deltas) - 1)
         metrics.last_token_ts = now
         if first:

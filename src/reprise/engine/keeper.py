@@ -66,6 +66,7 @@ class Keeper:
         for pin in self.pins.of(tenant):
             self.pins.remove(pin)
         self._witnesses.tell(lambda witness: witness.cleared(tenant, wholly=True))
+        self._witnesses.catch_up(self._scheduler.pool)
         return [tier.delete(tenant or "", None) for tier in self._tiers]
 
     def drop(self, realm: str, blocks: dict[bytes, bytes]) -> Outcomes:
@@ -73,6 +74,7 @@ class Keeper:
         self._scheduler.drop(blocks)
         self.unpin([pin for pin in self.pins.of() if pin.key in blocks])
         self._witnesses.tell(lambda witness: witness.cleared(realm or None, wholly=False))
+        self._witnesses.catch_up(self._scheduler.pool)
         return [tier.delete(realm, list(blocks)) for tier in self._tiers]
 
     def _unpin_stored(self, pins: Iterable[Pin]) -> None:

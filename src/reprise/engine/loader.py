@@ -25,7 +25,8 @@ from reprise.validation import require_number
 log = logging.getLogger(__name__)
 
 
-def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
+def load(model: str, config: EngineConfig, rank: int = 0) -> tuple[Intake, Engine]:
+    """`rank` tells apart the replicas of a fleet."""
     from reprise.backends.cpu.backend import CpuBackend
 
     backend = CpuBackend(config)
@@ -40,7 +41,7 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
         )
     defaults = read_generation_defaults(folder, config.generation_config, config.sampling_overrides)
     with ThreadPoolExecutor(2) as meanwhile:
-        loading = meanwhile.submit(_load_tokenizer, folder, config)
+        loading = meanwhile.submit(load_tokenizer, folder, config)
         opening = meanwhile.submit(_open_tiers, folder, config, backend.arithmetic)
         decoder = Decoder(spec, checkpoint, backend)
     tokenizer, tiers = loading.result(), opening.result()
@@ -60,7 +61,12 @@ def load(model: str, config: EngineConfig) -> tuple[Intake, Engine]:
     )
     intake = Intake(config, tokenizer, defaults, spec.vocab_size, max_model_len, tiers)
     pool = new_pool(config.eviction_policy, blocks, block_bytes)
-    return intake, Engine(config, runner, pool, tokenizer, tiers)
+    engine = Engine(config, runner, pool, tokenizer, tiers)
+    if settings := config.kv_events:
+        from reprise.engine.kv_events import EventSource
+
+        engine.follow_changes(EventSource(config, settings, rank))
+    return intake, engine
 
 
 def _open_tiers(folder: Path, config: EngineConfig, arithmetic: str) -> Tiers | None:
@@ -73,7 +79,7 @@ def _open_tiers(folder: Path, config: EngineConfig, arithmetic: str) -> Tiers | 
     return tiers
 
 
-def _load_tokenizer(folder: Path, config: EngineConfig) -> Tokenizer | None:
+def load_tokenizer(folder: Path, config: EngineConfig) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         return None
     if not any(folder.glob("tokenizer*")):

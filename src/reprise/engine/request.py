@@ -51,6 +51,7 @@ class Request:
     pinned: tuple[tuple[int, float], ...]  # Prefixes to keep: so many tokens, so many seconds.
     # The engine fills this in as it goes. Another thread may read what a delta has announced.
     result: RequestOutput
+    drawn: tuple[tuple[int, ...], ...] = ()  # For each branch, by a replica that has since died.
 
 
 class Delta(NamedTuple):

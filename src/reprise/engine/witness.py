@@ -1,9 +1,9 @@
 """Looking on as the engine works."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, abc
 
+from reprise.cache.pool import BlockPool
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 
@@ -28,11 +28,19 @@ class Witness:
     def cleared(self, tenant: str | None, wholly: bool) -> None:
         """Some or all of a tenant's cache, or of everybody's, was dropped on purpose."""
 
+    def changed(self, changes: abc.Sequence[tuple[bytes, bool]]) -> None:
+        """Blocks have come and gone, by label. See `Engine.follow_changes`."""
+
 
 class Witnesses(list[Witness]):
-    def tell(self, event: Callable[[Witness], None]) -> None:
+    def tell(self, event: abc.Callable[[Witness], None]) -> None:
         for witness in self:
             try:
                 event(witness)
             except Exception:  # No answer may fail for an onlooker's sake.
                 log.exception("%s has failed.", type(witness).__name__)
+
+    def catch_up(self, pool: BlockPool) -> None:
+        if pool.changes is not None:
+            changes = pool.take_changes()
+            self.tell(lambda witness: witness.changed(changes))

@@ -84,12 +84,16 @@ class Ledger:
         return ticks[:-1] + [(tick, tally.copy()) for tick, tally in ticks[-1:]]
 
 
-def summary(ticks: list[tuple[int, Tally]], now: float, window: float) -> dict[str, Any]:
+def in_periods(ticks: list[tuple[int, Tally]], now: float, window: float) -> list[Tally]:
     last, count = int(now // TICK_SECONDS), math.ceil(window / TICK_SECONDS)
     periods: list[Tally] = [Counter() for _ in range(min(_PERIODS, count))]
     for tick, tally in ticks:
         if 0 <= last - tick < count:
             periods[-1 - (last - tick) * len(periods) // count].update(tally)
+    return periods
+
+
+def summary(periods: list[Tally]) -> dict[str, Any]:
     total: Tally = sum(periods, Counter())
     return {
         "requests": total["asked", "requests"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from reprise.cache.chain import Chain
 from reprise.cache.density import new_pool
 from reprise.cache.eviction import LeastRecent
 from reprise.cache.pool import BlockPool
@@ -25,14 +26,17 @@ class Belady(LeastRecent):
 
 def hit_tokens(trace: Trace, capacity: int, policy_name: str) -> int:
     """Requests are served one at a time, and their answers take no room."""
-    optimal, hits = policy_name == "belady", 0
+    optimal = policy_name == "belady"
     pool = BlockPool(capacity, Belady(trace)) if optimal else new_pool(policy_name, capacity)
-    for chain in trace.chains:
-        blocks = min(len(chain.tokens), capacity)
-        hit = pool.match(chain, blocks)
-        table = pool.claim(hit, blocks, "")
-        assert table is not None
-        pool.publish(chain, table, hit.tokens, blocks)
-        pool.release(table)
-        hits += hit.tokens
-    return hits * trace.block_size
+    return sum(serve(pool, chain) for chain in trace.chains) * trace.block_size
+
+
+def serve(pool: BlockPool, chain: Chain) -> int:
+    """The blocks that hit."""
+    blocks = min(len(chain.tokens), pool.capacity)
+    hit = pool.match(chain, blocks)
+    table = pool.claim(hit, blocks, "")
+    assert table is not None
+    pool.publish(chain, table, hit.tokens, blocks)
+    pool.release(table)
+    return hit.tokens

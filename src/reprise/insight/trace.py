@@ -2,16 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reprise.cache.chain import Chain, root_key
 from reprise.errors import InvalidValue
 from reprise.files import read_records
 
 
+class Call(NamedTuple):
+    time: float | None  # In seconds.
+    prompt_tokens: int
+    output_tokens: float
+
+
 @dataclass(frozen=True)
 class Trace:
     chains: list[Chain]  # A trace's block stands in a chain as one token.
+    calls: list[Call]
     block_size: int
     prompt_tokens: int
     distinct_blocks: int
@@ -20,7 +27,7 @@ class Trace:
 def read_trace(path: Path, block_size: int) -> Trace:
     """A prompt's last block is left out unless it is full."""
     numbers: dict[Any, int] = {}
-    chains, prompt_tokens, root = [], 0, root_key("", None)
+    chains, calls, root = [], [], root_key("", None)
     for place, request in read_records(path):
         length, ids = request.get("input_length"), request.get("hash_ids")
         listed = isinstance(ids, list) and all(isinstance(id_, int | float | str) for id_ in ids)
@@ -36,5 +43,11 @@ def read_trace(path: Path, block_size: int) -> Trace:
         chains.append(
             Chain(root, [numbers.setdefault(id_, len(numbers)) for id_ in ids[:whole]], 1)
         )
-        prompt_tokens += int(length)
-    return Trace(chains, block_size, prompt_tokens, len(numbers))
+        time, output = (_amount(request.get(name)) for name in ("timestamp", "output_length"))
+        calls.append(Call(time and time / 1000, int(length), output or 0))
+    prompt_tokens = sum(call.prompt_tokens for call in calls)
+    return Trace(chains, calls, block_size, prompt_tokens, len(numbers))
+
+
+def _amount(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and 0 <= value < 2**63 else None

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 from anyio.to_thread import current_default_thread_limiter
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from reprise.engine.engine import Engine
@@ -35,7 +35,7 @@ from reprise.server.gate import Gate, allowed_origins, tenants
 from reprise.server.heartbeat import log_recent_work
 from reprise.server.logs.writer import RequestLog
 from reprise.server.metrics import Metrics
-from reprise.server.service import Service
+from reprise.server.service import Host, Service
 from reprise.server.settings import ServerSettings
 from reprise.version import __version__
 
@@ -44,42 +44,70 @@ _INTAKE_THREADS = 8
 
 
 def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Engine) -> FastAPI:
+    service = host(model, settings, intake, engine)
+    routers = prefixes.router, explain.router, dashboard.engine_router, operations.engine_router
+    return assemble(service, running(service), routers)
+
+
+def host(
+    model: str, settings: ServerSettings, intake: Intake, engine: Engine, rank: int = 0
+) -> Host:
     watch = Watch(engine, engine.tokenizer)
     engine.witnesses.append(watch)
     if settings.request_log:
         path = Path(settings.request_log).expanduser()
         engine.witnesses.append(RequestLog(path, engine, intake.max_model_len))
     metrics = Metrics(engine, watch, next(iter(settings.served_model_name), model))
-    driver = Driver(engine, metrics)
+    service = Host(
+        model=model,
+        settings=settings,
+        intake=intake,
+        driver=Driver(engine, metrics),
+        engine=engine,
+        metrics=metrics,
+        watch=watch,
+        rank=rank,
+    )
+    for name in settings.warm:
+        prefixes.warm_at_start(service, Path(name).expanduser(), tenants(settings) or [""])
+    return service
+
+
+@asynccontextmanager
+async def running(service: Host) -> AsyncIterator[None]:
+    service.driver.start()
+    chores = [asyncio.create_task(_prepare_grammars(service.intake, service.engine))]
+    if not service.settings.disable_log_stats:
+        chores.append(asyncio.create_task(log_recent_work(service.engine)))
+    yield
+    for chore in chores:
+        chore.cancel()
+    await service.driver.stop()
+
+
+def assemble(
+    service: Service, life: AbstractAsyncContextManager[None], routers: Iterable[APIRouter]
+) -> FastAPI:
+    """The routes that need no engine at hand, and the given ones."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        driver.start()
         # Each thread that holds a request competes with the event loop for the GIL.
         current_default_thread_limiter().total_tokens = _INTAKE_THREADS
-        chores = [asyncio.create_task(_prepare_grammars(intake, engine))]
-        if not settings.disable_log_stats:
-            chores.append(asyncio.create_task(log_recent_work(engine)))
-        yield
-        for chore in chores:
-            chore.cancel()
-        await driver.stop()
+        async with life:
+            yield
 
     # The interactive docs pages are off because they load scripts from other hosts.
     app = FastAPI(
         title="Reprise", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    app.state.service = Service(model, settings, intake, engine, driver, metrics, watch)
-    for name in settings.warm:
-        prefixes.warm_at_start(
-            app.state.service, Path(name).expanduser(), tenants(settings) or [""]
-        )
+    app.state.service = service
     install_error_handlers(app)
-    protocols = completions, chat, messages, responses
-    for routes in (*protocols, tokens, prefixes, explain, dashboard, operations):
-        app.include_router(routes.router)
-    app.add_middleware(Gate, settings=settings, driver=driver)
-    if origins := allowed_origins(settings):
+    common = completions, chat, messages, responses, tokens, dashboard, operations
+    for router in (*(routes.router for routes in common), *routers):
+        app.include_router(router)
+    app.add_middleware(Gate, settings=service.settings, driver=service.driver)
+    if origins := allowed_origins(service.settings):
         anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)
     return app

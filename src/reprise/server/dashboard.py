@@ -4,7 +4,7 @@ import heapq
 import time
 from dataclasses import replace
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -13,15 +13,16 @@ from starlette.responses import HTMLResponse
 
 from reprise.cache.chain import root_key
 from reprise.engine.engine import Engine
-from reprise.insight.ledger import LONGEST_WINDOW, Miss, Prefix, Tally, summary
+from reprise.insight.ledger import LONGEST_WINDOW, Miss, Prefix, Tally, in_periods, summary
 from reprise.insight.pages import render
 from reprise.server.body import Body
 from reprise.server.errors import Json
 from reprise.server.explain import stop_fields
 from reprise.server.limits import BoundedRoute
-from reprise.server.service import Served, Service
+from reprise.server.service import Host, Hosted
 
-router = APIRouter(route_class=BoundedRoute, include_in_schema=False)
+router = APIRouter(include_in_schema=False)
+engine_router = APIRouter(route_class=BoundedRoute, include_in_schema=False)
 _ROWS = 10
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
@@ -36,15 +37,45 @@ class View(Body):
     cache_salt: str | None = None
 
 
+class Figures(NamedTuple):
+    """One engine's. Those of a fleet add up."""
+
+    periods: list[Tally]
+    seconds_saved: float
+    stores: dict[str, dict[str, int]]
+    prefixes: list[dict[str, Any]]
+    misses: list[dict[str, Any]]
+
+
 @router.get("/dashboard")
 def dashboard() -> HTMLResponse:
     return HTMLResponse(_page(), headers={"Content-Security-Policy": _POLICY})
 
 
-@router.post("/dashboard/data")
-async def data(view: View, service: Served) -> Json:
+@engine_router.post("/dashboard/data")
+async def data(view: View, service: Hosted) -> Json:
+    return Json(shown(service.names[0], [await figures(view, service)]))
+
+
+async def figures(view: View, service: Host) -> Figures:
     snapshot = await service.driver.call(lambda engine: _Snapshot(engine, service, view))
-    return Json(await run_in_threadpool(snapshot.figures))
+    return await run_in_threadpool(snapshot.figures)
+
+
+def shown(model: str, engines: list[Figures]) -> dict[str, Any]:
+    periods = [sum(same, Tally()) for same in zip(*(own.periods for own in engines), strict=True)]
+    prefixes = [prefix for own in engines for prefix in own.prefixes]
+    misses = [miss for own in engines for miss in own.misses]
+    return summary(periods) | {
+        "model": model,
+        "prefill_seconds_saved": sum(own.seconds_saved for own in engines),
+        "stores": {
+            name: {kind: sum(own.stores[name][kind] for own in engines) for kind in store}
+            for name, store in engines[0].stores.items()
+        },
+        "prefixes": heapq.nlargest(_ROWS, prefixes, key=lambda prefix: prefix["saved"]),
+        "misses": heapq.nlargest(_ROWS, misses, key=lambda miss: miss["time"]),
+    }
 
 
 @cache
@@ -55,7 +86,7 @@ def _page() -> str:
 class _Snapshot:
     """Made on the engine's thread, and read on another."""
 
-    def __init__(self, engine: Engine, service: Service, view: View) -> None:
+    def __init__(self, engine: Engine, service: Host, view: View) -> None:
         self._service, self._seconds, self._now = service, view.seconds, time.time()
         ledger, root = (
             service.watch.ledgers[service.tenant],
@@ -76,8 +107,8 @@ class _Snapshot:
         blocks = pool.cached if alone else len(pool.labels(service.owner))
         self._pool = {"tokens": blocks * size, "capacity": pool.capacity * size}
 
-    def figures(self) -> dict[str, Any]:
-        figures = summary(self._ticks, self._now, self._seconds)
+    def figures(self) -> Figures:
+        periods = in_periods(self._ticks, self._now, self._seconds)
         engine, tenant = self._service.engine, self._service.tenant
         counts, tiers = engine.counts, engine.tiers
         token_seconds = counts.prefill_microseconds[tenant] / 1e6 / max(1, counts.prefilled[tenant])
@@ -91,20 +122,17 @@ class _Snapshot:
                     if (s.realm, s.space) == (self._service.realm, tiers.space)
                 ]
                 stores["disk"] = {"tokens": sum(s.blocks for s in own) * tiers.space.block_size}
-        return figures | {
-            "model": self._service.names[0],
-            "prefill_seconds_saved": figures["cached_tokens"] * token_seconds,
-            "stores": stores,
-            "prefixes": list(map(self._prefix, self._prefixes)),
-            "misses": [
-                {
-                    name: getattr(miss, name)
-                    for name in ("time", "prompt_tokens", "cached_tokens", "reason")
-                }
-                | stop_fields(miss.stop)
+        shown = "time", "prompt_tokens", "cached_tokens", "reason"
+        return Figures(
+            periods,
+            summary(periods)["cached_tokens"] * token_seconds,
+            stores,
+            list(map(self._prefix, self._prefixes)),
+            [
+                {n: getattr(miss, n) for n in shown} | stop_fields(miss.stop)
                 for miss in self._misses
             ],
-        }
+        )
 
     def _prefix(self, prefix: Prefix) -> dict[str, Any]:
         tokenizer = self._service.watch.tokenizer

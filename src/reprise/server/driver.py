@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from reprise.engine.engine import Engine
 from reprise.engine.keeper import Outcomes
@@ -31,6 +31,7 @@ class Stream:
     def __init__(self, requests: Sequence[Request], throttle: Callable[[bool], None]) -> None:
         self.requests = requests
         self.hung_up = False
+        self.headers: dict[str, str] = {}  # For the response.
         self._throttle = throttle
         self._unfinished = len(requests)
         self._deltas: list[Delta] = []
@@ -65,12 +66,26 @@ class Stream:
         return deltas
 
 
+class Dispatcher(Protocol):
+    """Whatever gets requests answered."""
+
+    load: Counter[str]  # Prompts that run or wait, by tenant.
+
+    @property
+    def failure(self) -> str | None: ...
+
+    def open(self, requests: Sequence[Request]) -> Stream: ...
+
+    def close(self, stream: Stream) -> None:
+        """Stop whatever is still being computed for the stream."""
+
+
 class Driver:
     """Only the driver's thread touches the engine. Other threads leave jobs for between steps."""
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self.failure: str | None = None
-        self.load: Counter[str] = Counter()  # Prompts that run or wait, by tenant.
+        self.load: Counter[str] = Counter()
         self._engine = engine
         self._metrics = metrics
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -98,7 +113,6 @@ class Driver:
         return stream
 
     def close(self, stream: Stream) -> None:
-        """Stop whatever is still being computed for the stream."""
         for request in stream.requests:
             if request in self._streams:
                 self._forget(request)

@@ -16,14 +16,14 @@ from reprise.server.body import Object
 from reprise.server.completions import CompletionBody
 from reprise.server.errors import Json
 from reprise.server.limits import BoundedRoute
-from reprise.server.service import Served, Service
+from reprise.server.service import Host, Hosted
 from reprise.text.formats import ReplyForm
 
 router = APIRouter(route_class=BoundedRoute)
 
 
-@router.post("/v1/cache/explain")
-async def explain(fields: Object, service: Served) -> Json:
+@router.post("/v1/cache/explain", response_class=Json, response_model=None)
+async def explain(fields: Object, service: Hosted) -> dict[str, Any]:
     body = await run_in_threadpool(recognise, fields)
     request = await run_in_threadpool(_request, body, service)
     reads = reads_cache(body) and service.engine.config.enable_prefix_caching
@@ -37,7 +37,7 @@ async def explain(fields: Object, service: Served) -> Json:
     stop = await run_in_threadpool(stop_of, request, tiers.total(), verdict, tokenizer)
     counts = {"prompt_tokens": len(request.chain.tokens), "cached_tokens": tiers.total()}
     why = {"tiers": +tiers, "reason": verdict.reason, "missed_tokens": verdict.missed}
-    return Json(counts | why | stop_fields(stop))
+    return counts | why | stop_fields(stop)
 
 
 def stop_fields(stop: Stop) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def stop_fields(stop: Stop) -> dict[str, Any]:
     return {"where": where, "offset": offset, "text": None if stop.before is None else sides}
 
 
-def _request(body: AnyBody, service: Service) -> Request:
+def _request(body: AnyBody, service: Host) -> Request:
     body.check(service)
     # With a seed of its own, it leaves the seeds of the requests that run as they would be.
     params, terms = SamplingParams(max_tokens=1, seed=0), body.terms(service)

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from reprise.server.driver import Driver
+from reprise.server.driver import Dispatcher
 from reprise.server.errors import error_response
 from reprise.server.settings import ServerSettings
 
@@ -22,7 +22,7 @@ _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
 class Gate:
     """Leaves the tenant in the request's state."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, driver: Driver) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, driver: Dispatcher) -> None:
         self._app = app
         self._settings = settings
         self._driver = driver

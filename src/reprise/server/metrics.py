@@ -1,5 +1,6 @@
 """Prometheus metrics, under vLLM's names and labels."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -173,10 +174,12 @@ class Metrics(Collector):
     def _gauges(self) -> Iterator[Metric]:
         scheduler, config = self._engine.scheduler, self._engine.config
         pool = scheduler.pool
+        usage = pool.in_use / pool.capacity
         for name, text, value in (
             ("num_requests_running", "Sequences running.", len(scheduler.running)),
             ("num_requests_waiting", "Sequences waiting.", scheduler.num_waiting),
-            ("kv_cache_usage_perc", "Share of blocks in use, 0 to 1.", pool.in_use / pool.capacity),
+            ("kv_cache_usage_perc", "Share of blocks in use, 0 to 1.", usage),
+            ("gpu_cache_usage_perc", "The same, under the name that older routers read.", usage),
         ):
             yield _gauge(name, text, value, self._labels)
         settings = {
@@ -192,6 +195,8 @@ class Metrics(Collector):
         }
         labels = {name: str(value) for name, value in settings.items()}
         yield _gauge("cache_config_info", "The cache's settings.", 1, labels)
+        adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        yield _gauge("lora_requests_info", "Tells routers of no adapter.", time.time(), adapters)
 
     def _counter(self, name: str, text: str, total: int) -> Metric:
         counter = CounterMetricFamily(f"vllm:{name}", text, labels=list(self._labels))

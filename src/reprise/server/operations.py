@@ -1,6 +1,7 @@
 """The routes for operators and probes."""
 
 import time
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,11 @@ from starlette.responses import Response
 from reprise.engine.engine import Engine
 from reprise.errors import InvalidValue
 from reprise.server.driver import succeeded
-from reprise.server.service import Served
+from reprise.server.service import Hosted, Served
 from reprise.version import __version__
 
 router = APIRouter()
+engine_router = APIRouter()
 _STARTED = int(time.time())
 _OTHER_MODALITIES = """/v1/embeddings /pooling /classify /score /v1/score /rerank /v1/rerank
     /v1/audio/{task} /v1/images/{task} /v1/load_lora_adapter /v1/unload_lora_adapter"""
@@ -38,8 +40,17 @@ async def load(service: Served) -> dict[str, int]:
     return {"server_load": service.driver.load[service.tenant]}
 
 
-@router.get("/metrics")
-async def metrics(service: Served) -> Response:
+@engine_router.get("/kv_event_sources")
+async def kv_event_sources(service: Hosted) -> dict[str, Any]:
+    events = service.engine.config.kv_events
+    if events is None:
+        return {}
+    source = asdict(events.of_rank(service.rank))
+    return {str(service.rank): source | {"replay_endpoint": source["replay_endpoint"] or None}}
+
+
+@engine_router.get("/metrics")
+async def metrics(service: Hosted) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -62,9 +73,9 @@ async def get_model(name: str, service: Served) -> dict[str, Any]:
     }
 
 
-@router.post("/reset_prefix_cache")
+@engine_router.post("/reset_prefix_cache")
 async def reset_prefix_cache(
-    service: Served, reset_running_requests: bool = False, reset_external: bool = False
+    service: Hosted, reset_running_requests: bool = False, reset_external: bool = False
 ) -> dict[str, bool]:
     """Every tier is reset, whatever `reset_external` says."""
     reset = partial(Engine.reset_prefix_cache, tenant=service.owner, force=reset_running_requests)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from fastapi import APIRouter, HTTPException
 from pydantic import StrictInt, ValidationError
@@ -26,7 +26,7 @@ from reprise.server.driver import succeeded
 from reprise.server.limits import BoundedRoute
 from reprise.server.messages import Message
 from reprise.server.reply import KEEP_ALIVE_SECONDS
-from reprise.server.service import Served, Service
+from reprise.server.service import Host, Hosted
 from reprise.validation import parse_duration
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class PrefixBody(ChatFields, ModelBody):
     cache_salt: str | None = None
     ttl: str | float | None = None
 
-    def request(self, service: Service) -> Request:
+    def request(self, service: Host) -> Request:
         self.check(service)
         if not service.engine.config.enable_prefix_caching:
             raise InvalidValue("Prefix caching is off, so there is nothing to warm. Turn it on.")
@@ -60,6 +60,9 @@ class PrefixBody(ChatFields, ModelBody):
             start = self.model_copy(update={"messages": opening + _as_chat(self.messages)})
             prompt = service.intake.prefix(start.conversation(), terms)
         return service.intake.request(prompt, SamplingParams(max_tokens=1, detokenize=False), terms)
+
+    def with_ttl(self) -> Self:
+        return self.model_copy(update={"ttl": DEFAULT_TTL}) if self.ttl is None else self
 
     def pin(self, engine: Engine, request: Request) -> Pin | None:
         """The pin that `ttl` asks for. It is placed first, so that a refusal is quick."""
@@ -91,7 +94,7 @@ def _as_chat(messages: list[Object]) -> list[Object]:
     return converted
 
 
-def warm_at_start(service: Service, path: Path, tenants: Iterable[str]) -> None:
+def warm_at_start(service: Host, path: Path, tenants: Iterable[str]) -> None:
     """Warm a file's prefixes for each tenant, before the driver has the engine."""
     for tenant, fields in product(tenants, read_prefixes(path)):
         try:
@@ -109,7 +112,7 @@ class ChosenBody(Body):
 
 
 @router.post("/v1/cache/warm")
-async def warm(body: PrefixBody, service: Served) -> dict[str, Any]:
+async def warm(body: PrefixBody, service: Hosted) -> dict[str, Any]:
     request = await run_in_threadpool(body.request, service)
     pin = await service.driver.call(lambda engine: body.pin(engine, request))
     stream = service.driver.open([request])
@@ -131,14 +134,12 @@ async def warm(body: PrefixBody, service: Served) -> dict[str, Any]:
 
 
 @router.post("/v1/cache/pin")
-async def pin(body: PrefixBody, service: Served) -> dict[str, Any]:
-    return await warm(
-        body.model_copy(update={"ttl": DEFAULT_TTL}) if body.ttl is None else body, service
-    )
+async def pin(body: PrefixBody, service: Hosted) -> dict[str, Any]:
+    return await warm(body.with_ttl(), service)
 
 
 @router.post("/v1/cache/unpin")
-async def unpin(body: ChosenBody, service: Served) -> dict[str, bool]:
+async def unpin(body: ChosenBody, service: Hosted) -> dict[str, bool]:
     def run(engine: Engine) -> list[Pin]:
         pins = [p for p in engine.keeper.pins.of(service.tenant) if prefix_id(p.key) == body.id]
         engine.keeper.unpin(pins)
@@ -150,13 +151,13 @@ async def unpin(body: ChosenBody, service: Served) -> dict[str, bool]:
 
 
 @router.get("/v1/cache")
-async def list_prefixes(service: Served) -> dict[str, Any]:
+async def list_prefixes(service: Hosted) -> dict[str, Any]:
     inventory = await service.driver.call(lambda e: Inventory(e, service.tenant, service.owner))
     return await run_in_threadpool(inventory.listing)
 
 
 @router.post("/v1/cache/drop")
-async def drop(body: ChosenBody, service: Served) -> dict[str, bool]:
+async def drop(body: ChosenBody, service: Hosted) -> dict[str, bool]:
     inventory = await service.driver.call(lambda e: Inventory(e, service.tenant, service.owner))
     blocks = await run_in_threadpool(inventory.branch, body.id)
     if not blocks:

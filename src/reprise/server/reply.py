@@ -6,20 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from reprise.engine.request import Delta, Request
 from reprise.errors import GenerationError
-from reprise.server.driver import Driver, Stream
+from reprise.server.driver import Dispatcher, Stream
 from reprise.server.errors import Json, error_body, status_of, to_json
 
 KEEP_ALIVE_SECONDS = 5
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 Event = dict[str, Any]
 
 
@@ -28,7 +29,7 @@ class Reply(Response, ABC):
 
     last_words = ""  # What ends a stream, whatever has happened.
 
-    def __init__(self, driver: Driver, requests: Sequence[Request], streamed: bool) -> None:
+    def __init__(self, driver: Dispatcher, requests: Sequence[Request], streamed: bool) -> None:
         super().__init__()
         self.requests = requests
         self._driver = driver
@@ -64,6 +65,7 @@ class Reply(Response, ABC):
                 await self._send_events(stream, scope["path"], send)
             else:
                 response = await self._await_whole(stream, scope["path"])
+                response.headers.update(stream.headers)
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
@@ -82,7 +84,8 @@ class Reply(Response, ABC):
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        headers = Headers(_EVENT_HEADERS | stream.headers).raw
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(_encode(self.opening()))
         ending: Iterable[Event] = ()
         try:

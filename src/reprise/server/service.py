@@ -9,22 +9,19 @@ from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.engine.request import Origin
 from reprise.insight.watch import Watch
-from reprise.server.driver import Driver
+from reprise.server.driver import Dispatcher, Driver
 from reprise.server.metrics import Metrics
 from reprise.server.settings import ServerSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Service:
     """The server, as one request's tenant sees it."""
 
     model: str
     settings: ServerSettings
     intake: Intake
-    engine: Engine  # Its settings are for anybody to read. All else goes through the driver.
-    driver: Driver
-    metrics: Metrics
-    watch: Watch
+    driver: Dispatcher
     tenant: str = ""
     origin: Origin | None = None
 
@@ -50,10 +47,22 @@ class Service:
             )
 
 
-async def _service(request: Request) -> Service:
+@dataclass(frozen=True, kw_only=True)
+class Host(Service):
+    """One that has the engine in its own process, as a fleet's gateway has not."""
+
+    driver: Driver
+    engine: Engine  # Its settings are for anybody to read. All else goes through the driver.
+    metrics: Metrics
+    watch: Watch
+    rank: int
+
+
+async def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     origin = Origin(request.scope["path"], getattr(request.state, "body", {}))
     return replace(service, tenant=request.state.tenant, origin=origin)
 
 
-Served = Annotated[Service, Depends(_service)]
+Served = Annotated[Service, Depends(service_of)]
+Hosted = Annotated[Host, Depends(service_of)]

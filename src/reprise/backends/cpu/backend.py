@@ -79,18 +79,20 @@ class CpuBackend:
         recorder.finish(self._config.step_tokens)
         rows = memory.reshape(blocks, -1)
         pages = Pages(rows, shape, self._config.block_size, 4 if self._config.is_float32 else 2)
-        return CpuRunner(program, region, rows, pages, output.buffer)
+        return CpuRunner(self.arithmetic, program, region, rows, pages, output.buffer)
 
 
 class CpuRunner:
     def __init__(
         self,
+        arithmetic: str,
         program: _native.Program,
         region: mmap.mmap,
         blocks: NDArray[np.uint8],
         pages: Pages,
         output: Floats,
     ) -> None:
+        self.arithmetic = arithmetic
         self.program = program
         self.block_bytes = blocks.shape[1]
         self._region = region

@@ -1,0 +1,106 @@
+"""What routing gains and costs, on a local Ray with two replicas.
+
+    python benchmarks/fleet.py [MODEL] [--rounds N]
+
+Gain: conversations that fit the two caches together, but neither alone. Cost: the first token of a
+cached 2,000-token prompt, beside a lone server with as many threads as a replica. The servers take
+turns. Last come the router's own times, for a fleet of any size.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import time
+import timeit
+from contextlib import contextmanager
+
+from reprise.backends.cpu.machine import usable_cores
+from reprise.bench.client import Client
+from reprise.bench.launch import launch
+from reprise.bench.measure import Tally
+from reprise.bench.workloads import Conversation, Workload, words
+from reprise.cache.chain import Chain, root_key
+from reprise.fleet.router import Member, Router, marks_of
+
+TALKS, TURNS, DOCUMENT_TOKENS, BLOCKS = 9, 5, 600, 300
+
+
+@contextmanager
+def client(model, *flags):
+    with launch(model, "--num-gpu-blocks-override", str(BLOCKS), *flags) as server:
+        yield Client(server.url)
+        server.process.terminate()
+        server.process.wait()
+
+
+def interleaved(rng):
+    """Every document is asked about once, in a new order, before any is asked about again."""
+    documents = [words(rng, DOCUMENT_TOKENS) for _ in range(TALKS)]
+    order = [text for _ in range(TURNS) for text in rng.sample(documents, TALKS)]
+    return Workload([Conversation(text, [words(rng, 24)]) for text in order], at_once=2)
+
+
+def gain(fleets, rounds):
+    tallies = {routing: Tally() for routing in fleets}
+    for seed in range(rounds):
+        for routing, tally in tallies.items():
+            tally.run(fleets[routing], interleaved(random.Random(seed)), 8)
+    for routing, tally in tallies.items():
+        figures = tally.summary()
+        mean = 1000 * statistics.mean(timing.first_token_seconds for timing in tally.timings)
+        print(
+            f"{routing:12} hit rate {figures['hit_rate']:.1%}, first token {mean:.0f} ms on average"
+            f" and {figures['first_token_ms']['p50']:.0f} in the median"
+        )
+
+
+def cost(fleet, lone):
+    """Each prompt is asked twice, and so is never hot."""
+    added = []
+    for seed in range(20):
+        messages = [{"role": "user", "content": words(random.Random(-seed), 1970)}]
+        waits = []
+        for server in (fleet, lone):
+            server.chat(messages, 1)
+            time.sleep(0.3)
+            waits.append(min(server.chat(messages, 1).first_token_seconds for _ in range(3)))
+        added.append(waits[0] - waits[1])
+    print(f"The fleet adds {1000 * statistics.median(added):.1f} ms to a 2,000-token request")
+
+
+def router_times(replicas):
+    rng, router = random.Random(0), Router("cache-aware", 16)
+    members = {str(n): Member({rng.getrandbits(64) for _ in range(2000)}) for n in range(replicas)}
+
+    def route():
+        chain = Chain(root_key("", None), range(2000), 16)
+        ticket = router.route(marks_of(chain), 2000, members)
+        ticket.ended()
+        ticket.reported()
+
+    changes = [(rng.getrandbits(64), held) for held in (True, False) for _ in range(50_000)]
+    learning = timeit.timeit(lambda: Member().learn(changes), number=1) / len(changes)
+    print(
+        f"{replicas:5} replicas: {timeit.timeit(route, number=100) * 10:.2f} ms a request, "
+        f"{1e6 * learning:.2f} µs a change"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    os.environ["REPRISE_CPU_THREADS"] = str(max(1, usable_cores() // 2))
+    with client(arguments.model, "--replicas=2") as aware:
+        with client(arguments.model) as lone:
+            cost(aware, lone)
+        with client(arguments.model, "--replicas=2", "--routing=round-robin") as blind:
+            gain({"cache-aware": aware, "round-robin": blind}, arguments.rounds)
+    for replicas in (2, 16, 64, 1000):
+        router_times(replicas)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""vLLM's names for blocks, which KV events carry. The cache itself never uses them."""
+
+import os
+import pickle
+from array import array
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any
+
+import cbor2
+from xxhash import xxh3_128_digest
+
+from reprise.config import HashAlgorithm
+
+
+class BlockHasher:
+    def __init__(self, algorithm: HashAlgorithm) -> None:
+        self._portable = algorithm.endswith("_cbor")
+        self._digest: Callable[[bytes], bytes] = (
+            xxh3_128_digest if algorithm.startswith("xxhash") else lambda b: sha256(b).digest()
+        )
+        self._origin = self._hash(os.environ.get("PYTHONHASHSEED", "vllm-none-hash"))
+
+    def first(self, tokens: "array[int]", realm: str, salt: str | None) -> bytes:
+        """vLLM has no tenants. Ours is one more extra key, so that their blocks stay apart."""
+        extras = tuple(pair for pair in (("cache_salt", salt), ("tenant", realm)) if pair[1])
+        return self._hash((self._origin, tuple(tokens), extras or None))
+
+    def next(self, parent: bytes, tokens: "array[int]") -> bytes:
+        return self._hash((parent, tuple(tokens), None))
+
+    def _hash(self, value: Any) -> bytes:
+        if self._portable:
+            return self._digest(cbor2.dumps(value, canonical=True))
+        return self._digest(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))

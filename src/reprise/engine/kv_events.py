@@ -1,0 +1,109 @@
+"""Telling outside routers which blocks the pool holds, in vLLM's events."""
+
+import os
+import time
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
+from reprise.config import EngineConfig, KvEvents
+from reprise.engine.block_hashes import BlockHasher
+from reprise.engine.publisher import Publisher
+from reprise.engine.request import Request
+from reprise.engine.sequence import Sequence as Running
+from reprise.engine.witness import Witness
+
+Event = dict[str, Any]
+_Roots = dict[bytes, tuple[str, str | None]]  # Realm and salt, by root key.
+_PLACE = {"medium": "GPU", "group_idx": 0}  # vLLM calls its main pool so on a CPU too.
+
+
+class EventSource(Witness):
+    """The engine's thread only hands changes over. They are hashed and sent on the publisher's."""
+
+    def __init__(self, config: EngineConfig, settings: KvEvents, rank: int) -> None:
+        self._publisher = Publisher(settings.of_rank(rank))
+        self._translator = _Translator(config)
+        self._rank = rank
+        self._roots: dict[Request, bytes] = {}
+        self._ended: list[Request] = []
+        self._label_bytes = KEY_BYTES + config.block_size * TOKEN_BYTES
+
+    def admitted(self, request: Request, sequence: Running, restored: Counter[str]) -> None:
+        self._roots[request] = request.chain.key(0)
+
+    def ended(self, request: Request) -> None:
+        self._ended.append(request)
+
+    def changed(self, changes: Sequence[tuple[bytes, bool]]) -> None:
+        if whole := [change for change in changes if len(change[0]) == self._label_bytes]:
+            roots = {root: (r.terms.realm, _salt(r)) for r, root in self._roots.items()}
+            self._publisher.send(partial(self._batch, time.time(), whole, roots))
+        while self._ended:
+            self._roots.pop(self._ended.pop(), None)
+
+    def _batch(self, now: float, changes: list[tuple[bytes, bool]], roots: _Roots) -> bytes:
+        return msgspec.msgpack.encode([now, self._translator.events(changes, roots), self._rank])
+
+
+class _Translator:
+    def __init__(self, config: EngineConfig) -> None:
+        self._hasher = BlockHasher(config.prefix_caching_hash_algo)
+        self._block_size = config.block_size
+        self._as_integers = os.environ.get("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"
+        self._digests: dict[bytes, bytes] = {}  # Of the blocks that are held, by our key.
+
+    def events(self, changes: list[tuple[bytes, bool]], roots: _Roots) -> list[Event]:
+        events: list[Event] = []
+        for event in self._singly(changes, roots):
+            last = events[-1] if events else {}
+            stored = event["type"] == last.get("type") == "BlockStored"
+            if stored and event["parent_block_hash"] == last["block_hashes"][-1]:
+                last["block_hashes"] += event["block_hashes"]
+                last["token_ids"] += event["token_ids"]
+                last.get("extra_keys", []).append(None)
+            else:
+                events.append(event)
+        return events if self._digests else [{"type": "AllBlocksCleared"}]
+
+    def _singly(self, changes: list[tuple[bytes, bool]], roots: _Roots) -> Iterator[Event]:
+        for label, held in changes:
+            key, tokens = sha256(label).digest(), array("I", label[KEY_BYTES:])
+            if not held:
+                gone = self._name(self._digests.pop(key))
+                yield {"type": "BlockRemoved", "block_hashes": [gone], **_PLACE}
+                continue
+            extras = {}
+            if parent := self._digests.get(label[:KEY_BYTES]):
+                self._digests[key] = self._hasher.next(parent, tokens)
+            else:
+                realm, salt = roots[label[:KEY_BYTES]]
+                self._digests[key] = self._hasher.first(tokens, realm, salt)
+                # Where vLLM has the salt itself.
+                extras = {"extra_keys": [[sha256(salt.encode()).hexdigest()]]} if salt else {}
+            yield {
+                "type": "BlockStored",
+                "block_hashes": [self._name(self._digests[key])],
+                "parent_block_hash": parent and self._name(parent),
+                "token_ids": tokens.tolist(),
+                "block_size": self._block_size,
+                "lora_id": None,
+                "lora_name": None,
+                "kv_cache_spec_kind": "full_attention",
+                **_PLACE,
+                **extras,
+            }
+
+    def _name(self, digest: bytes) -> int | bytes:
+        return int.from_bytes(digest[-8:]) if self._as_integers else digest
+
+
+def _salt(request: Request) -> str | None:
+    """CBOR has no room for half a surrogate pair."""
+    return request.terms.salt and request.terms.salt.encode(errors="backslashreplace").decode()

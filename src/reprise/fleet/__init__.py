@@ -1,0 +1,17 @@
+"""Many replicas behind one API. Ray Serve runs them, and we choose which one gets a request."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+__all__ = ["build"]
+
+
+def build(args: Mapping[str, Any]) -> "Application":
+    """The Ray Serve application. `args` holds `model` and any flags of `reprise serve`."""
+    from reprise.fleet.application import application
+    from reprise.fleet.settings import read_blueprint
+
+    return application(read_blueprint(args))

@@ -1,0 +1,88 @@
+"""The Ray Serve deployments."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+from reprise.fleet.gateway import create_gateway
+from reprise.fleet.quiet import keep_replica_on_loopback
+from reprise.fleet.replica import Replica
+from reprise.fleet.settings import Blueprint
+
+# Engines queue for themselves, so Ray never holds a request back.
+_UNBOUNDED = 1_000_000
+
+
+class AsAddressed(RequestRouter):
+    """Sends a call to the replica that its argument `to` names. If that is gone, any will do."""
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        name = pending_request and pending_request.kwargs.get("to")
+        named = [own for own in candidate_replicas if own.replica_id.unique_id == name]
+        return [named or candidate_replicas]
+
+
+class ServedReplica(Replica):
+    async def __init__(self, blueprint: Blueprint, cores: list[list[int]]) -> None:  # type: ignore[misc]
+        context = serve.get_replica_context()
+        logging.basicConfig(format="%(levelname)s %(message)s")
+        logging.getLogger("reprise").setLevel(logging.INFO)
+        sys.setswitchinterval(0.0005)
+        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+        if ray.util.get_node_ip_address() == "127.0.0.1":
+            keep_replica_on_loopback()
+        if cores:  # For this thread, and so for the engine's, which it starts.
+            os.sched_setaffinity(0, cores[context.rank.local_rank % len(cores)])
+        await self.start(blueprint, context.replica_tag, context.rank.rank, cpus)
+
+    async def __del__(self) -> None:
+        await self.stop()
+
+
+@serve.ingress()
+class ServedGateway:
+    async def __init__(self, blueprint: Blueprint, replicas: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+        self._gateway = create_gateway(blueprint, replicas, await replicas.card.remote())
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._gateway
+
+
+def replicas(
+    blueprint: Blueprint, cores: list[list[int]], **actor_options: Any
+) -> serve.Application:
+    """`cores` are those to bind each replica to, where Ray has the machine to itself."""
+    deployment = serve.deployment(
+        name="Replica",
+        num_replicas=blueprint.fleet.replicas or 1,
+        request_router_config={"request_router_class": AsAddressed},
+        ray_actor_options=actor_options,
+        **_common(blueprint),
+    )
+    return deployment(ServedReplica).bind(blueprint, cores)
+
+
+def application(blueprint: Blueprint) -> serve.Application:
+    options = {"ray_actor_options": {"num_cpus": 0}, **_common(blueprint)}
+    deployment = serve.deployment(name="Gateway", **options)
+    return deployment(ServedGateway).bind(blueprint, replicas(blueprint, []))
+
+
+def _common(blueprint: Blueprint) -> dict[str, Any]:
+    return {
+        "max_ongoing_requests": _UNBOUNDED,
+        "graceful_shutdown_timeout_s": blueprint.server.shutdown_timeout,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "logging_config": {"enable_access_log": False},
+    }

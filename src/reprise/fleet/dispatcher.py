@@ -1,0 +1,137 @@
+"""Sending each request to a replica, and on to another if that one dies."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentResponseGenerator
+
+from reprise.engine.request import Delta, Request
+from reprise.errors import GenerationError
+from reprise.fleet.roster import POLL_SECONDS, Roster
+from reprise.fleet.router import Router, Ticket, marks_of
+from reprise.fleet.wire import Admission, Card, Order
+from reprise.server.driver import Stream
+
+log = logging.getLogger(__name__)
+REPLICA_HEADER = "x-reprise-replica"
+MOST_TRIES = 4  # A request that kills its replicas must not kill them all, for ever.
+WAIT_SECONDS = 600  # For a replica to start.
+
+
+class FleetDispatcher:
+    """Is to a gateway what the driver is to a lone server."""
+
+    def __init__(self, roster: Roster, router: Router) -> None:
+        self.roster = roster
+        self.load: Counter[str] = Counter()
+        self.failovers = 0
+        self._router = router
+        self._generate = roster.handle.options(method_name="generate", stream=True)
+        self._tasks: dict[Request, asyncio.Task[None]] = {}
+        self._tickets: dict[Request, tuple[Ticket, Card]] = {}
+
+    @property
+    def failure(self) -> str | None:
+        return None if self.roster.members else "No replica is running."
+
+    def open(self, requests: Sequence[Request]) -> Stream:
+        # A reader that is slow costs this process its answer's text, and pauses nothing.
+        stream = Stream(requests, lambda paused: None)
+        for request in requests:
+            self.load[request.terms.tenant] += 1
+            self._tasks[request] = asyncio.create_task(self._see_through(request, stream))
+            self._route(request, None)  # Now, so that a stream's headers can name its replica.
+        self._name_replicas(stream)
+        return stream
+
+    def close(self, stream: Stream) -> None:
+        for request in stream.requests:
+            if task := self._end(request):
+                task.cancel()
+
+    async def _see_through(self, request: Request, stream: Stream) -> None:
+        try:
+            arithmetic = None
+            for _ in range(MOST_TRIES):
+                if request not in self._tickets:
+                    await self._await_route(request, arithmetic)
+                    self._name_replicas(stream)
+                ticket, card = self._tickets[request]
+                with suppress(RayError, RayServeException):
+                    await self._relay(request, ticket, stream)
+                if request.result.finished:
+                    return
+                if any(output.token_ids for output in request.result.outputs):
+                    arithmetic = arithmetic or card.arithmetic
+                self._give_up(request)
+                self.roster.strike(ticket.name)
+                self.failovers += 1
+            raise GenerationError(f"{MOST_TRIES} replicas in a row have failed on this request.")
+        except Exception as error:
+            if not isinstance(error, GenerationError):
+                log.exception("A request has failed in the gateway.")
+                error = GenerationError(f"The gateway has failed ({error!r}).")
+            self._end(request)
+            stream.put(Delta(request, 0, last=True, error=error))
+
+    async def _relay(self, request: Request, ticket: Ticket, stream: Stream) -> None:
+        answer = self._generate.remote(Order.of(request), to=ticket.name)
+        assert isinstance(answer, DeploymentResponseGenerator)
+        try:
+            async for progress in answer:
+                ticket.answering()
+                for item in progress:
+                    if isinstance(item, GenerationError):
+                        raise item
+                    if isinstance(item, Admission):
+                        item.enter(request)
+                    else:
+                        stream.put(item.enter(request))
+                if request.result.finished:
+                    self._end(request)
+        except asyncio.CancelledError:
+            answer.cancel()
+            raise
+
+    async def _await_route(self, request: Request, arithmetic: str | None) -> None:
+        try:
+            async with asyncio.timeout(WAIT_SECONDS):
+                while not self._route(request, arithmetic):
+                    # Ray counts this call as demand, and so starts a replica if it has none.
+                    with suppress(RayError, RayServeException):
+                        await self.roster.handle.card.remote()
+                    await asyncio.sleep(POLL_SECONDS)
+        except TimeoutError:
+            raise GenerationError(f"No replica came within {WAIT_SECONDS} seconds.") from None
+
+    def _route(self, request: Request, arithmetic: str | None) -> bool:
+        """An answer that has begun can go on only in the same arithmetic."""
+        cards, members = self.roster.cards, self.roster.members
+        if arithmetic:
+            members = {n: m for n, m in members.items() if cards[n].arithmetic == arithmetic}
+        if members:
+            chain = request.chain
+            ticket = self._router.route(marks_of(chain), len(chain.tokens), members)
+            self._tickets[request] = ticket, cards[ticket.name]
+        return bool(members)
+
+    def _name_replicas(self, stream: Stream) -> None:
+        tickets = filter(None, map(self._tickets.get, stream.requests))
+        if names := sorted({ticket.name for ticket, _ in tickets}):
+            stream.headers[REPLICA_HEADER] = ", ".join(names)
+
+    def _give_up(self, request: Request) -> None:
+        if request in self._tickets:
+            ticket, _ = self._tickets.pop(request)
+            ticket.ended()
+            self.roster.unreported.append(ticket)
+
+    def _end(self, request: Request) -> "asyncio.Task[None] | None":
+        self._give_up(request)
+        self.load[request.terms.tenant] -= request in self._tasks
+        return self._tasks.pop(request, None)

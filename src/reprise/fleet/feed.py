@@ -1,0 +1,43 @@
+"""A replica's report of its blocks, for gateways to poll."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from reprise.engine.witness import Witness
+from reprise.fleet.router import changed_marks
+
+
+class Report(NamedTuple):
+    start: int
+    cursor: int  # The start of the next one.
+    changes: dict[int, bool]
+    afresh: bool  # They are all that is held.
+
+
+class Feed(Witness):
+    """It keeps as many changes as the pool has blocks. To ask for older ones is to get it all."""
+
+    def __init__(self, capacity: int, block_size: int) -> None:
+        self._block_size = block_size
+        self._held: set[int] = set()
+        self._latest: deque[tuple[int, bool]] = deque(maxlen=capacity)
+        self._count = 0
+        self._lock = threading.Lock()
+
+    def changed(self, changes: Sequence[tuple[bytes, bool]]) -> None:
+        marks = changed_marks(changes, self._block_size)
+        with self._lock:
+            for mark, held in marks:
+                (self._held.add if held else self._held.discard)(mark)
+            self._latest += marks
+            self._count += len(marks)
+
+    def since(self, cursor: int) -> Report:
+        with self._lock:
+            if (missed := self._count - cursor) > len(self._latest):
+                return Report(cursor, self._count, dict.fromkeys(self._held, True), afresh=True)
+            latest_first = list(islice(reversed(self._latest), missed))
+            return Report(cursor, self._count, dict(reversed(latest_first)), afresh=False)

@@ -1,0 +1,101 @@
+"""`reprise serve --replicas`: the replicas on Ray Serve, and the gateway in this process."""
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from reprise.backends.cpu.machine import usable_cores
+from reprise.errors import InvalidValue, ModelError
+from reprise.fleet.quiet import quiet_environment
+from reprise.fleet.settings import Blueprint
+from reprise.models.hub import locate
+from reprise.models.spec import read_spec
+
+log = logging.getLogger(__name__)
+_RAY_DEFAULTS = {
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve says so of its own calls.
+    "RAY_DEDUP_LOGS": "0",  # Or it holds back what a second replica says.
+    # A busy replica is slow to tell its queue's length, and no other would be chosen anyway.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
+    "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
+}
+
+
+def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
+    if not find_spec("ray"):
+        raise InvalidValue("--replicas needs Ray. Install it: pip install 'reprise-llm[ray]'")
+    model, config, settings, fleet = blueprint
+    # What is wrong with the model is better said here, once, than by each replica.
+    read_spec(locate(model, config.revision, config.download_dir, weights=not fleet.ray_address))
+    assert fleet.replicas
+    with _cluster(fleet.ray_address) as (nodes, options):
+        from ray import serve
+
+        from reprise.fleet.application import replicas
+        from reprise.fleet.gateway import create_gateway
+        from reprise.server.app import run
+
+        cpus = _cpus_each(nodes, fleet.replicas)
+        cores = [] if fleet.ray_address else _cores_each(max(1, int(cpus)))
+        name = f"reprise-{listener.getsockname()[1]}"
+        log.info("Starting %d replicas, each with %g of the cores.", fleet.replicas, cpus)
+        try:
+            application = replicas(blueprint, cores, num_cpus=cpus, **options)
+            try:
+                handle = serve.run(application, name=name, route_prefix=None)
+            except RuntimeError as error:
+                reason = str(error).strip().splitlines()[-1]
+                raise ModelError(f"The replicas did not start. {reason}") from error
+            run(
+                create_gateway(blueprint, handle, handle.card.remote().result()), settings, listener
+            )
+        finally:
+            serve.delete(name)
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[tuple[list[float], dict[str, Any]]]:
+    """Each node's cores, and the options of a replica's actor."""
+    home = {"HOME": str(Path.home())}
+    os.environ.update(_RAY_DEFAULTS | dict(os.environ))
+    with tempfile.TemporaryDirectory() as scratch:
+        if not address:
+            os.environ.update(quiet_environment(Path(scratch)))
+        import ray
+        from ray import serve
+
+        local: dict[str, Any] = {"num_cpus": usable_cores(), "include_dashboard": False}
+        local["object_store_memory"] = 2**28  # Only tokens pass through it.
+        try:
+            ray.init(
+                address or "local", logging_level=logging.WARNING, **({} if address else local)
+            )
+        except (ConnectionError, ValueError) as error:
+            raise InvalidValue(f"Cannot reach Ray at {address or 'home'}: {error}") from error
+        os.environ.update(home)
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
+        try:
+            serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+            nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+            yield nodes, {} if address else {"runtime_env": {"env_vars": home}}
+        finally:
+            ray.shutdown()
+
+
+def _cpus_each(nodes: list[float], replicas: int) -> float:
+    """The most that lets them all fit. Less than one, where they outnumber the cores."""
+    sizes = (*range(int(max(nodes)), 0, -1), *(n / 100 for n in range(99, 0, -1)))
+    return next((s for s in sizes if sum(node // s for node in nodes) >= replicas), 0)
+
+
+def _cores_each(count: int) -> list[list[int]]:
+    """Under a CPU quota there are more cores than can be used, and none is ours alone."""
+    cores = sorted(os.sched_getaffinity(0))
+    starts = range(0, len(cores) - count + 1, count) if len(cores) == usable_cores() else ()
+    return [cores[start : start + count] for start in starts]

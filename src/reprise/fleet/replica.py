@@ -1,0 +1,111 @@
+"""One engine of a fleet."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from reprise.backends.cpu.machine import memory_bytes, usable_cores
+from reprise.config import EngineConfig
+from reprise.engine.loader import load
+from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
+from reprise.fleet.feed import Feed, Report
+from reprise.fleet.settings import Blueprint
+from reprise.fleet.wire import Admission, Card, Order, Refusal, Token
+from reprise.server.app import host, running
+from reprise.server.reply import KEEP_ALIVE_SECONDS
+
+Progress = list[Admission | Token | GenerationError]
+
+
+class Replica:
+    """Errors that are the request's own are returned. One that is raised is the replica's."""
+
+    async def start(self, blueprint: Blueprint, name: str, rank: int, cpus: float) -> None:
+        model, config, settings, _ = blueprint
+        config = _share_of_memory(config, cpus)
+        if settings.request_log:
+            path = Path(settings.request_log)
+            settings = replace(settings, request_log=str(path.with_stem(f"{path.stem}-{rank}")))
+        os.environ.setdefault("REPRISE_CPU_THREADS", str(max(1, int(cpus))))
+        intake, engine = load(model, config, rank)
+        self._feed = Feed(engine.scheduler.pool.capacity, config.block_size)
+        engine.follow_changes(self._feed)
+        self._service = host(model, settings, intake, engine, rank)
+        place = f"process {os.getpid()} of {socket.gethostname()}"
+        limits = intake.defaults, intake.vocab_size, intake.max_model_len
+        self._card = Card(name, rank, place, engine.runner.arithmetic, *limits)
+        self._running = AsyncExitStack()
+        await self._running.enter_async_context(running(self._service))
+
+    async def stop(self) -> None:
+        await self._running.aclose()
+
+    async def check_health(self) -> None:
+        if failure := self._service.driver.failure:
+            raise GenerationError(failure)
+
+    async def card(self) -> Card:
+        return self._card
+
+    async def report(self, cursors: Mapping[str, int]) -> tuple[Card, Report]:
+        await self.check_health()
+        return self._card, self._feed.since(cursors.get(self._card.name, 0))
+
+    async def run(
+        self, route: Callable[..., Awaitable[Any]], tenant: str, arguments: Mapping[str, Any]
+    ) -> tuple[Card, Any]:
+        """Call one of a lone server's routes."""
+        await self.check_health()
+        try:
+            answer = await route(service=replace(self._service, tenant=tenant), **arguments)
+        except InvalidValue as error:
+            answer = Refusal(400, str(error), error.field)
+        except HTTPException as error:
+            answer = Refusal(error.status_code, error.detail)
+        return self._card, answer
+
+    async def generate(self, order: Order, *, to: str) -> AsyncIterator[Progress]:
+        """The tokens that are new. If the order was meant for another replica, none."""
+        if to != self._card.name:
+            return
+        try:
+            request = await asyncio.to_thread(order.request, self._service.intake)
+        except InvalidValue as error:
+            yield [Unsatisfiable(str(error))]
+            return
+        stream, admitted = self._service.driver.open([request]), any(order.drawn)
+        given = list(map(iter, order.drawn))
+        try:
+            while stream.is_open:
+                progress: Progress = []
+                for delta in await stream.take(KEEP_ALIVE_SECONDS):
+                    if not admitted:
+                        progress.append(Admission.of(request))
+                        admitted = True
+                    if (token := next(given[delta.branch], None)) is None:
+                        progress.append(Token.of(delta))
+                    elif token != delta.token:
+                        raise GenerationError("A replica has died, and the next one disagrees.")
+                if progress:
+                    yield progress
+        except GenerationError as error:
+            await self.check_health()
+            yield [error]
+        finally:
+            self._service.driver.close(stream)
+
+
+def _share_of_memory(config: EngineConfig, cpus: float) -> EngineConfig:
+    """The replicas of a machine divide a lone server's default pool, as they divide its cores."""
+    sizes = config.cache_bytes, config.gpu_memory_utilization, config.num_gpu_blocks_override
+    if any(sizes) or os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+        return config
+    share = min(1, cpus / usable_cores())
+    return replace(config, kv_cache_memory_bytes=int(share * memory_bytes()[1] / 4))

@@ -1,0 +1,79 @@
+"""The replicas that a gateway knows, kept current by polling."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from reprise.fleet.router import Member, Ticket
+from reprise.fleet.wire import Card
+
+log = logging.getLogger(__name__)
+POLL_SECONDS = 0.25
+_REPORT_SECONDS = 10  # One replica that hangs holds up every report, until Ray ends it.
+
+
+class Roster:
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self.handle = handle
+        self.cards: dict[str, Card] = {}
+        self.members: dict[str, Member] = {}
+        self.unreported: list[Ticket] = []  # Those that have ended since the last poll began.
+        self.joined = asyncio.Event()
+        self._cursors: dict[str, int] = {}
+
+    async def keep_polling(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(TimeoutError):
+                await self.poll()
+
+    async def poll(self) -> None:
+        ended = len(self.unreported)
+        reports = await self._broadcast(_REPORT_SECONDS, "report", dict(self._cursors))
+        for name in self.members.keys() - {card.name for card, _ in reports}:
+            self.strike(name)
+        for card, report in reports:
+            if card.name not in self.members:
+                self._join(card)
+            if report.start == self._cursors[card.name] or report.afresh:
+                member = self.members[card.name]
+                if report.afresh:
+                    member.held.clear()
+                member.learn(report.changes.items())
+                self._cursors[card.name] = report.cursor
+        for ticket in self.unreported[:ended]:
+            ticket.reported()
+        del self.unreported[:ended]
+
+    def strike(self, name: str) -> None:
+        """If it is alive after all, the next poll brings it back."""
+        if self.members.pop(name, None):
+            del self._cursors[name]
+            log.warning("Replica %s has left.", self.cards.pop(name).name)
+
+    async def everywhere(
+        self, route: Callable[..., Awaitable[Any]], tenant: str, arguments: Mapping[str, Any]
+    ) -> list[tuple[Card, Any]]:
+        """Each replica's answer to one of a lone server's routes."""
+        answers = await self._broadcast(None, "run", route, tenant, arguments)
+        return sorted(answers, key=lambda answer: answer[0].rank)
+
+    def _join(self, card: Card) -> None:
+        log.info("Replica %s has joined: %s, %s.", card.name, card.place, card.arithmetic)
+        self.cards[card.name], self.members[card.name] = card, Member()
+        self._cursors[card.name] = 0
+        self.joined.set()
+
+    async def _broadcast(self, seconds: float | None, *call: Any) -> list[tuple[Card, Any]]:
+        """A replica that fails is left out. Ray replaces it."""
+        try:
+            response = self.handle.broadcast(*call)
+            answers = await response.results_async(timeout_s=seconds, return_exceptions=True)
+        except DeploymentUnavailableError:
+            return []
+        return [answer for answer in answers if not isinstance(answer, BaseException)]

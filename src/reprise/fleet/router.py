@@ -1,0 +1,105 @@
+"""What the rule must know of each replica. Integers only: no I/O and no clock."""
+
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
+from reprise.fleet.rule import Routing, Standing, choose
+
+_RECENT = 64  # Requests for each replica.
+
+
+def marks_of(chain: Chain) -> list[int]:
+    """A block's *mark* is the start of its key. A collision could cost a miss, and no more."""
+    return [int.from_bytes(key[:8]) for key in chain.keys(len(chain.tokens) // chain.block_size)]
+
+
+def changed_marks(changes: Iterable[tuple[bytes, bool]], size: int) -> list[tuple[int, bool]]:
+    """Those of a pool's changes that concern whole blocks."""
+    whole = KEY_BYTES + size * TOKEN_BYTES
+    return [
+        (int.from_bytes(sha256(label).digest()[:8]), held)
+        for label, held in changes
+        if len(label) == whole
+    ]
+
+
+@dataclass(eq=False)
+class Member:
+    """Its marks are bounded by its pool and its unfinished requests."""
+
+    held: set[int] = field(default_factory=set)  # As it last reported.
+    promised: Counter[int] = field(default_factory=Counter)  # By tickets.
+    queued: int = 0
+    running: int = 0
+    recent: int = 0
+    chosen: int = 0
+
+    def learn(self, changes: Iterable[tuple[int, bool]]) -> None:
+        for mark, held in changes:
+            (self.held.add if held else self.held.discard)(mark)
+
+    def matched(self, marks: Sequence[int]) -> int:
+        """Whoever has a block has all before it."""
+        return bisect_left(marks, True, key=lambda m: m not in self.held and m not in self.promised)
+
+
+class Ticket:
+    """A request's part in its replica's standing, from the moment that it is routed."""
+
+    def __init__(self, name: str, member: Member, marks: Sequence[int], uncached: int) -> None:
+        self.name = name
+        self._member, self._marks, self._queued = member, marks, uncached
+        member.promised.update(marks)
+        member.queued += uncached
+        member.running += 1
+
+    def answering(self) -> None:
+        self._member.queued -= self._queued
+        self._queued = 0
+
+    def ended(self) -> None:
+        self.answering()
+        self._member.running -= 1
+
+    def reported(self) -> None:
+        """The replica's own word on these blocks is in."""
+        promised = self._member.promised
+        for mark in self._marks:
+            if others := promised.pop(mark) - 1:
+                promised[mark] = others
+
+
+class Router:
+    def __init__(self, routing: Routing, block_size: int) -> None:
+        self._routing: Routing = routing
+        self._block_size = block_size
+        self._routed = 0
+        self._recent: deque[tuple[Member, int]] = deque()  # With the mark where each one parted.
+        self._crowds: Counter[int] = Counter()
+
+    def route(self, marks: Sequence[int], prompt: int, members: Mapping[str, Member]) -> Ticket:
+        matches = [member.matched(marks) for member in members.values()]
+        fork = marks[max(matches) - 1] if any(matches) else 0
+        standings = [
+            Standing(blocks * self._block_size, m.queued, m.running, m.recent, m.chosen)
+            for blocks, m in zip(matches, members.values(), strict=True)
+        ]
+        index = choose(self._routing, prompt, self._crowds[fork] if fork else 0, standings)
+        name = list(members)[index]
+        self._remember(members[name], fork, _RECENT * len(members))
+        return Ticket(name, members[name], marks, prompt - standings[index].matched)
+
+    def _remember(self, member: Member, fork: int, window: int) -> None:
+        member.chosen = self._routed = self._routed + 1
+        member.recent += 1
+        self._crowds[fork] += 1
+        self._recent.append((member, fork))
+        while len(self._recent) > window:
+            member, fork = self._recent.popleft()
+            member.recent -= 1
+            if others := self._crowds.pop(fork) - 1:
+                self._crowds[fork] = others

@@ -1,0 +1,178 @@
+"""The routes that concern every replica. Each asks a lone server's route, and joins the answers."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+
+from reprise.errors import InvalidValue
+from reprise.fleet.dispatcher import REPLICA_HEADER, FleetDispatcher
+from reprise.fleet.wire import Card, Refusal
+from reprise.server import dashboard, explain, operations, prefixes
+from reprise.server.body import Object
+from reprise.server.errors import Json
+from reprise.server.limits import BoundedRoute
+from reprise.server.prefixes import ChosenBody, PrefixBody
+from reprise.server.service import Host, Service, service_of
+
+router = APIRouter(route_class=BoundedRoute)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gateway(Service):
+    driver: FleetDispatcher
+    # What was pinned through this gateway and until when, by tenant and id.
+    pins: dict[tuple[str, str], tuple[PrefixBody, float]] = field(default_factory=dict)
+
+    async def ask(
+        self, route: Callable[..., Awaitable[Any]], **arguments: Any
+    ) -> list[tuple[Card, Any]]:
+        """The answers. A refusal is raised, unless it is only that one replica lacks the thing."""
+        answers = await self.driver.roster.everywhere(route, self.tenant, arguments)
+        given = [(card, answer) for card, answer in answers if not isinstance(answer, Refusal)]
+        for _, answer in answers:
+            if isinstance(answer, Refusal) and not (given and answer.status == 404):
+                if answer.status == 400:
+                    raise InvalidValue(answer.message, answer.field)
+                raise HTTPException(answer.status, answer.message)
+        if not given:
+            raise HTTPException(503, "No replica is running.", {"Retry-After": "1"})
+        return given
+
+    async def renew_pins(self) -> None:
+        """For a replica that has just joined. The others have them, and so have no work."""
+        for (tenant, _), (body, until) in self.live_pins().items():
+            again = body.model_copy(update={"ttl": until - time.time()})
+            await self.driver.roster.everywhere(prefixes.warm, tenant, {"body": again})
+
+    def live_pins(self) -> dict[tuple[str, str], tuple[PrefixBody, float]]:
+        for key in [key for key, (_, until) in self.pins.items() if until <= time.time()]:
+            del self.pins[key]
+        return dict(self.pins)
+
+
+Fleet = Annotated[Gateway, Depends(service_of)]
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(
+    fleet: Fleet, reset_running_requests: bool = False, reset_external: bool = False
+) -> dict[str, bool]:
+    route = operations.reset_prefix_cache
+    outcome = _all_succeeded(await fleet.ask(route, reset_running_requests=reset_running_requests))
+    for key in fleet.live_pins() if outcome["success"] else ():
+        if fleet.owner in (None, key[0]):
+            del fleet.pins[key]
+    return outcome
+
+
+@router.post("/v1/cache/warm")
+async def warm(body: PrefixBody, fleet: Fleet) -> dict[str, Any]:
+    answers = [answer for _, answer in await fleet.ask(prefixes.warm, body=body)]
+    coldest: dict[str, Any] = min(answers, key=lambda answer: answer["cached_tokens"])
+    if coldest["pinned_until"]:
+        fleet.live_pins()
+        fleet.pins[fleet.tenant, coldest["id"]] = body, coldest["pinned_until"]
+    return coldest
+
+
+@router.post("/v1/cache/pin")
+async def pin(body: PrefixBody, fleet: Fleet) -> dict[str, Any]:
+    return await warm(body.with_ttl(), fleet)
+
+
+@router.post("/v1/cache/unpin")
+async def unpin(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
+    fleet.pins.pop((fleet.tenant, body.id), None)
+    return _all_succeeded(await fleet.ask(prefixes.unpin, body=body))
+
+
+@router.post("/v1/cache/drop")
+async def drop(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
+    fleet.pins.pop((fleet.tenant, body.id), None)
+    return _all_succeeded(await fleet.ask(prefixes.drop, body=body))
+
+
+@router.get("/v1/cache")
+async def list_prefixes(fleet: Fleet) -> dict[str, Any]:
+    listings = await fleet.ask(prefixes.list_prefixes)
+    joined: dict[tuple[str, str | None], Object] = {}
+    for card, listing in listings:
+        for own in listing["prefixes"]:
+            prefix = joined.setdefault((own["id"], own["other_arithmetic"]), own | {"replicas": []})
+            prefix["replicas"].append(card.name)
+            prefix["tiers"] = list(dict.fromkeys(prefix["tiers"] + own["tiers"]))
+            prefix["pinned_until"] = prefix["pinned_until"] or own["pinned_until"]
+    return {
+        "prefixes": sorted(joined.values(), key=lambda prefix: -prefix["tokens"]),
+        "pinned_tokens": max(listing["pinned_tokens"] for _, listing in listings),
+        "pin_quota": min(listing["pin_quota"] for _, listing in listings),
+    }
+
+
+@router.post("/v1/cache/explain")
+async def explain_best(fields: Object, fleet: Fleet) -> Json:
+    """The replica that has the most of it or, of equals, one that has seen its like."""
+    card, best = max(
+        await fleet.ask(explain.explain, fields=fields),
+        key=lambda own: (own[1]["cached_tokens"], -own[1]["missed_tokens"].get("first_seen", 0)),
+    )
+    return Json(best, headers={REPLICA_HEADER: card.name})
+
+
+@router.post("/dashboard/data", include_in_schema=False)
+async def dashboard_data(view: dashboard.View, fleet: Fleet) -> Json:
+    figures = [own for _, own in await fleet.ask(dashboard.figures, view=view)]
+    return Json(await asyncio.to_thread(dashboard.shown, fleet.names[0], figures))
+
+
+@router.get("/kv_event_sources")
+async def kv_event_sources(fleet: Fleet) -> dict[str, Any]:
+    answers = await fleet.ask(operations.kv_event_sources)
+    return {rank: source for _, sources in answers for rank, source in sources.items()}
+
+
+@router.get("/metrics")
+async def metrics(fleet: Fleet) -> Response:
+    collected = await fleet.driver.roster.everywhere(_collect, "", {})
+    text = generate_latest(_FleetMetrics(collected, fleet.driver.failovers))
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _collect(service: Host) -> list[Metric]:
+    return [m for m in service.metrics.registry.collect() if not m.name.startswith("process_")]
+
+
+@dataclass
+class _FleetMetrics(Collector):
+    """Each replica's own, with its rank as the label `engine`."""
+
+    collected: list[tuple[Card, list[Metric]]]
+    failovers: int
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        text = "The replica that an engine label stands for."
+        replicas = GaugeMetricFamily("reprise:replica_info", text, labels=["engine", "replica"])
+        for card, own in self.collected:
+            rank = {"engine": str(card.rank)}
+            replicas.add_metric([str(card.rank), card.name], 1)
+            for metric in own:
+                blank = Metric(metric.name, metric.documentation, metric.type)
+                samples = (s._replace(labels=s.labels | rank) for s in metric.samples)
+                families.setdefault(metric.name, blank).samples += samples
+        yield from families.values()
+        yield replicas
+        text = "Times that a request has moved on from a replica that failed."
+        yield CounterMetricFamily("reprise:failovers", text, self.failovers)
+
+
+def _all_succeeded(answers: list[tuple[Card, Any]]) -> dict[str, bool]:
+    return {"success": all(answer["success"] for _, answer in answers)}

@@ -1,0 +1,46 @@
+"""Which replica gets a request. A pure function, for the gateway and the simulator alike."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+Routing = Literal["cache-aware", "round-robin", "least-loaded"]
+
+# Computing a token costs more than waiting for one, since it also takes time from those behind.
+MISS_COST = 16
+# A request that is being answered slows the others, about as so many queued tokens would.
+RUNNING_COST = 32
+# A shorter match is a common system prompt, which must not decide where a conversation lives.
+LEAST_MATCH = 0.2
+# A prefix is hot if so many recent requests part at its end. It is then computed once more,
+# elsewhere, whenever its best replica has so many times its share of the recent requests.
+HOT_CROWD = 16
+HOT_SHARE = 1.5
+
+
+class Standing(NamedTuple):
+    """A replica, as one request sees it."""
+
+    matched: int  # Tokens of the prompt that it has, or is about to have.
+    queued: int  # Tokens of other prompts that it has yet to compute.
+    running: int  # Requests that it has not finished.
+    recent: int  # How many of the fleet's recent requests it got.
+    chosen: int  # When it last got one.
+
+
+def choose(routing: Routing, prompt: int, crowd: int, standings: Sequence[Standing]) -> int:
+    """An index. `crowd` counts the recent requests whose longest match ended at the same block."""
+
+    def cost(standing: Standing) -> tuple[int, int]:
+        if routing == "round-robin":
+            return 0, standing.chosen
+        if routing == "least-loaded":
+            return standing.running, standing.chosen
+        matched = standing.matched if standing.matched >= LEAST_MATCH * prompt else 0
+        load = standing.queued + RUNNING_COST * standing.running
+        return MISS_COST * (prompt - matched) + load, standing.chosen
+
+    best = min(standings, key=cost)
+    share = sum(standing.recent for standing in standings) / len(standings)
+    if routing == "cache-aware" and crowd >= HOT_CROWD and best.recent > HOT_SHARE * share:
+        best = min((standing for standing in standings if standing.recent <= share), key=cost)
+    return standings.index(best)

@@ -1,0 +1,64 @@
+"""A fleet's settings."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, TypeVar, get_args
+
+from reprise.compat import check_foreign_options
+from reprise.config import EngineConfig
+from reprise.errors import InvalidValue
+from reprise.fleet.rule import Routing
+from reprise.server.settings import ServerSettings
+from reprise.validation import require_choice, require_integer
+
+_T = TypeVar("_T", EngineConfig, ServerSettings, "FleetSettings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetSettings:
+    replicas: int | None = None
+    """Run so many copies of the model on Ray Serve. Needs the extra `ray`."""
+    ray_address: str | None = None
+    """A Ray cluster that this machine is part of, or auto. By default a local Ray is started."""
+    routing: Routing = "cache-aware"
+    """How a request's replica is chosen."""
+
+    def __post_init__(self) -> None:
+        require_choice("routing", self.routing, get_args(Routing))
+        if self.replicas is not None:
+            require_integer("replicas", self.replicas, 1, 10_000)
+        elif self.ray_address:
+            raise InvalidValue("ray_address needs --replicas. Add that.", "ray_address")
+
+
+class Blueprint(NamedTuple):
+    model: str
+    engine: EngineConfig
+    server: ServerSettings
+    fleet: FleetSettings
+
+
+def read_blueprint(args: Mapping[str, Any]) -> Blueprint:
+    """From the `args` of a Serve config, which are spelled as in a --config file."""
+    options = {name.lstrip("-").replace("-", "_").lower(): value for name, value in args.items()}
+    if not isinstance(model := options.pop("model", None), str):
+        raise InvalidValue("args needs model: a Hugging Face name, or a folder on every node.")
+    if key := os.environ.get("VLLM_API_KEY"):
+        options.setdefault("api_key", key)
+    own = _take(EngineConfig, options), _take(ServerSettings, options)
+    blueprint = Blueprint(model, *own, _take(FleetSettings, options))
+    check_foreign_options(options, model)
+    return blueprint
+
+
+def _take(kind: type[_T], options: dict[str, Any]) -> _T:
+    taken: dict[str, Any] = {}
+    for field in fields(kind):
+        if (value := options.pop(field.name, None)) is None:
+            continue
+        if isinstance(field.default, tuple):
+            value = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+        taken[field.name] = json.dumps(value) if isinstance(value, dict) else value
+    return kind(**taken)

@@ -1,0 +1,59 @@
+"""Replaying a trace through the gateway's own router, and a pool for each replica."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from reprise.cache.density import new_pool
+from reprise.fleet.router import Member, Router, changed_marks, marks_of
+from reprise.fleet.rule import Routing
+from reprise.insight.replay import serve
+from reprise.insight.trace import Trace
+
+_TOKEN_SECONDS = 0.03  # Of an answer.
+_BUSY = 0.8  # Without a cache, in the minute that nine tenths of the minutes stay under.
+
+
+class Outcome(NamedTuple):
+    hit_tokens: int
+    imbalance: float  # The most tokens that a replica computes, over the mean.
+
+
+def replay_fleet(
+    trace: Trace, capacity: int, policy: str, replicas: int, routing: Routing
+) -> Outcome:
+    """A replica computes its prompts in turn, and their blocks are there at once."""
+    router, speed = Router(routing, trace.block_size), _prefill_speed(trace) / replicas
+    members = {str(number): Member() for number in range(replicas)}
+    pools = {name: new_pool(policy, (capacity + int(name)) // replicas) for name in members}
+    for pool in pools.values():
+        pool.changes = []
+    free_at, computed = dict.fromkeys(members, 0.0), Counter[str]()
+    due: list[tuple[float, int, Callable[[], None]]] = []
+    for number, (chain, call) in enumerate(zip(trace.chains, trace.calls, strict=True)):
+        while due and (call.time is None or due[0][0] <= call.time):
+            heapq.heappop(due)[2]()
+        ticket = router.route(marks_of(chain), call.prompt_tokens, members)
+        name = ticket.name
+        missed = call.prompt_tokens - serve(pools[name], chain) * trace.block_size
+        members[name].learn(changed_marks(pools[name].take_changes(), 1))
+        ticket.reported()
+
+        computed[name] += missed
+        first = free_at[name] = max(free_at[name], call.time or 0) + missed / speed
+        heapq.heappush(due, (first, 2 * number, ticket.answering))
+        last = first + call.output_tokens * _TOKEN_SECONDS
+        heapq.heappush(due, (last, 2 * number + 1, ticket.ended))
+    total = computed.total()
+    imbalance = max(computed.values()) * replicas / total if total else 1
+    return Outcome(trace.prompt_tokens - total, imbalance)
+
+
+def _prefill_speed(trace: Trace) -> float:
+    """The whole fleet's, in tokens a second."""
+    minutes: Counter[float] = Counter()
+    for call in trace.calls:
+        minutes[(call.time or 0) // 60] += call.prompt_tokens
+    loads = sorted(minutes.values()) or [0]
+    return max(1, loads[len(loads) * 9 // 10]) / 60 / _BUSY
