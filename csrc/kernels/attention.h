@@ -12,7 +12,7 @@ namespace reprise::REPRISE_ISA {
 
 constexpr int kChunk = 128;
 constexpr int kChunkPages = kChunk / kPageTokens;
-constexpr int kMaxQueries = 96;  // In one task.
+constexpr int kMaxQueries = round_up(96, kTileRows);  // In one task.
 
 // One head of one token, and its running softmax.
 template <class Format>
@@ -21,6 +21,7 @@ struct Query {
   Floats out[kMaxHeadDim / kLanes];
   Floats mass;
   float scale, peak;
+  int32_t debt;
   const int32_t* table;
   int first, last;  // The positions that it sees.
 };
@@ -30,6 +31,7 @@ template <class Format>
 struct Weights {
   typename Format::Value values[kChunk];
   float scale;
+  int32_t debt;
   float decay;  // What the earlier chunks' sums shrink by.
 };
 
@@ -89,11 +91,17 @@ class HeadAttention {
     Chunk chunk;
   };
 
+  // A chunk's debts: of each vector of keys, and of its values up to the end of each page.
+  struct Debts {
+    Ints keys[kChunk / kLanes], values[kChunkPages][kMaxHeadDim / kLanes];
+  };
+
   void start(Query<Format>& query, const float* in, Place place) const {
     float x[kMaxHeadDim];
     Normed(in, op_.cache.head_dim, {}).read(0, pages_.dim, x);
     const float scale = Format::scale(x, pages_.dim);
     narrow<Format>(x, pages_.dim, scale, query.values);
+    if constexpr (Format::kFolds) query.debt = row_debt<Format>(query.values, pages_.dim);
     // Never zero, which would turn a masked score into NaN.
     query.scale = max(1e-30f, scale) * kLog2E / std::sqrt(float(op_.cache.head_dim));
     query.peak = -INFINITY;
@@ -137,15 +145,34 @@ class HeadAttention {
 
   void attend(const Visit& visit, const Chunk& next) const {
     if (visit.count > kEagerRows) {
-      attend<1>(visit, next);
+      attend<1, kFoldedVectors<Format>>(visit, next);
     } else {
-      attend<kEagerStreams>(visit, next);
+      attend<kEagerStreams, 0>(visit, next);
+    }
+  }
+
+  void reckon(const Chunk& chunk, Debts& debts) const {
+    for (int v = 0; v < kChunk / kLanes; ++v) {
+      if (v % kTileVectors >= kFoldedVectors<Format>) continue;
+      debts.keys[v] = column_debts<Format>(Ints{}, at(chunk, 0, v), kPageTokens * 4,
+                                           pages_.dim / kPerLane<Format>);
+    }
+    for (int v = 0; v < pages_.dim / kLanes; ++v) {
+      if (v % kTileVectors >= kFoldedVectors<Format>) continue;
+      Ints sum{};
+      for (int page = 0; page < kChunkPages; ++page) {
+        debts.values[page][v] = sum =
+            column_debts<Format>(sum, chunk[page] + pages_.values_at + v * sizeof(Floats),
+                                 pages_.dim * 4, kPageTokens / kPerLane<Format>);
+      }
     }
   }
 
   // Each of a tile's two products fetches `Streams` of the next chunk's pages.
-  template <int Streams>
+  template <int Streams, int Folded>
   void attend(const Visit& visit, const Chunk& next) const {
+    Debts debts;
+    if constexpr (Folded > 0) reckon(visit.chunk, debts);
     int fetched = 0;
     const auto look_ahead = [&] {
       Lookahead<Streams> ahead{.streams = {}, .stride = sizeof(Ints) * kTileVectors / 4};
@@ -159,12 +186,16 @@ class HeadAttention {
       Query<Format>* queries = visit.queries + row;
       Scores scores[rows];
       Weights<Format> weights[rows];
-      score<rows>(queries, visit.chunk, pages, scores, look_ahead());
+      score<rows, Folded>(queries, visit.chunk, pages, debts.keys, scores, look_ahead());
       soften<rows>(queries, visit.chunk, visit.base, pages * kPageVectors, scores, weights);
+      if constexpr (Folded > 0) {
+        for (auto& own : weights) own.debt = row_debt<Format>(own.values, pages * kPageTokens);
+      }
+      const Ints* owed = debts.values[pages - 1];
       auto ahead = look_ahead();
       for (int v = 0, vectors = pages_.dim / kLanes; v < vectors; v += kTileVectors) {
         with_constant<kTileVectors>(vectors - v, [&](auto width) {
-          ahead = blend<rows, width>(queries, weights, visit.chunk, pages, v, ahead);
+          ahead = blend<rows, width, Folded>(queries, weights, visit.chunk, pages, owed, v, ahead);
         });
       }
     });
@@ -175,16 +206,17 @@ class HeadAttention {
     return chunk[v / kPageVectors] + offset + v % kPageVectors * sizeof(Floats);
   }
 
-  template <int Rows, class Ahead>
+  template <int Rows, int Folded, class Ahead>
   REPRISE_NOINLINE void score(const Query<Format>* queries, const Chunk& chunk, int pages,
-                              Scores* scores, Ahead ahead) const {
+                              const Ints* debts, Scores* scores, Ahead ahead) const {
     for (int first = 0; first < pages * kPageVectors; first += kTileVectors) {
       Sums sums[Rows][kTileVectors] = {};
       const std::byte* keys[kTileVectors];
       REPRISE_UNROLL
       for (int v = 0; v < kTileVectors; ++v) keys[v] = at(chunk, 0, first + v);
-      accumulate<Format>(sums, queries, 0, keys, kPageTokens * 4, pages_.dim / kPerLane<Format>,
-                         ahead);
+      if constexpr (Folded > 0) owe<Folded>(sums, queries, debts + first);
+      accumulate<Format, Folded>(sums, queries, 0, keys, kPageTokens * 4,
+                                 pages_.dim / kPerLane<Format>, ahead);
       REPRISE_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         const Floats scales = load(keys[v] + pages_.key_scales_at);
@@ -234,19 +266,23 @@ class HeadAttention {
       query.mass = fma(query.mass, decay, masses[r]);
       query.peak = peaks[r][0];
       weights[r].decay = decay[0];
-      // Fixed-point weights add up to under 2^15, so no blend of 16-bit values overflows.
-      weights[r].scale = Format::kFixedPoint ? sum_of(lengths[r]) * (1.0f / 32700) : 1;
+      weights[r].scale = 1;
+      // Fixed-point weights add up to the largest value, so no blend overflows.
+      if constexpr (Format::kFixedPoint)
+        weights[r].scale = sum_of(lengths[r]) * (1 / Format::kPeak);
       narrow<Format>(reinterpret_cast<const float*>(scores[r]), vectors * kLanes, weights[r].scale,
                      weights[r].values);
     }
   }
 
   // Adds the chunk's weighted values to `Vectors` vectors of each query's output.
-  template <int Rows, int Vectors, class Ahead>
+  template <int Rows, int Vectors, int Folded, class Ahead>
   REPRISE_NOINLINE Ahead blend(Query<Format>* queries, const Weights<Format>* weights,
-                               const Chunk& chunk, int pages, int first, Ahead ahead) const {
+                               const Chunk& chunk, int pages, const Ints* debts, int first,
+                               Ahead ahead) const {
     constexpr int kRounds = kPageTokens / kPerLane<Format>;
     Sums sums[Rows][Vectors] = {};
+    if constexpr (Folded > 0) owe<Folded>(sums, weights, debts + first);
     // Were the count a constant, GCC would unroll all the rounds and run out of registers.
     int rounds = kRounds;
     asm("" : "+r"(rounds));
@@ -256,7 +292,8 @@ class HeadAttention {
       for (int v = 0; v < Vectors; ++v) {
         values[v] = chunk[page] + pages_.values_at + (first + v) * sizeof(Floats);
       }
-      accumulate<Format>(sums, weights, page * kRounds, values, pages_.dim * 4, rounds, ahead);
+      accumulate<Format, Folded>(sums, weights, page * kRounds, values, pages_.dim * 4, rounds,
+                                 ahead);
     }
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {

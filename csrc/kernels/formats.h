@@ -12,7 +12,7 @@ namespace reprise::REPRISE_ISA {
 
 struct Floating {
   using Sums = Floats;
-  static constexpr bool kFixedPoint = false;
+  static constexpr bool kFixedPoint = false, kFolds = false;
   static float scale(const float*, int) { return 1; }
   static Floats total(Floats sums) { return sums; }
 };
@@ -46,18 +46,18 @@ struct BFloat16 : Floating {
 
 struct FixedPoint {
   using Sums = Ints;
-  static constexpr bool kFixedPoint = true;
+  static constexpr bool kFixedPoint = true, kFolds = false;
   static Floats total(Ints sums) { return __builtin_convertvector(sums, Floats); }
   static Ints round(Floats x, float factor) { return Ints(fma(x, splat(factor), splat(kRounder))); }
 };
 
 #ifdef REPRISE_HAS_INT16_DOT
-// For processors that multiply 16-bit integers twice as fast as floats, but have no bfloat16.
+// For processors that multiply 16-bit integers twice as fast as floats.
 // A run is scaled to a Euclidean length just under 2^15, so by Cauchy-Schwarz no value and no dot
 // product overflows. Over 256 values the rounding error is about an eighth of bfloat16's.
 struct Fixed16 : FixedPoint {
   using Value = int16_t;
-  static constexpr float kLength = 32700;
+  static constexpr float kLength = 32700, kPeak = kLength;
 
   static float scale(const float* x, int count) {
     return std::sqrt(sum_of_squares(x, count)) / kLength;
@@ -68,6 +68,25 @@ struct Fixed16 : FixedPoint {
   static float widen(Value x) { return x; }
   static Ints dot(Ints sums, Ints a, Ints b) { return dot_int16(sums, a, b); }
 };
+#endif
+
+#if defined(REPRISE_HAS_SPARE_ADDERS)
+// The same for Winograd's inner product, in which two values are added before they are multiplied.
+struct Folding16 : Fixed16 {
+  static constexpr bool kFolds = true;
+  static constexpr float kPeak = 16383;
+
+  static float scale(const float* x, int count) {
+    Floats peak{};
+    for (int i = 0; i < count; i += kLanes) peak = max(peak, max(load(x + i), -load(x + i)));
+    return max(max_of(peak) / kPeak, Fixed16::scale(x, count));
+  }
+  static Ints dot_folded(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
+    return dot_folded_int16(sums, a0, a1, b0, b1);
+  }
+};
+using Half = Folding16;
+#elif defined(REPRISE_HAS_INT16_DOT)
 using Half = Fixed16;
 #else
 using Half = BFloat16;

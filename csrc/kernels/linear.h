@@ -13,7 +13,7 @@ template <class Format>
 struct Operand {
   typename Format::Value values[kSegment];
   float scale;
-  int32_t start;  // Cancels what the weights' bias adds to an 8-bit sum.
+  int32_t debt;  // Winograd's, or what cancels the weights' bias in an 8-bit sum.
 };
 
 template <class Format>
@@ -50,7 +50,7 @@ class Product {
   static constexpr int kNarrowRows = 4;
   // A band of rows stays in the second-level cache while the weights stream past it.
   static constexpr int kBandBytes = 384 << 10, kMinBand = 8 * kTileRows, kMaxBand = 32 * kTileRows;
-  static constexpr int kSegmentBytes = kSegment / kPerLane<Format> * kPanelRowBytes;
+  static constexpr int kSegmentBytes = Panels<Format>::kSegmentBytes;
   using Totals = Floats[kTileVectors];
 
   void narrow_row(int row) const {
@@ -74,7 +74,9 @@ class Product {
       if constexpr (kEightBit<Format>) {
         int sum = 0;
         for (int i = 0; i < size; ++i) sum += operand.values[i];
-        operand.start = -kInt8Bias * sum;
+        operand.debt = -kInt8Bias * sum;
+      } else if constexpr (Format::kFolds) {
+        operand.debt = row_debt<Format>(operand.values, size);
       }
     }
   }
@@ -125,15 +127,15 @@ class Product {
       columns[v] = weights + v * sizeof(Ints);
       REPRISE_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        if constexpr (kEightBit<Format>) {
-          sums[r][v] = splat(operands[r].start);
-        } else {
-          sums[r][v] = typename Format::Sums{};
-        }
+        sums[r][v] = typename Format::Sums{};
+        if constexpr (kEightBit<Format>) sums[r][v] = splat(operands[r].debt);
       }
     }
+    if constexpr (Format::kFolds)
+      owe<kFoldedVectors<Format>>(sums, operands, weights - Panels<Format>::kDebtBytes);
     Ahead ahead = shared;  // A copy can live in registers.
-    accumulate<Format>(sums, operands, 0, columns, kPanelRowBytes, rounds, ahead);
+    accumulate<Format, kFoldedVectors<Format>>(sums, operands, 0, columns, kPanelRowBytes, rounds,
+                                               ahead);
     shared.offset = ahead.offset;
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {

@@ -2,7 +2,8 @@
 //
 // Neurons are grouped into panels one tile wide. A panel is [inputs / per lane][neuron] lanes, then
 // each neuron's scale and bias, so a product reads the whole matrix as one stream. In a gated
-// matrix the first half of a panel holds gates and the second half their ups.
+// matrix the first half of a panel holds gates and the second half their ups. For Winograd's inner
+// product, each segment of a panel comes after a row of its debts.
 #pragma once
 
 #include "../kernels.h"
@@ -27,18 +28,27 @@ struct Panels {
     float scales[kPanelWidth], biases[kPanelWidth];
   };
 
+  static constexpr int kDebtBytes = Format::kFolds ? kPanelRowBytes : 0;
+  static constexpr int kSegmentBytes = kDebtBytes + kSegment / kPerLane<Format> * kPanelRowBytes;
+
   explicit Panels(const Matrix& matrix)
       : depth(round_up(matrix.inputs, kRotationSize)),
         segments(ceil_div(depth, kSegment)),
         outputs_each(matrix.gated ? kPanelWidth / 2 : kPanelWidth),
         count(ceil_div(matrix.outputs, outputs_each)),
-        bytes_each(offset(depth) + sizeof(Footer)),
+        bytes_each(size_t(depth / kPerLane<Format>) * kPanelRowBytes + segments * kDebtBytes +
+                   sizeof(Footer)),
         base(matrix.panels) {}
 
-  static size_t offset(int input) { return size_t(input / kPerLane<Format>) * kPanelRowBytes; }
+  static size_t offset(int input) {
+    return size_t(input / kSegment) * kSegmentBytes + kDebtBytes +
+           input % kSegment / kPerLane<Format> * kPanelRowBytes;
+  }
   int segment_size(int segment) const { return min(kSegment, depth - segment * kSegment); }
   std::byte* at(int panel, int input) const { return base + panel * bytes_each + offset(input); }
-  Footer& footer(int panel) const { return *reinterpret_cast<Footer*>(at(panel, depth)); }
+  Footer& footer(int panel) const {
+    return reinterpret_cast<Footer*>(base + (panel + 1) * bytes_each)[-1];
+  }
 
   const int depth, segments, outputs_each, count;
   const size_t bytes_each;
@@ -106,6 +116,11 @@ void pack_panel(const Matrix& matrix, const Neuron* all, int panel) {
         for (int i = 0; i < kLanes; ++i) {
           store(to + i * kPanelRowBytes, Words(square[i]) ^ kLaneFlip<Format>);
         }
+      }
+      if constexpr (Format::kFolds) {
+        std::byte* columns = panels.at(panel, s * kSegment) + 4 * first;
+        store(columns - panels.kDebtBytes,
+              column_debts<Format>(Ints{}, columns, kPanelRowBytes, size / kPerLane<Format>));
       }
     }
   }

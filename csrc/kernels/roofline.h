@@ -18,7 +18,7 @@ int64_t spin(int rounds) {
   asm volatile("" : : "r"(rows), "r"(zeros) : "memory");
   auto none = [] {};
   for (int round = 0; round < rounds; ++round)
-    accumulate<Format>(sums, rows, 0, columns, 0, 64, none);
+    accumulate<Format, kFoldedVectors<Format>>(sums, rows, 0, columns, 0, 64, none);
   Floats total{};
   REPRISE_UNROLL
   for (int r = 0; r < kTileRows; ++r) {

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "formats.h"
+#include "winograd.h"
 
 namespace reprise::REPRISE_ISA {
 
@@ -39,9 +39,10 @@ struct Lookahead {
 // Adds `rounds` lane products to each sum, in order. Row r's lanes are consecutive in
 // `rows[r].values` from lane `first`; a vector of columns moves on by `stride` bytes a round.
 template <class Format, int Rows, int Vectors, class Row, class Ahead>
-REPRISE_INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors], const Row* rows,
-                               int first, const std::byte* const (&columns)[Vectors], int stride,
-                               int rounds, Ahead& look_ahead) {
+REPRISE_INLINE void accumulate_plainly(typename Format::Sums (&sums)[Rows][Vectors],
+                                       const Row* rows, int first,
+                                       const std::byte* const (&columns)[Vectors], int stride,
+                                       int rounds, Ahead& look_ahead) {
   // Unrolled in the source, or further than this, the loop makes GCC shuffle its sums about.
 #pragma GCC unroll 2
   for (ptrdiff_t round = 0; round < rounds; ++round) {
@@ -54,6 +55,41 @@ REPRISE_INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors], con
       const Ints a = splat(load<int32_t>(rows[r].values + (first + round) * kPerLane<Format>));
       REPRISE_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[r][v] = Format::dot(sums[r][v], a, b[v]);
+    }
+  }
+}
+
+// The same, but the first `Folded` vectors' sums must have started from their debts.
+template <class Format, int Folded, int Rows, int Vectors, class Row, class Ahead>
+REPRISE_INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors], const Row* rows,
+                               int first, const std::byte* const (&columns)[Vectors], int stride,
+                               int rounds, Ahead& look_ahead) {
+  if constexpr (Folded == 0) {
+    accumulate_plainly<Format>(sums, rows, first, columns, stride, rounds, look_ahead);
+  } else {
+#pragma GCC unroll 1
+    for (ptrdiff_t round = 0; round < rounds; round += 2) {
+      look_ahead();
+      look_ahead();
+      Ints b0[Vectors], b1[Vectors];
+      REPRISE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        b0[v] = load<Ints>(columns[v] + round * stride);
+        b1[v] = load<Ints>(columns[v] + (round + 1) * stride);
+      }
+      REPRISE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const auto* lanes = rows[r].values + (first + round) * kPerLane<Format>;
+        const Ints a0 = splat(load<int32_t>(lanes));
+        const Ints a1 = splat(load<int32_t>(lanes + kPerLane<Format>));
+        REPRISE_UNROLL
+        for (int v = Folded; v < Vectors; ++v) sums[r][v] = Format::dot(sums[r][v], a0, b0[v]);
+        REPRISE_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = v < Folded ? Format::dot_folded(sums[r][v], a0, a1, b0[v], b1[v])
+                                  : Format::dot(sums[r][v], a1, b1[v]);
+        }
+      }
     }
   }
 }

@@ -114,6 +114,11 @@ inline float sum_of(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
+inline int32_t sum_of(Ints x) {
+  const auto add = [](Floats a, Floats b) { return Floats(Words(a) + Words(b)); };
+  return __builtin_bit_cast(int32_t, reduce(Floats(x), add));
+}
+
 inline float max_of(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return max(a, b); });
 }

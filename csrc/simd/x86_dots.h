@@ -27,6 +27,15 @@ inline Ints dot_int16(Ints sums, Ints a, Ints b) {
   return sums;
 }
 
+// The dot product of a0 + b1 and a1 + b0.
+inline Ints dot_folded_int16(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
+  Ints left, right;
+  asm("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\tvpdpwssd %1, %2, %0"
+      : "+v"(sums), "=&v"(left), "=&v"(right)
+      : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
+  return sums;
+}
+
 inline Ints dot_int8(Ints sums, Ints a, Ints b) {
   asm("vpdpbusd %1, %2, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;

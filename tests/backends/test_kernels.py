@@ -72,6 +72,15 @@ def test_no_sum_overflows_when_every_product_is_at_its_largest(kit, sign):
     kit.check(out, sign * x @ x.T)
 
 
+def test_no_sum_overflows_when_a_row_and_a_column_have_neighbouring_spikes(kit):
+    # Winograd's inner product adds a row's value to a column's from the next lane.
+    x = np.eye(8, 512, dtype=np.float32) + kit.normal(8, 512) / 1000
+    out = np.empty((8, 8), np.float32)
+    kit.program.linear(kit.matrix(x), x, None, 0, None, out, False)
+    run(kit.program, [0] * 8)
+    kit.check(out, x @ x.T)
+
+
 @pytest.mark.parametrize("encoding", ["float32", "float16", "bfloat16"])
 def test_embedding_reads_each_encoding(kit, encoding):
     table = kit.normal(70, 100)
