@@ -1,6 +1,8 @@
 """A real subscriber, on a socket file of the test's own."""
 
+import gc
 import json
+import socket
 from array import array
 from hashlib import sha256
 
@@ -135,6 +137,19 @@ def test_a_server_sends_vllms_hashes_and_no_salt(tiny, subscriber):
 def test_tenants_and_salts_have_hashes_of_their_own(algorithm):
     scopes = ("", None), ("a", None), ("", "a"), ("a", "a")
     assert len({BlockHasher(algorithm).first(array("I", range(16)), *s) for s in scopes}) == 4
+
+
+def test_an_engine_that_is_gone_frees_its_ports(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        live, replay = (f"tcp://127.0.0.1:{free.getsockname()[1]}" for free in (a, b))
+    settings = {"enable_kv_cache_events": True, "bind": True}
+    settings |= {"endpoint": live, "replay_endpoint": replay}
+    first = LLM(tiny, kv_events_config=settings)
+    with pytest.raises(InvalidValue, match="in use"):
+        LLM(tiny, kv_events_config=settings)
+    del first
+    gc.collect()
+    LLM(tiny, kv_events_config=settings)
 
 
 def test_endpoints():

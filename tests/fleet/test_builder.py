@@ -62,3 +62,11 @@ def test_args_are_spelled_as_flags():
 def test_a_bad_arg_is_named(bad):
     with pytest.raises(InvalidValue, match=next(iter(bad))):
         read_blueprint({"model": "m"} | bad)
+
+
+def test_replicas_may_not_share_a_port():
+    events = {"enable_kv_cache_events": True, "replay_endpoint": "tcp://127.0.0.1:5559"}
+    args = {"model": "m", "kv-events-config": events}
+    read_blueprint(args | {"replicas": 2})
+    with pytest.raises(InvalidValue, match="3 or more apart"):
+        read_blueprint(args | {"replicas": 3})

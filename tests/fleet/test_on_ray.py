@@ -50,15 +50,23 @@ def replicas(fleet):
     return {s.labels["replica"] for s in fleet.samples() if s.name == "reprise:replica_info"}
 
 
-def kill(fleet, name):
+def kill(fleet, name, how=signal.SIGKILL):
     (pid, *_) = re.findall(rf"{name} has joined: process (\d+)", "".join(fleet.launched.log))
-    os.kill(int(pid), signal.SIGKILL)
+    os.kill(int(pid), how)
 
 
 def chat(fleet, messages):
     body = {"messages": messages, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     response = fleet.http.post("/v1/chat/completions", json=body)
     return response.headers[HEADER], response.json()
+
+
+def heard(stream):
+    said = {}
+    for choice in (choice for chunk in stream for choice in chunk.choices):
+        text, ids = said.get(choice.index, ("", []))
+        said[choice.index] = text + choice.text, ids + choice.token_ids
+    return said
 
 
 def test_conversations_stay_with_their_replica(fleet):
@@ -172,13 +180,11 @@ def test_a_death_loses_nothing_and_the_successor_starts_warm(fleet, lone):
         hits = (s for s in samples if s.name == "vllm:external_prefix_cache_hits_total")
         return sum(sample.value for sample in hits if sample.labels["engine"] == rank)
 
-    def heard(stream):
-        said = {}
-        for choice in (choice for chunk in stream for choice in chunk.choices):
-            text, ids = said.get(choice.index, ("", []))
-            said[choice.index] = text + choice.text, ids + choice.token_ids
-        return said
-
+    start, whole = (
+        fleet.http.post("/v1/cache/pin", json={"prompt": tokens(64, 7)[:size]}).json()["id"]
+        for size in (32, 64)
+    )
+    assert fleet.http.post("/v1/cache/drop", json={"id": start}).json()["success"]
     fleet.http.post("/v1/cache/pin", json={"system": RULES}).raise_for_status()
     old = replicas(fleet)
     assert pinned_on() == old
@@ -196,6 +202,16 @@ def test_a_death_loses_nothing_and_the_successor_starts_warm(fleet, lone):
 
     wait_until(lambda: len(pinned_on() - {victim}) == 2)
     wait_until(lambda: restored() > 250)
+    assert whole not in fleet.http.get("/v1/cache").text
+
+
+def test_a_replica_that_hangs_is_left_and_replaced(fleet, lone):
+    ask = {"stream": True, "temperature": 1, "seed": 1, "max_tokens": 1000}
+    stream = fleet.complete(tokens(100), **ask)
+    start, victim = next(stream), stream.response.headers[HEADER]
+    kill(fleet, victim, signal.SIGSTOP)
+    assert heard([start, *stream]) == heard(lone.complete(tokens(100), **ask))
+    wait_until(lambda: len(replicas(fleet) - {victim}) == 2)
 
 
 def test_ray_calls_nobody_and_listens_on_loopback(fleet):

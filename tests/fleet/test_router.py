@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reprise import InvalidValue
 from reprise.cache.chain import Chain, root_key
 from reprise.cache.pool import BlockPool
+from reprise.cli.simulate import simulate as command
 from reprise.fleet.feed import Feed
 from reprise.fleet.router import Member, Router, marks_of
 from reprise.fleet.simulation import replay_fleet
@@ -141,3 +143,16 @@ def test_the_command(path):
     outcome = replay_fleet(read_trace(path, 512), 800, result["eviction_policy"], 4, "cache-aware")
     assert (result["hit_tokens"], result["imbalance"]) == outcome
     assert "Imbalance" in simulate(path, "--replicas=4", "--routing=least-loaded")
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ({"capacity_blocks": -1, "replicas": 2}, "capacity_blocks"),
+        ({"capacity_blocks": 3, "replicas": 4}, "replicas"),
+        ({"routing": "round-robin"}, "needs --replicas"),
+    ],
+)
+def test_the_command_names_a_bad_flag(path, flags, named):
+    with pytest.raises(InvalidValue, match=named):
+        command(path, **flags)

@@ -10,6 +10,7 @@ from cyclopts import Parameter
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.fleet.rule import Routing
+from reprise.fleet.settings import FleetSettings
 from reprise.fleet.simulation import replay_fleet
 from reprise.insight.replay import hit_tokens
 from reprise.insight.trace import read_trace
@@ -53,17 +54,20 @@ def simulate(
     from tqdm import tqdm
 
     require_integer("block_size", block_size, 1)
-    if replicas is not None:
-        require_integer("replicas", replicas, 1, min(10_000, capacity_blocks or 10_000))
+    if capacity_blocks is not None:
+        require_integer("capacity_blocks", capacity_blocks, 1)
+    FleetSettings(replicas=replicas, routing=routing)  # It checks them.
+    if replicas:
+        require_integer("replicas", replicas, 1, capacity_blocks or replicas)
         if eviction_policy == "belady":
             raise InvalidValue("belady knows one cache's future, not a fleet's. Leave it out.")
     gc.disable()  # A replay makes many objects, and no cycles.
     requests = read_trace(trace, block_size)
     every = [policy for policy in _POLICIES if not (replicas and policy == "belady")]
     policies = [eviction_policy] if eviction_policy else every
-    sizes = sorted({max(1, requests.distinct_blocks * percent // 100) for percent in _PERCENTS})
-    if capacity_blocks is not None:
-        require_integer("capacity_blocks", capacity_blocks, 1)
+    shares = (requests.distinct_blocks * percent // 100 for percent in _PERCENTS)
+    sizes = sorted({max(replicas or 1, share) for share in shares})
+    if capacity_blocks:
         sizes, policies = [capacity_blocks], [eviction_policy or EngineConfig.eviction_policy]
 
     def replay(size: int, policy: str) -> dict[str, Any]:

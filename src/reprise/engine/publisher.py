@@ -2,9 +2,11 @@
 
 import logging
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import zmq
 
@@ -12,6 +14,7 @@ from reprise.config import KvEvents
 from reprise.errors import InvalidValue
 
 log = logging.getLogger(__name__)
+Socket = zmq.Socket[bytes]
 _END = [b"", b"\xff" * 8, b""]
 
 
@@ -23,13 +26,16 @@ class Publisher:
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=settings.buffer_steps)
         self._count = 0
         self._thread = ThreadPoolExecutor(1, "events")
-        self._socket = _open(zmq.PUB, settings.endpoint, settings.bind, settings.hwm)
+        context = zmq.Context()
+        self._socket = _open(
+            context.socket(zmq.PUB), settings.endpoint, settings.bind, settings.hwm
+        )
+        weakref.finalize(self, _free_endpoints, self._socket)
         if settings.replay_endpoint:
-            # Room for a whole replay, with its end.
-            replays = _open(
-                zmq.ROUTER, settings.replay_endpoint, True, 2 * settings.buffer_steps + 2
-            )
-            threading.Thread(target=self._replay, args=[replays], daemon=True).start()
+            room = 2 * settings.buffer_steps + 2  # For a whole replay, with its end.
+            replays = _open(context.socket(zmq.ROUTER), settings.replay_endpoint, True, room)
+            arguments = replays, self._topic, self._kept
+            threading.Thread(target=_replay, args=arguments, daemon=True).start()
 
     def send(self, make: Callable[[], bytes]) -> None:
         self._thread.submit(self._publish, make).add_done_callback(_log_failure)
@@ -40,24 +46,31 @@ class Publisher:
         self._kept.append((number, payload))
         self._socket.send_multipart([self._topic, number.to_bytes(8), payload])
 
-    def _replay(self, socket: "zmq.Socket[bytes]") -> None:
+
+def _replay(socket: Socket, topic: bytes, kept: deque[tuple[int, bytes]]) -> None:
+    with socket, suppress(zmq.ContextTerminated):
         while True:
             asker, *frames = socket.recv_multipart()
             if len(frames) != 2:
                 continue
             start = int.from_bytes(frames[1][:8])
-            for number, payload in list(self._kept):
+            for number, payload in list(kept):
                 if number >= start:
-                    socket.send_multipart([asker, b"", self._topic, number.to_bytes(8), payload])
+                    socket.send_multipart([asker, b"", topic, number.to_bytes(8), payload])
             socket.send_multipart([asker, b"", *_END])
 
 
-def _open(kind: int, endpoint: str, binds: bool, most_queued: int) -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+def _free_endpoints(socket: Socket) -> None:
+    socket.close()
+    socket.context.term()
+
+
+def _open(socket: Socket, endpoint: str, binds: bool, most_queued: int) -> Socket:
     socket.sndhwm, socket.linger, socket.ipv6 = most_queued, 0, "::" in endpoint
     try:
         (socket.bind if binds else socket.connect)(endpoint)
     except zmq.ZMQError as error:
+        socket.close()
         raise InvalidValue(
             f"kv_events_config cannot use {endpoint}: {zmq.strerror(error.errno or 0)}. Choose "
             "another endpoint.",

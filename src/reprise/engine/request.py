@@ -53,6 +53,16 @@ class Request:
     result: RequestOutput
     drawn: tuple[tuple[int, ...], ...] = ()  # For each branch, by a replica that has since died.
 
+    @property
+    def own_origin(self) -> Origin:
+        """With the one prompt that is this request's. A prefix that is warmed has only its ids."""
+        result, origin = self.result, self.terms.origin
+        if origin and not origin.url.startswith("/v1/completions"):
+            return origin
+        body = origin.body if origin else {"cache_salt": self.terms.salt}
+        prompt = result.prompt or result.prompt_token_ids
+        return Origin("/v1/completions", body | {"prompt": prompt})
+
 
 class Delta(NamedTuple):
     """One more token of one of a request's answers, or the failure of the whole request."""

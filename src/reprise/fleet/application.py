@@ -1,7 +1,6 @@
 """The Ray Serve deployments."""
 
 import logging
-import os
 import sys
 from typing import Any
 
@@ -42,9 +41,8 @@ class ServedReplica(Replica):
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         if ray.util.get_node_ip_address() == "127.0.0.1":
             keep_replica_on_loopback()
-        if cores:  # For this thread, and so for the engine's, which it starts.
-            os.sched_setaffinity(0, cores[context.rank.local_rank % len(cores)])
-        await self.start(blueprint, context.replica_tag, context.rank.rank, cpus)
+        own = cores[context.rank.local_rank % len(cores)] if cores else []
+        await self.start(blueprint, context.replica_tag, context.rank.rank, cpus, own)
 
     async def __del__(self) -> None:
         await self.stop()
@@ -65,9 +63,11 @@ def replicas(
     """`cores` are those to bind each replica to, where Ray has the machine to itself."""
     deployment = serve.deployment(
         name="Replica",
-        num_replicas=blueprint.fleet.replicas or 1,
+        num_replicas=blueprint.fleet.replicas,
         request_router_config={"request_router_class": AsAddressed},
         ray_actor_options=actor_options,
+        health_check_period_s=2,
+        health_check_timeout_s=10,  # Ray replaces a replica that misses three in a row.
         **_common(blueprint),
     )
     return deployment(ServedReplica).bind(blueprint, cores)

@@ -16,11 +16,13 @@ from reprise.fleet.roster import POLL_SECONDS, Roster
 from reprise.fleet.router import Router, Ticket, marks_of
 from reprise.fleet.wire import Admission, Card, Order
 from reprise.server.driver import Stream
+from reprise.server.reply import KEEP_ALIVE_SECONDS
 
 log = logging.getLogger(__name__)
 REPLICA_HEADER = "x-reprise-replica"
 MOST_TRIES = 4  # A request that kills its replicas must not kill them all, for ever.
 WAIT_SECONDS = 600  # For a replica to start.
+SILENT_SECONDS = 3 * KEEP_ALIVE_SECONDS  # A replica that says nothing for so long has hung.
 
 
 class FleetDispatcher:
@@ -62,8 +64,12 @@ class FleetDispatcher:
                     await self._await_route(request, arithmetic)
                     self._name_replicas(stream)
                 ticket, card = self._tickets[request]
-                with suppress(RayError, RayServeException):
+                try:
                     await self._relay(request, ticket, stream)
+                except (RayError, RayServeException, TimeoutError) as error:
+                    log.warning(
+                        "Replica %s has dropped a request: %s.", ticket.name, type(error).__name__
+                    )
                 if request.result.finished:
                     return
                 if any(output.token_ids for output in request.result.outputs):
@@ -83,18 +89,20 @@ class FleetDispatcher:
         answer = self._generate.remote(Order.of(request), to=ticket.name)
         assert isinstance(answer, DeploymentResponseGenerator)
         try:
-            async for progress in answer:
-                ticket.answering()
-                for item in progress:
-                    if isinstance(item, GenerationError):
-                        raise item
-                    if isinstance(item, Admission):
-                        item.enter(request)
-                    else:
-                        stream.put(item.enter(request))
-                if request.result.finished:
-                    self._end(request)
-        except asyncio.CancelledError:
+            async with asyncio.timeout(SILENT_SECONDS) as silence:
+                async for progress in answer:
+                    silence.reschedule(asyncio.get_running_loop().time() + SILENT_SECONDS)
+                    for item in progress:
+                        ticket.answering()
+                        if isinstance(item, GenerationError):
+                            raise item
+                        if isinstance(item, Admission):
+                            item.enter(request)
+                        else:
+                            stream.put(item.enter(request))
+                    if request.result.finished:
+                        self._end(request)
+        except (asyncio.CancelledError, TimeoutError):
             answer.cancel()
             raise
 

@@ -1,6 +1,7 @@
 """The HTTP API in front of the replicas. It has the tokenizer, and no weights."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -19,6 +20,8 @@ from reprise.fleet.settings import Blueprint
 from reprise.fleet.wire import Card
 from reprise.models.hub import locate
 from reprise.server.app import assemble
+
+log = logging.getLogger(__name__)
 
 
 def create_gateway(blueprint: Blueprint, replicas: DeploymentHandle[Any], card: Card) -> FastAPI:
@@ -41,7 +44,10 @@ async def _polling(gateway: Gateway) -> AsyncIterator[None]:
         while True:
             await roster.joined.wait()
             roster.joined.clear()
-            await gateway.renew_pins()
+            try:
+                await gateway.renew_pins()
+            except Exception:
+                log.exception("A replica that has joined may lack some pins.")
 
     chores = [asyncio.create_task(chore) for chore in (roster.keep_polling(), keep_pins())]
     yield

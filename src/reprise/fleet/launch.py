@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 _RAY_DEFAULTS = {
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve says so of its own calls.
     "RAY_DEDUP_LOGS": "0",  # Or it holds back what a second replica says.
+    "RAY_worker_niceness": "0",  # Or anything else on the machine comes first.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # A busy replica is slow to tell its queue's length, and no other would be chosen anyway.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
     "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
@@ -31,6 +35,7 @@ def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
     if not find_spec("ray"):
         raise InvalidValue("--replicas needs Ray. Install it: pip install 'reprise-llm[ray]'")
     model, config, settings, fleet = blueprint
+    blueprint.check_event_ports()
     # What is wrong with the model is better said here, once, than by each replica.
     read_spec(locate(model, config.revision, config.download_dir, weights=not fleet.ray_address))
     assert fleet.replicas
@@ -43,7 +48,7 @@ def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
 
         cpus = _cpus_each(nodes, fleet.replicas)
         cores = [] if fleet.ray_address else _cores_each(max(1, int(cpus)))
-        name = f"reprise-{listener.getsockname()[1]}"
+        name = f"reprise-{socket.gethostname()}-{listener.getsockname()[1]}"
         log.info("Starting %d replicas, each with %g of the cores.", fleet.replicas, cpus)
         try:
             application = replicas(blueprint, cores, num_cpus=cpus, **options)
@@ -79,6 +84,7 @@ def _cluster(address: str | None) -> Iterator[tuple[list[float], dict[str, Any]]
         except (ConnectionError, ValueError) as error:
             raise InvalidValue(f"Cannot reach Ray at {address or 'home'}: {error}") from error
         os.environ.update(home)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Ray's own handler aborts.
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
         try:
             serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})

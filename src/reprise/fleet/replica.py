@@ -1,10 +1,11 @@
 """One engine of a fleet."""
 
 import asyncio
+import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,21 @@ from reprise.fleet.wire import Admission, Card, Order, Refusal, Token
 from reprise.server.app import host, running
 from reprise.server.reply import KEEP_ALIVE_SECONDS
 
+log = logging.getLogger(__name__)
 Progress = list[Admission | Token | GenerationError]
 
 
 class Replica:
     """Errors that are the request's own are returned. One that is raised is the replica's."""
 
-    async def start(self, blueprint: Blueprint, name: str, rank: int, cpus: float) -> None:
+    async def start(
+        self, blueprint: Blueprint, name: str, rank: int, cpus: float, cores: list[int]
+    ) -> None:
+        self._running = AsyncExitStack()
         model, config, settings, _ = blueprint
         config = _share_of_memory(config, cpus)
+        if cores:  # For this thread, and so for the engine's, which it starts.
+            os.sched_setaffinity(0, cores)
         if settings.request_log:
             path = Path(settings.request_log)
             settings = replace(settings, request_log=str(path.with_stem(f"{path.stem}-{rank}")))
@@ -41,7 +48,6 @@ class Replica:
         place = f"process {os.getpid()} of {socket.gethostname()}"
         limits = intake.defaults, intake.vocab_size, intake.max_model_len
         self._card = Card(name, rank, place, engine.runner.arithmetic, *limits)
-        self._running = AsyncExitStack()
         await self._running.enter_async_context(running(self._service))
 
     async def stop(self) -> None:
@@ -69,6 +75,8 @@ class Replica:
             answer = Refusal(400, str(error), error.field)
         except HTTPException as error:
             answer = Refusal(error.status_code, error.detail)
+        except Exception as error:
+            answer = Refusal(500, str(await self._own_failure(error)))
         return self._card, answer
 
     async def generate(self, order: Order, *, to: str) -> AsyncIterator[Progress]:
@@ -76,10 +84,17 @@ class Replica:
         if to != self._card.name:
             return
         try:
-            request = await asyncio.to_thread(order.request, self._service.intake)
+            async with aclosing(self._progress(order)) as batches:
+                async for progress in batches:
+                    yield progress
         except InvalidValue as error:
             yield [Unsatisfiable(str(error))]
-            return
+        except Exception as error:
+            yield [await self._own_failure(error)]
+
+    async def _progress(self, order: Order) -> AsyncGenerator[Progress, None]:
+        """One that is empty tells the gateway that this replica is alive."""
+        request = await asyncio.to_thread(order.request, self._service.intake)
         stream, admitted = self._service.driver.open([request]), any(order.drawn)
         given = list(map(iter, order.drawn))
         try:
@@ -93,13 +108,17 @@ class Replica:
                         progress.append(Token.of(delta))
                     elif token != delta.token:
                         raise GenerationError("A replica has died, and the next one disagrees.")
-                if progress:
-                    yield progress
-        except GenerationError as error:
-            await self.check_health()
-            yield [error]
+                yield progress
         finally:
             self._service.driver.close(stream)
+
+    async def _own_failure(self, error: Exception) -> GenerationError:
+        """The request's, unless it is the engine that has failed."""
+        await self.check_health()
+        if isinstance(error, GenerationError):
+            return error
+        log.error("A request has failed.", exc_info=error)
+        return GenerationError(f"Replica {self._card.name} has failed on this request ({error!r}).")
 
 
 def _share_of_memory(config: EngineConfig, cpus: float) -> EngineConfig:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from ray.serve.exceptions import DeploymentUnavailableError
@@ -29,8 +28,12 @@ class Roster:
     async def keep_polling(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            with suppress(TimeoutError):
+            try:
                 await self.poll()
+            except TimeoutError:
+                log.warning("A replica has not reported for %d seconds.", _REPORT_SECONDS)
+            except Exception:
+                log.exception("The replicas cannot be polled.")
 
     async def poll(self) -> None:
         ended = len(self.unreported)

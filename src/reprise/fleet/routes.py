@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException
@@ -48,9 +48,21 @@ class Gateway(Service):
 
     async def renew_pins(self) -> None:
         """For a replica that has just joined. The others have them, and so have no work."""
-        for (tenant, _), (body, until) in self.live_pins().items():
-            again = body.model_copy(update={"ttl": until - time.time()})
-            await self.driver.roster.everywhere(prefixes.warm, tenant, {"body": again})
+        for key in self.live_pins():
+            if key in self.pins:  # It may have gone during an earlier one's turn.
+                body, until = self.pins[key]
+                again = body.model_copy(update={"ttl": until - time.time()})
+                await self.driver.roster.everywhere(prefixes.warm, key[0], {"body": again})
+
+    async def forget_dropped_pins(self) -> None:
+        """A prefix takes with it every pin that continues it. Only the replicas know which."""
+        keys = [key for key in self.live_pins() if self.owner in (None, key[0])]
+        for tenant in {tenant for tenant, _ in keys}:
+            listed = (await list_prefixes(replace(self, tenant=tenant)))["prefixes"]
+            kept = {prefix["id"] for prefix in listed if prefix["pinned_until"]}
+            for key in keys:
+                if key[0] == tenant and key[1] not in kept:
+                    self.pins.pop(key, None)
 
     def live_pins(self) -> dict[tuple[str, str], tuple[PrefixBody, float]]:
         for key in [key for key, (_, until) in self.pins.items() if until <= time.time()]:
@@ -96,8 +108,9 @@ async def unpin(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
 
 @router.post("/v1/cache/drop")
 async def drop(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
-    fleet.pins.pop((fleet.tenant, body.id), None)
-    return _all_succeeded(await fleet.ask(prefixes.drop, body=body))
+    outcome = _all_succeeded(await fleet.ask(prefixes.drop, body=body))
+    await fleet.forget_dropped_pins()
+    return outcome
 
 
 @router.get("/v1/cache")

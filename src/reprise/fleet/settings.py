@@ -29,8 +29,9 @@ class FleetSettings:
         require_choice("routing", self.routing, get_args(Routing))
         if self.replicas is not None:
             require_integer("replicas", self.replicas, 1, 10_000)
-        elif self.ray_address:
-            raise InvalidValue("ray_address needs --replicas. Add that.", "ray_address")
+        elif self.ray_address or self.routing != "cache-aware":
+            name = "ray_address" if self.ray_address else "routing"
+            raise InvalidValue(f"{name} needs --replicas. Add that.", name)
 
 
 class Blueprint(NamedTuple):
@@ -38,6 +39,15 @@ class Blueprint(NamedTuple):
     engine: EngineConfig
     server: ServerSettings
     fleet: FleetSettings
+
+    def check_event_ports(self) -> None:
+        if events := self.engine.kv_events:
+            each = [events.of_rank(rank) for rank in range(self.fleet.replicas or 1)]
+            if {own.endpoint for own in each} & {own.replay_endpoint for own in each}:
+                raise InvalidValue(
+                    "Each replica adds its number to the ports of kv_events_config, so these would "
+                    f"collide. Put endpoint and replay_endpoint {len(each)} or more apart."
+                )
 
 
 def read_blueprint(args: Mapping[str, Any]) -> Blueprint:
@@ -47,9 +57,11 @@ def read_blueprint(args: Mapping[str, Any]) -> Blueprint:
         raise InvalidValue("args needs model: a Hugging Face name, or a folder on every node.")
     if key := os.environ.get("VLLM_API_KEY"):
         options.setdefault("api_key", key)
+    options.setdefault("replicas", 1)
     own = _take(EngineConfig, options), _take(ServerSettings, options)
     blueprint = Blueprint(model, *own, _take(FleetSettings, options))
     check_foreign_options(options, model)
+    blueprint.check_event_ports()
     return blueprint
 
 

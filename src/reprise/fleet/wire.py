@@ -40,7 +40,8 @@ class Order(NamedTuple):
     def of(cls, request: Request) -> Self:
         result = request.result
         drawn = tuple(tuple(output.token_ids) for output in result.outputs)
-        asked = request.params, request.seed, request.terms, request.form, request.pinned
+        terms = replace(request.terms, origin=request.own_origin)
+        asked = request.params, request.seed, terms, request.form, request.pinned
         return cls(request.chain.tokens, result.prompt, *asked, drawn)
 
     def request(self, intake: Intake) -> Request:

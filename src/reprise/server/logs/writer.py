@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from reprise.config import EvictionPolicy, ReasoningParser, ToolParser
 from reprise.engine.engine import Engine
-from reprise.engine.request import Origin, Request
+from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 from reprise.engine.witness import Witness
 from reprise.errors import InvalidValue
@@ -67,7 +67,7 @@ class RequestLog(Witness):
         self._resets: Counter[str] = Counter()  # By realm.
 
     def admitted(self, request: Request, sequence: Sequence, restored: Counter[str]) -> None:
-        url, body = _origin(request)
+        url, body = request.own_origin
         self._lines[request] = {
             "time": round(time.time(), 3),
             "url": url,
@@ -105,12 +105,3 @@ class RequestLog(Witness):
             if not self._torn:
                 log.warning("Requests are left out of the request log: %s.", error.strerror)
         self._torn = bool(data)
-
-
-def _origin(request: Request) -> Origin:
-    """With the one prompt that is this request's. A prefix that is warmed has only its ids."""
-    result, origin = request.result, request.terms.origin
-    if origin and not origin.url.startswith("/v1/completions"):
-        return origin
-    body = origin.body if origin else {"cache_salt": request.terms.salt}
-    return Origin("/v1/completions", body | {"prompt": result.prompt or result.prompt_token_ids})
