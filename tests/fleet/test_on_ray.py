@@ -205,13 +205,15 @@ def test_a_death_loses_nothing_and_the_successor_starts_warm(fleet, lone):
     assert whole not in fleet.http.get("/v1/cache").text
 
 
-def test_a_replica_that_hangs_is_left_and_replaced(fleet, lone):
+def test_a_replica_that_hangs_is_left(fleet, lone):
     ask = {"stream": True, "temperature": 1, "seed": 1, "max_tokens": 1000}
     stream = fleet.complete(tokens(100), **ask)
     start, victim = next(stream), stream.response.headers[HEADER]
     kill(fleet, victim, signal.SIGSTOP)
-    assert heard([start, *stream]) == heard(lone.complete(tokens(100), **ask))
-    wait_until(lambda: len(replicas(fleet) - {victim}) == 2)
+    try:
+        assert heard([start, *stream]) == heard(lone.complete(tokens(100), **ask))
+    finally:
+        kill(fleet, victim)
 
 
 def test_ray_calls_nobody_and_listens_on_loopback(fleet):

@@ -6,11 +6,15 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from reprise.backends.cpu.machine import usable_cores
 from reprise.errors import InvalidValue, ModelError
@@ -24,7 +28,7 @@ _RAY_DEFAULTS = {
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve says so of its own calls.
     "RAY_DEDUP_LOGS": "0",  # Or it holds back what a second replica says.
     "RAY_worker_niceness": "0",  # Or anything else on the machine comes first.
-    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # Ours never blocks.
     # A busy replica is slow to tell its queue's length, and no other would be chosen anyway.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
     "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
@@ -61,7 +65,16 @@ def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
                 create_gateway(blueprint, handle, handle.card.remote().result()), settings, listener
             )
         finally:
-            serve.delete(name)
+            _while_ray_lives(partial(serve.delete, name))
+
+
+def _while_ray_lives(call: Callable[[], object]) -> None:
+    """A signal to the whole process group ends a local Ray too, and calls to it then hang."""
+    local = [own for own in psutil.Process().children() if own.name() in ("gcs_server", "raylet")]
+    calling = threading.Thread(target=call, daemon=True)
+    calling.start()
+    while calling.is_alive() and all(own.status() != psutil.STATUS_ZOMBIE for own in local):
+        calling.join(0.1)
 
 
 @contextmanager
