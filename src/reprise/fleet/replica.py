@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
@@ -23,6 +24,9 @@ from reprise.server.app import host, running
 from reprise.server.reply import KEEP_ALIVE_SECONDS
 
 log = logging.getLogger(__name__)
+# Ray spends 1 to 2 ms of the gateway's time on a message, so a busy replica fills its messages.
+MESSAGES_A_SECOND = 100
+LONGEST_HOLD_SECONDS = 0.25
 Progress = list[Admission | Token | GenerationError]
 
 
@@ -97,10 +101,12 @@ class Replica:
         request = await asyncio.to_thread(order.request, self._service.intake)
         stream, admitted = self._service.driver.open([request]), any(order.drawn)
         given = list(map(iter, order.drawn))
+        progress: Progress = []
+        due = 0.0
         try:
             while stream.is_open:
-                progress: Progress = []
-                for delta in await stream.take(KEEP_ALIVE_SECONDS):
+                wait = due - time.monotonic() if progress else KEEP_ALIVE_SECONDS
+                for delta in await stream.take(wait):
                     if not admitted:
                         progress.append(Admission.of(request))
                         admitted = True
@@ -108,7 +114,10 @@ class Replica:
                         progress.append(Token.of(delta))
                     elif token != delta.token:
                         raise GenerationError("A replica has died, and the next one disagrees.")
-                yield progress
+                if time.monotonic() >= due or not stream.is_open:
+                    yield progress
+                    hold = self._service.driver.load.total() / MESSAGES_A_SECOND
+                    progress, due = [], time.monotonic() + min(hold, LONGEST_HOLD_SECONDS)
         finally:
             self._service.driver.close(stream)
 
