@@ -86,7 +86,7 @@ def compare(model, rng, workload, decoding, *sides):
     """The sides alternate step by step, so that both meet the same swings of the machine."""
     prompts, length = workload(rng)
     spent, batches = {}, {}
-    for name, sampling in sides:
+    for name, sampling in rng.sample(sides, 2):  # The first to start is at a disadvantage.
         llm = load(model, name)
         llm.reset_prefix_cache()
         params = SamplingParams(**{"temperature": 0} | sampling, max_tokens=length, ignore_eos=True)
@@ -100,7 +100,7 @@ def compare(model, rng, workload, decoding, *sides):
         start = time.perf_counter()
         engine.step()
         spent[engine] += counts * (time.perf_counter() - start)
-    option, baseline = spent.values()
+    option, baseline = (spent[load(model, name)._engine] for name, _ in sides)
     return baseline / option
 
 
