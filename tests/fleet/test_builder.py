@@ -32,7 +32,9 @@ def test_the_example(island, babbler, tmp_path):
     (tmp_path / "serve.yaml").write_text(yaml.dump(config))
     command = [Path(sys.executable).with_name("serve"), "run", tmp_path / "serve.yaml"]
     server = Server(SimpleNamespace(url="http://127.0.0.1:8000"))
-    with subprocess.Popen(command, env=os.environ | quiet_environment(tmp_path)) as process:
+    # Not the last cluster that was started on this machine, and not behind its other work.
+    own = quiet_environment(tmp_path) | {"RAY_ADDRESS": "local", "RAY_worker_niceness": "0"}
+    with subprocess.Popen(command, env=os.environ | own) as process:
         try:
             wait_until(is_ready)
             whole = server.chat("Tell me more. " * 50)

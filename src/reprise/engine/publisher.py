@@ -30,7 +30,7 @@ class Publisher:
         self._socket = _open(
             context.socket(zmq.PUB), settings.endpoint, settings.bind, settings.hwm
         )
-        weakref.finalize(self, _free_endpoints, self._socket)
+        weakref.finalize(self, _free_endpoints, self._socket).atexit = False
         if settings.replay_endpoint:
             room = 2 * settings.buffer_steps + 2  # For a whole replay, with its end.
             replays = _open(context.socket(zmq.ROUTER), settings.replay_endpoint, True, room)
@@ -62,7 +62,9 @@ def _replay(socket: Socket, topic: bytes, kept: deque[tuple[int, bytes]]) -> Non
 
 def _free_endpoints(socket: Socket) -> None:
     socket.close()
-    socket.context.term()
+    ending = threading.Thread(target=socket.context.term, daemon=True)
+    ending.start()
+    ending.join(1)  # It waits for the replay thread, which may be the one collecting garbage.
 
 
 def _open(socket: Socket, endpoint: str, binds: bool, most_queued: int) -> Socket:

@@ -28,6 +28,7 @@ _RAY_DEFAULTS = {
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve says so of its own calls.
     "RAY_DEDUP_LOGS": "0",  # Or it holds back what a second replica says.
     "RAY_worker_niceness": "0",  # Or anything else on the machine comes first.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # Ours never blocks.
     # A busy replica is slow to tell its queue's length, and no other would be chosen anyway.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",

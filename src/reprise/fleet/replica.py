@@ -102,11 +102,11 @@ class Replica:
         stream, admitted = self._service.driver.open([request]), any(order.drawn)
         given = list(map(iter, order.drawn))
         progress: Progress = []
-        due = 0.0
+        due, beat = 0.0, time.monotonic() + KEEP_ALIVE_SECONDS
         try:
             while stream.is_open:
-                wait = due - time.monotonic() if progress else KEEP_ALIVE_SECONDS
-                for delta in await stream.take(wait):
+                until = due if progress else beat
+                for delta in await stream.take(until - time.monotonic()):
                     if not admitted:
                         progress.append(Admission.of(request))
                         admitted = True
@@ -114,10 +114,12 @@ class Replica:
                         progress.append(Token.of(delta))
                     elif token != delta.token:
                         raise GenerationError("A replica has died, and the next one disagrees.")
-                if time.monotonic() >= due or not stream.is_open:
+                now = time.monotonic()
+                if now >= (due if progress else beat) or not stream.is_open:
                     yield progress
-                    hold = self._service.driver.load.total() / MESSAGES_A_SECOND
-                    progress, due = [], time.monotonic() + min(hold, LONGEST_HOLD_SECONDS)
+                    hold = self._service.driver.load.total() / MESSAGES_A_SECOND if progress else 0
+                    due, beat = now + min(hold, LONGEST_HOLD_SECONDS), now + KEEP_ALIVE_SECONDS
+                    progress = []
         finally:
             self._service.driver.close(stream)
 

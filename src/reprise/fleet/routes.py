@@ -30,6 +30,7 @@ class Gateway(Service):
     driver: FleetDispatcher
     # What was pinned through this gateway and until when, by tenant and id.
     pins: dict[tuple[str, str], tuple[PrefixBody, float]] = field(default_factory=dict)
+    pinning: asyncio.Lock = field(default_factory=asyncio.Lock)  # Keeps a renewal and a drop apart.
 
     async def ask(
         self, route: Callable[..., Awaitable[Any]], **arguments: Any
@@ -49,20 +50,20 @@ class Gateway(Service):
     async def renew_pins(self) -> None:
         """For a replica that has just joined. The others have them, and so have no work."""
         for key in self.live_pins():
-            if key in self.pins:  # It may have gone during an earlier one's turn.
-                body, until = self.pins[key]
-                again = body.model_copy(update={"ttl": until - time.time()})
-                await self.driver.roster.everywhere(prefixes.warm, key[0], {"body": again})
+            async with self.pinning:
+                if key in self.pins:  # It may have gone during an earlier one's turn.
+                    body, until = self.pins[key]
+                    again = body.model_copy(update={"ttl": until - time.time()})
+                    await self.driver.roster.everywhere(prefixes.warm, key[0], {"body": again})
 
-    async def forget_dropped_pins(self) -> None:
-        """A prefix takes with it every pin that continues it. Only the replicas know which."""
-        keys = [key for key in self.live_pins() if self.owner in (None, key[0])]
-        for tenant in {tenant for tenant, _ in keys}:
-            listed = (await list_prefixes(replace(self, tenant=tenant)))["prefixes"]
-            kept = {prefix["id"] for prefix in listed if prefix["pinned_until"]}
-            for key in keys:
-                if key[0] == tenant and key[1] not in kept:
-                    self.pins.pop(key, None)
+    async def pins_in_place(self) -> set[tuple[str, str]]:
+        """Those in this tenant's cache that some replica has."""
+        return {
+            (tenant, prefix["id"])
+            for tenant in {key[0] for key in self.live_pins() if self.owner in (None, key[0])}
+            for prefix in (await list_prefixes(replace(self, tenant=tenant)))["prefixes"]
+            if prefix["pinned_until"]
+        }
 
     def live_pins(self) -> dict[tuple[str, str], tuple[PrefixBody, float]]:
         for key in [key for key, (_, until) in self.pins.items() if until <= time.time()]:
@@ -108,8 +109,13 @@ async def unpin(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
 
 @router.post("/v1/cache/drop")
 async def drop(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
-    outcome = _all_succeeded(await fleet.ask(prefixes.drop, body=body))
-    await fleet.forget_dropped_pins()
+    async with fleet.pinning:
+        # A prefix takes with it every pin that continues it. Only the replicas know which.
+        before = await fleet.pins_in_place()
+        fleet.pins.pop((fleet.tenant, body.id), None)
+        outcome = _all_succeeded(await fleet.ask(prefixes.drop, body=body))
+        for key in before - await fleet.pins_in_place():
+            fleet.pins.pop(key, None)
     return outcome
 
 
