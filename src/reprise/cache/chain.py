@@ -8,6 +8,10 @@ KEY_BYTES = 32
 TOKEN_BYTES = 4
 
 
+def whole_label_bytes(block_size: int) -> int:
+    return KEY_BYTES + block_size * TOKEN_BYTES
+
+
 def root_key(tenant: str, salt: str | None) -> bytes:
     """The key that a chain starts from. No other tenant and salt have the same one."""
     fields = [field.encode(errors="surrogatepass") for field in (tenant, salt or "")]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
+from reprise.cache.chain import whole_label_bytes
 from reprise.cache.forest import Forest
 from reprise.engine.engine import Engine
 
@@ -24,7 +24,7 @@ class Inventory:
         pins.expire(time.time())
         self._tiers, self._realm = engine.tiers, owner or ""
         self._labels = engine.scheduler.pool.labels(owner)
-        self._label_bytes = KEY_BYTES + size * TOKEN_BYTES
+        self._label_bytes = whole_label_bytes(size)
         self._pins = {pin.key: pin for pin in pins.of(tenant)}
         self._spared = {pin.key for pin in pins.of()}
         self._totals = {"pinned_tokens": pins.held(tenant) * size, "pin_quota": pins.quota * size}

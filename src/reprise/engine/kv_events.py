@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
+from reprise.cache.chain import KEY_BYTES, whole_label_bytes
 from reprise.config import EngineConfig, KvEvents
 from reprise.engine.block_hashes import BlockHasher
 from reprise.engine.publisher import Publisher
@@ -33,7 +33,7 @@ class EventSource(Witness):
         self._rank = rank
         self._roots: dict[Request, bytes] = {}
         self._ended: list[Request] = []
-        self._label_bytes = KEY_BYTES + config.block_size * TOKEN_BYTES
+        self._label_bytes = whole_label_bytes(config.block_size)
 
     def admitted(self, request: Request, sequence: Running, restored: Counter[str]) -> None:
         self._roots[request] = request.chain.key(0)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
+from reprise.cache.chain import Chain, whole_label_bytes
 from reprise.fleet.rule import Routing, Standing, choose
 
 _RECENT = 64  # Requests for each replica.
@@ -19,7 +19,7 @@ def marks_of(chain: Chain) -> list[int]:
 
 def changed_marks(changes: Iterable[tuple[bytes, bool]], size: int) -> list[tuple[int, bool]]:
     """Those of a pool's changes that concern whole blocks."""
-    whole = KEY_BYTES + size * TOKEN_BYTES
+    whole = whole_label_bytes(size)
     return [
         (int.from_bytes(sha256(label).digest()[:8]), held)
         for label, held in changes

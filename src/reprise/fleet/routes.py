@@ -49,7 +49,8 @@ class Gateway(Service):
 
     async def renew_pins(self) -> None:
         """For a replica that has just joined. The others have them, and so have no work."""
-        for key in self.live_pins():
+        self.expire_pins()
+        for key in list(self.pins):
             async with self.pinning:
                 if key in self.pins:  # It may have gone during an earlier one's turn.
                     body, until = self.pins[key]
@@ -60,15 +61,19 @@ class Gateway(Service):
         """Those in this tenant's cache that some replica has."""
         return {
             (tenant, prefix["id"])
-            for tenant in {key[0] for key in self.live_pins() if self.owner in (None, key[0])}
+            for tenant in {tenant for tenant, _ in self.own_pins()}
             for prefix in (await list_prefixes(replace(self, tenant=tenant)))["prefixes"]
             if prefix["pinned_until"]
         }
 
-    def live_pins(self) -> dict[tuple[str, str], tuple[PrefixBody, float]]:
+    def own_pins(self) -> list[tuple[str, str]]:
+        """Those in this tenant's cache, which may be everybody's."""
+        self.expire_pins()
+        return [key for key in self.pins if self.owner in (None, key[0])]
+
+    def expire_pins(self) -> None:
         for key in [key for key, (_, until) in self.pins.items() if until <= time.time()]:
             del self.pins[key]
-        return dict(self.pins)
 
 
 Fleet = Annotated[Gateway, Depends(service_of)]
@@ -80,8 +85,8 @@ async def reset_prefix_cache(
 ) -> dict[str, bool]:
     route = operations.reset_prefix_cache
     outcome = _all_succeeded(await fleet.ask(route, reset_running_requests=reset_running_requests))
-    for key in fleet.live_pins() if outcome["success"] else ():
-        if fleet.owner in (None, key[0]):
+    if outcome["success"]:
+        for key in fleet.own_pins():
             del fleet.pins[key]
     return outcome
 
@@ -91,7 +96,7 @@ async def warm(body: PrefixBody, fleet: Fleet) -> dict[str, Any]:
     answers = [answer for _, answer in await fleet.ask(prefixes.warm, body=body)]
     coldest: dict[str, Any] = min(answers, key=lambda answer: answer["cached_tokens"])
     if coldest["pinned_until"]:
-        fleet.live_pins()
+        fleet.expire_pins()
         fleet.pins[fleet.tenant, coldest["id"]] = body, coldest["pinned_until"]
     return coldest
 

@@ -54,7 +54,8 @@ def dashboard() -> HTMLResponse:
 
 @engine_router.post("/dashboard/data")
 async def data(view: View, service: Hosted) -> Json:
-    return Json(shown(service.names[0], [await figures(view, service)]))
+    engines = [await figures(view, service)]
+    return Json(await run_in_threadpool(shown, service.names[0], engines))
 
 
 async def figures(view: View, service: Host) -> Figures:
@@ -122,14 +123,14 @@ class _Snapshot:
                     if (s.realm, s.space) == (self._service.realm, tiers.space)
                 ]
                 stores["disk"] = {"tokens": sum(s.blocks for s in own) * tiers.space.block_size}
-        shown = "time", "prompt_tokens", "cached_tokens", "reason"
+        names = "time", "prompt_tokens", "cached_tokens", "reason"
         return Figures(
             periods,
             summary(periods)["cached_tokens"] * token_seconds,
             stores,
             list(map(self._prefix, self._prefixes)),
             [
-                {n: getattr(miss, n) for n in shown} | stop_fields(miss.stop)
+                {n: getattr(miss, n) for n in names} | stop_fields(miss.stop)
                 for miss in self._misses
             ],
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
+from reprise.cache.chain import whole_label_bytes
 from reprise.cache.pins import Pin
 from reprise.errors import InvalidValue
 from reprise.tiers.store import DIGEST_BYTES, FORMAT, Entry, Space, StoreError
@@ -53,7 +53,7 @@ class ValkeyStore:
             return list(self._client.mget(self._names(realm, keys)))
 
     def labels(self, realm: str) -> list[bytes]:
-        end = DIGEST_BYTES + KEY_BYTES + self._space.block_size * TOKEN_BYTES
+        end = DIGEST_BYTES + whole_label_bytes(self._space.block_size)
         with self._round_trip() as batch:
             for name in self._client.scan_iter(f"{self._prefix(realm)}:{self._space.id}:*", 1000):
                 batch.getrange(name, DIGEST_BYTES, end - 1)
