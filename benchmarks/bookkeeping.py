@@ -14,6 +14,7 @@ from array import array
 import numpy as np
 
 from reprise import SamplingParams
+from reprise.backends.base import Outcome
 from reprise.bench.workloads import words
 from reprise.cache.chain import Chain
 from reprise.cache.density import new_pool
@@ -33,17 +34,22 @@ rng = random.Random(0)
 
 
 class StandIn:
+    draws = False
+
+    def __init__(self, step_tokens):
+        self.step_tokens = step_tokens
+
     def copy(self, source, target):
         pass
 
-    def run(self, batch):
-        return np.zeros((sum(batch.scored), 2), np.float32)
+    def launch(self, batch):
+        return lambda: Outcome(np.zeros((sum(batch.scored), 2), np.float32))
 
 
 def make_engine(tokenizer, blocks, step_tokens):
-    config = EngineConfig(max_num_seqs=RUNNING, max_num_batched_tokens=step_tokens)
+    config = EngineConfig(max_num_seqs=RUNNING)
     intake = Intake(config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**17, 2**20)
-    return intake, Engine(config, StandIn(), new_pool("hit-density", blocks), None)
+    return intake, Engine(config, StandIn(step_tokens), new_pool("hit-density", blocks), None)
 
 
 def random_tokens(count):

@@ -25,7 +25,7 @@ from reprise.models.hub import locate
 from reprise.models.spec import read_spec
 
 BLOCK = EngineConfig.block_size
-CHUNK = EngineConfig.max_num_batched_tokens
+CHUNK = 512
 # Sequences, the tokens that each brings, and the context that they share and have to themselves.
 STEPS = {
     "prefill a chunk at 0": (1, CHUNK, 0, 0),
@@ -80,7 +80,9 @@ def main():
     spec = read_spec(folder)
     backend = CpuBackend(EngineConfig(quantization=arguments.quantization))
     half = CpuBackend(EngineConfig()).device  # Attention is 16-bit whatever the weights are.
-    runner = backend.compile(Decoder(spec, Checkpoint(folder), backend).forward, spec.kv_shape, 256)
+    runner = backend.compile(
+        Decoder(spec, Checkpoint(folder), backend).forward, spec.kv_shape, 256, 256 * BLOCK
+    )
     ballast = Arena().allocate(1 << 30)
     ballast[:] = 1
     for start in range(0, 256 * BLOCK, CHUNK):  # Fills every block with real keys and values.

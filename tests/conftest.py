@@ -7,11 +7,14 @@ from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
 from reprise import LLM
+from reprise.backends.choice import count_gpus
 from reprise.backends.cpu import _native
 from reprise.models.hub import locate
 from tests.support import SMALL, write_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not count_gpus():
+    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )

@@ -4,9 +4,13 @@ import json
 import random
 import shutil
 
+import pytest
+
 from reprise import SamplingParams
+from reprise.backends.choice import count_gpus
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+needs_gpu = pytest.mark.skipif(not count_gpus(), reason="needs an NVIDIA GPU")
 
 # No size is a multiple of a vector or a tile, so every ragged edge is crossed.
 _TINY = {

@@ -11,6 +11,8 @@ from reprise.validation import require_choice, require_integer, require_number
 
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
+Device = Literal["auto", "cpu", "cuda"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 EvictionPolicy = Literal["hit-density", "lru"]
 ToolParser = Literal["hermes", "llama3_json", "llama4_json", "mistral"]
@@ -112,10 +114,14 @@ class EngineConfig:
     """The model's branch, tag or commit on Hugging Face."""
     download_dir: str | None = None
     """Where downloaded models are kept. By default, Hugging Face's cache."""
+    load_format: LoadFormat = "auto"
+    """dummy makes random weights from config.json, to time a model without downloading it."""
+    device: Device = "auto"
+    """auto is an NVIDIA GPU if there is one and the extra `cuda` is installed, or else the CPU."""
     dtype: DType = "auto"
-    """float32 computes in 32 bits; all the others mean the processor's fastest 16-bit format."""
+    """float32 computes in 32 bits; all the others mean the device's fastest 16-bit format."""
     quantization: Literal["int8"] | None = None
-    """Round the weights to 8 bits as they load: about twice as fast, and slightly less exact."""
+    """On a CPU, round the weights to 8 bits: about twice as fast, and slightly less exact."""
     generation_config: str = "auto"
     """Where sampling defaults come from: auto (the model), vllm (neutral ones), or a folder."""
     override_generation_config: str | None = None
@@ -145,9 +151,9 @@ class EngineConfig:
     kv_events_config: str | None = None
     """Publish the cache's blocks over ZeroMQ: {"enable_kv_cache_events": true}."""
     kv_cache_memory_bytes: int | str | None = None
-    """Size of the KV cache, such as 4G. By default, a quarter of the available memory."""
+    """Size of the KV cache, such as 4G. On a CPU, by default a quarter of the free memory."""
     gpu_memory_utilization: float | None = None
-    """Share of the machine's memory for the weights and the KV cache together."""
+    """Share of the device's memory for the weights and the KV cache. On a GPU, by default 0.92."""
     num_gpu_blocks_override: int | None = None
     """Size of the KV cache in blocks. Overrides the other sizes."""
 
@@ -156,6 +162,8 @@ class EngineConfig:
     pin_quota: float = 0.5
     """Share of the KV cache that one API key may pin."""
 
+    kv_offloading_size: float | None = None
+    """GiB of host memory that keep what a GPU's KV cache evicts."""
     cache_dir: str | None = None
     """A folder that keeps prefixes across restarts. What it holds reveals prompts."""
     cache_dir_size: int | str | None = None
@@ -167,8 +175,8 @@ class EngineConfig:
     """Most tokens in a prompt and its answer together. By default, the model's or what fits."""
     max_num_seqs: int = 128
     """Most sequences that run at once."""
-    max_num_batched_tokens: int | str = 512
-    """Most tokens computed in one step. Fewer keep streams smoother beside a long prompt."""
+    max_num_batched_tokens: int | str | None = None
+    """Most tokens in one step: 512 on a CPU, 2048 on a GPU. Fewer keep streams smoother."""
     scheduling_policy: SchedulingPolicy = "fcfs"
     """With priority, requests with a lower priority value go first."""
     speculative_config: str | None = None
@@ -180,6 +188,8 @@ class EngineConfig:
                 require_choice(own.name, getattr(self, own.name), (True, False))
         if self.seed is not None:
             require_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        require_choice("device", self.device, get_args(Device))
+        require_choice("load_format", self.load_format, get_args(LoadFormat))
         require_choice("dtype", self.dtype, get_args(DType))
         require_choice(
             "prefix_caching_hash_algo", self.prefix_caching_hash_algo, get_args(HashAlgorithm)
@@ -198,13 +208,18 @@ class EngineConfig:
         require_number("pin_quota", self.pin_quota, 0, 1)
         if self.cache_dir_bytes is not None:
             require_integer("cache_dir_size", self.cache_dir_bytes, 1 << 19)
-        if (self.cache_dir or self.cache_url) and not self.enable_prefix_caching:
-            raise InvalidValue("A cache folder or URL needs prefix caching. Turn that on again.")
+        if self.kv_offloading_size is not None:
+            require_number("kv_offloading_size", self.kv_offloading_size, 0, 2**20)
+        tiered = self.cache_dir or self.cache_url or self.kv_offloading_size
+        if tiered and not self.enable_prefix_caching:
+            raise InvalidValue(
+                "Offloading and a cache folder or URL need prefix caching. Turn that on again."
+            )
         require_integer("block_size", self.block_size, 16, 4096)
         if self.block_size % 16:
             raise InvalidValue("block_size must be a multiple of 16, such as 32.", "block_size")
         require_integer("max_num_seqs", self.max_num_seqs, 1)
-        require_integer("max_num_batched_tokens", self.step_tokens, 1, 2**20)
+        require_integer("max_num_batched_tokens", self.step_tokens or 1, 1, 2**20)
         if self.num_gpu_blocks_override is not None:
             require_integer("num_gpu_blocks_override", self.num_gpu_blocks_override, 1, 2**31 - 1)
         if self.gpu_memory_utilization is not None:
@@ -222,6 +237,10 @@ class EngineConfig:
         return parse_object("override_generation_config", self.override_generation_config)
 
     @property
+    def has_weights(self) -> bool:
+        return self.load_format != "dummy"
+
+    @property
     def is_float32(self) -> bool:
         return self.dtype in ("float32", "float")
 
@@ -235,8 +254,8 @@ class EngineConfig:
         return parse_kv_events(self.kv_events_config)
 
     @property
-    def step_tokens(self) -> int:
-        return parse_size("max_num_batched_tokens", self.max_num_batched_tokens) or 0
+    def step_tokens(self) -> int | None:
+        return parse_size("max_num_batched_tokens", self.max_num_batched_tokens)
 
     @property
     def context_tokens(self) -> int | None:

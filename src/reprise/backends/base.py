@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 # A backend's own handles: packed weights, and activations with a row for each token of a step.
 Matrix = Any
 Tensor = Any
@@ -26,6 +27,7 @@ class KvShape:
     layers: int
     heads: int
     head_dim: int
+    group: int = 1  # Query heads for each KV head.
 
     @property
     def token_bytes(self) -> int:
@@ -33,12 +35,24 @@ class KvShape:
         return self.layers * self.heads * self.head_dim * 2 * 2
 
 
+class Draw(NamedTuple):
+    """How to choose a token from logits, as engine/sampling.py does. By default, the best."""
+
+    temperature: float = 0
+    reach: float = 0  # How far below the best logit the token's may be.
+    top_k: int = 0
+    top_p: float = 1
+    chance: float = 0
+    shown: bool = False  # Whether the engine needs the logits too.
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """One step's work. Sequence i brings `counts[i]` tokens from position `starts[i]` on.
 
     It wants logits for the last `scored[i]` of them. `tokens` and `tables` hold every sequence's
-    tokens and block table, end to end.
+    tokens and block table, end to end. To a runner that draws, the token `~row` is the one that the
+    step before draws for that scored row.
     """
 
     tokens: Sequence[int]
@@ -47,6 +61,21 @@ class Batch:
     scored: Sequence[int]
     table_sizes: Sequence[int]
     tables: Sequence[int]
+    draws: Sequence[Draw] = ()  # For each scored row, if the runner draws.
+
+
+class Outcome(NamedTuple):
+    """For each scored row. A runner that draws fills in only the logits that are to be shown."""
+
+    logits: Floats
+    tokens: Sequence[int] = ()  # Negative where the logits are not finite.
+
+
+class Export(NamedTuple):
+    """A block on its way out. The block itself may be written again at once."""
+
+    size: int
+    arrived: Callable[[], bytes | memoryview]  # Waits for it.
 
 
 class Ops(Protocol):
@@ -85,14 +114,16 @@ class Runner(Protocol):
 
     arithmetic: str
     block_bytes: int
+    step_tokens: int  # The most in one batch.
+    draws: bool  # Whether it chooses tokens itself, so that a step can follow one under way.
 
-    def run(self, batch: Batch) -> Floats:
-        """The logits last until the next call."""
+    def launch(self, batch: Batch) -> Callable[[], Outcome]:
+        """Returns what waits for the outcome, which lasts until the next is waited for."""
 
     def copy(self, source: int, target: int) -> None: ...
 
-    def export(self, block: int) -> bytes:
-        """A block in the stored layout, which is the same for every backend."""
+    def export(self, block: int, into: Bytes | None = None) -> Export:
+        """A block in the stored layout, in memory from `Backend.host_memory` or its own."""
 
     def restore(self, block: int, kv: memoryview) -> None:
         """Any thread may fill a block that no batch uses."""
@@ -102,6 +133,9 @@ class Runner(Protocol):
 
 
 class Backend(Protocol):
+    device_name: str  # As --device has it.
+    backlog_bytes: int  # The most that may wait for a slow store, which a fast device outruns.
+
     @property
     def arithmetic(self) -> str:
         """Two backends with the same name here compute the same bits."""
@@ -116,7 +150,15 @@ class Backend(Protocol):
 
     def block_bytes(self, shape: KvShape) -> int: ...
 
-    def cache_budget(self, utilization: float | None) -> int:
-        """Bytes for the KV cache, given the share of memory for it and the weights together."""
+    def cache_budget(self, utilization: float | None, share: float) -> int:
+        """Bytes for the KV cache, given the part of memory for it and the weights together.
 
-    def compile(self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int) -> Runner: ...
+        Without that, it has a default size, for a process that has `share` of the machine.
+        """
+
+    def host_memory(self, size: int) -> Bytes | None:
+        """Memory beyond the device's own, if there is such a thing."""
+
+    def compile(
+        self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int, context: int
+    ) -> Runner: ...

@@ -1,5 +1,8 @@
 """One answer in the making: from logits to tokens, text, scores and an end."""
 
+from collections import abc
+
+from reprise.backends.base import Draw
 from reprise.config import Speculation
 from reprise.engine.request import Delta, Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
@@ -54,8 +57,26 @@ class Branch:
     def is_resuming(self) -> bool:
         return len(self.output.token_ids) < len(self._drawn)
 
-    def advance(self, position: int, rows: Row, now: float) -> list[Delta]:
-        """Take in the logits of the positions from `position` on, a row for each."""
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether the step after its next needs nothing from the engine, not even a draft."""
+        return not (self._sampler.adjusts or self._drafter or self.is_resuming)
+
+    @property
+    def is_at_last_token(self) -> bool:
+        return len(self.output.token_ids) + 1 == self.request.max_tokens
+
+    def draw(self, position: int) -> Draw:
+        """What a runner is to do with this position's logits."""
+        answered = position + 1 - len(self.request.chain.tokens)
+        if answered < 0:
+            return Draw(shown=True)
+        return self._sampler.rule(answered, shown=self.output.logprobs is not None)
+
+    def advance(
+        self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
+    ) -> list[Delta]:
+        """Take in the logits of the positions from `position` on, and what a runner drew."""
         request, tokens = self.request, self.sequence.chain.tokens
         draft, deltas = iter(self.sequence.draft), []
         for following, logits in enumerate(rows, start=position + 1):
@@ -64,7 +85,9 @@ class Branch:
                 scores = self._score(logits, tokens[following], request.params.prompt_logprobs or 0)
                 request.result.prompt_logprobs.append(scores)
                 continue
-            deltas.append(self._extend(logits, now))
+            deltas.append(
+                self._extend(logits, drawn[following - position - 1] if drawn else None, now)
+            )
             # The next row took the draft's token for granted.
             if self.output.finish_reason or tokens[-1] != next(draft, None):
                 break
@@ -77,9 +100,9 @@ class Branch:
                 self.sequence.draft = self._drafter.propose(tokens, room)
         return deltas
 
-    def _extend(self, logits: Row, now: float) -> Delta:
+    def _extend(self, logits: Row, drawn: int | None, now: float) -> Delta:
         output = self.output
-        token = self._sampler.sample(logits)
+        token = self._sampler.sample(logits, drawn)
         self.sequence.chain.tokens.append(token)
         output.token_ids.append(token)
         scores = None

@@ -1,19 +1,18 @@
 """The step loop: plan, compute, commit."""
 
 import time
-from array import array
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
-from reprise.backends.base import Batch, Runner
+from reprise.backends.base import Outcome, Runner
 from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
 from reprise.engine.branch import Branch
+from reprise.engine.flight import Flight, launch
 from reprise.engine.keeper import Keeper, Outcomes
 from reprise.engine.offload import Offload
 from reprise.engine.request import Delta, Request
-from reprise.engine.sampling import Row
 from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import DraftCounts
@@ -60,7 +59,7 @@ class Engine:
         self._speculation = config.speculation
         longest = self._speculation.num_speculative_tokens if self._speculation else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
-        self.scheduler = Scheduler(pool, config.max_num_seqs, config.step_tokens)
+        self.scheduler = Scheduler(pool, config.max_num_seqs, runner.step_tokens)
         self.runner = runner
         self.tiers = tiers
         self.witnesses = Witnesses()
@@ -69,6 +68,7 @@ class Engine:
         self.tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, list[Branch]] = {}  # With their unfinished branches.
+        self._ahead: Flight | None = None
 
     @property
     def has_work(self) -> bool:
@@ -133,30 +133,45 @@ class Engine:
 
     def _step(self) -> list[Delta]:
         self.keeper.pins.expire(time.time())
-        plan = self._plan()
-        if not plan.spans:
+        flight, self._ahead = self._ahead or self._launch(), None
+        if not flight:
             if self._offload:
                 self._offload.wait()
             return []
-        # Sequences that share blocks become neighbours, so attention reads those blocks once.
-        spans = sorted(plan.spans, key=lambda span: span.sequence.table)
-        batch = _batch(spans)
-        began = time.monotonic()
-        logits = self.runner.run(batch)
+        self._ahead = self._launch_ahead(flight) if self.runner.draws else None
+        logits, drawn = flight.land()
         row, now = 0, time.monotonic()
-        self.counts.computed += len(batch.tokens)
-        if len(batch.tokens) >= _PREFILL_TOKENS * len(spans):
-            for tenant in {span.sequence.tenant for span in spans if span.stop - span.start > 1}:
-                self.counts.prefilled[tenant] += len(batch.tokens)
-                self.counts.prefill_microseconds[tenant] += round(1e6 * (now - began))
+        self._count_step(flight.spans, now - flight.began)
 
         deltas: list[Delta] = []
-        for span in spans:
-            # A branch is gone if a sibling has failed earlier in this loop.
-            if branch := self._branches.get(span.sequence):
-                deltas += self._commit(branch, span, logits[row : row + span.scored], now)
-            row += span.scored
+        for span in flight.spans:
+            rows = slice(row, row := row + span.scored)
+            # It may have stopped since the launch, or a sibling may have failed in this loop.
+            if span.sequence in self.scheduler.running:
+                deltas += self._commit(span, Outcome(logits[rows], drawn[rows]), now)
         return deltas
+
+    def _launch(self) -> Flight | None:
+        # Sequences that share blocks become neighbours, so attention reads those blocks once.
+        spans = sorted(self._plan().spans, key=lambda span: span.sequence.table)
+        return launch(self.runner, spans, self._branches) if spans else None
+
+    def _launch_ahead(self, flight: Flight) -> Flight | None:
+        """Queue the next step behind this one, so that a GPU never waits for Python."""
+        branches = [self._branches[sequence] for sequence in self.scheduler.running]
+        if not all(branch.can_run_ahead for branch in branches):
+            return None
+        ending = {branch.sequence for branch in branches if branch.is_at_last_token}
+        spans = self.scheduler.plan_ahead(flight.spans, ending)
+        return launch(self.runner, spans, self._branches, flight) if spans else None
+
+    def _count_step(self, spans: list[Span], seconds: float) -> None:
+        tokens = sum(span.stop - span.start for span in spans)
+        self.counts.computed += tokens
+        if tokens >= _PREFILL_TOKENS * len(spans):
+            for tenant in {span.sequence.tenant for span in spans if span.stop - span.start > 1}:
+                self.counts.prefilled[tenant] += tokens
+                self.counts.prefill_microseconds[tenant] += round(1e6 * seconds)
 
     def _plan(self) -> Plan:
         """The next step, with its blocks made ready."""
@@ -215,12 +230,13 @@ class Engine:
             self.counts.queried += prompt
         self.witnesses.tell(lambda witness: witness.admitted(branch.request, sequence, restored))
 
-    def _commit(self, branch: Branch, span: Span, logits: Row, now: float) -> list[Delta]:
+    def _commit(self, span: Span, outcome: Outcome, now: float) -> list[Delta]:
+        branch = self._branches[span.sequence]
         request, metrics = branch.request, branch.request.result.metrics
         drafted = span.stop - len(span.sequence.chain.tokens)
         resuming = branch.is_resuming
         try:
-            deltas = branch.advance(span.stop - span.scored, logits, now)
+            deltas = branch.advance(span.stop - span.scored, *outcome, now)
         except GenerationError as error:
             self.abort(request)
             return [Delta(request, branch.output.index, last=True, error=error)]
@@ -252,21 +268,3 @@ class Engine:
                 self.witnesses.tell(lambda witness: witness.ended(request))
                 deltas[-1] = deltas[-1]._replace(last=True)
         return deltas
-
-
-def _batch(spans: list[Span]) -> Batch:
-    tokens, tables = array("I"), array("i")
-    for span in spans:
-        known = span.sequence.chain.tokens
-        tokens += known[span.start : span.stop]
-        if span.stop > len(known):
-            tokens.extend(span.sequence.draft[: span.stop - len(known)])
-        tables += span.sequence.table
-    return Batch(
-        tokens=tokens,
-        starts=[span.start for span in spans],
-        counts=[span.stop - span.start for span in spans],
-        scored=[span.scored for span in spans],
-        table_sizes=[len(span.sequence.table) for span in spans],
-        tables=tables,
-    )

@@ -8,7 +8,7 @@ from reprise.cache.chain import whole_label_bytes
 from reprise.cache.forest import Forest
 from reprise.engine.engine import Engine
 
-_TIERS = ("memory", "disk", "valkey")
+_TIERS = ("memory", "host", "disk", "valkey")
 
 
 def prefix_id(key: bytes) -> str:
@@ -69,6 +69,7 @@ class Inventory:
         places["memory"] = [label for label in self._labels if len(label) == self._label_bytes]
         if tiers := self._tiers:
             tiers.flush()
+            places["host"] = tiers.host.labels(self._realm) if tiers.host else []
             places["valkey"] = tiers.shared_labels(self._realm)
             for shelf in tiers.shelves():
                 if shelf.realm == self._realm:

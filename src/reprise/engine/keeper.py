@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
-from functools import partial
 
 from reprise.cache.chain import Chain
 from reprise.cache.pins import Pin, Pins
@@ -45,14 +44,14 @@ class Keeper:
         self._unpin_stored(displaced)
         if pin:
             for tier in self._tiers:
-                tier.change(partial(tier.store.pin, pin))
+                tier.pin(pin)
         return pin
 
     def protect(self, tier: Tier, chain: Chain, written: range) -> None:
         """Tell a tier of the pins on blocks that it has only now been given."""
         for pin in self.pins.of():
             if pin.blocks - 1 in written and chain.key(pin.blocks) == pin.key:
-                tier.change(partial(tier.store.pin, pin))
+                tier.pin(pin)
 
     def unpin(self, pins: list[Pin]) -> None:
         for pin in pins:
@@ -80,4 +79,4 @@ class Keeper:
     def _unpin_stored(self, pins: Iterable[Pin]) -> None:
         for pin in pins:
             for tier in self._tiers:
-                tier.change(partial(tier.store.unpin, pin, *self.pins.overlap(pin)))
+                tier.unpin(pin, *self.pins.overlap(pin))

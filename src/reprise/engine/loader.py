@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reprise.backends.base import Backend
+from reprise.backends.choice import open_backend
 from reprise.cache.density import new_pool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
@@ -13,11 +14,13 @@ from reprise.engine.intake import Intake
 from reprise.errors import InvalidValue, ModelError
 from reprise.models.checkpoint import Checkpoint
 from reprise.models.decoder import Decoder
+from reprise.models.dummy import DummyWeights
 from reprise.models.generation import read_generation_defaults
 from reprise.models.hub import locate
 from reprise.models.identity import identify, stamps
 from reprise.models.spec import ModelSpec, read_spec
 from reprise.text.tokenizer import Tokenizer
+from reprise.tiers.host import HostTier
 from reprise.tiers.stack import Tiers
 from reprise.tiers.store import Space
 from reprise.validation import require_number
@@ -25,14 +28,14 @@ from reprise.validation import require_number
 log = logging.getLogger(__name__)
 
 
-def load(model: str, config: EngineConfig, rank: int = 0) -> tuple[Intake, Engine]:
-    """`rank` tells apart the replicas of a fleet."""
-    from reprise.backends.cpu.backend import CpuBackend
-
-    backend = CpuBackend(config)
-    folder = locate(model, config.revision, config.download_dir)
+def load(
+    model: str, config: EngineConfig, rank: int = 0, share: float = 1
+) -> tuple[Intake, Engine]:
+    """A fleet's replicas each have a `rank`, and a `share` of their machine."""
+    backend, real = open_backend(config), config.has_weights
+    folder = locate(model, config.revision, config.download_dir, weights=real)
     spec = read_spec(folder)
-    checkpoint, unchanged = Checkpoint(folder), stamps(folder)
+    checkpoint, unchanged = Checkpoint(folder) if real else DummyWeights(), stamps(folder, real)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(
             f"max_model_len is {config.context_tokens}, but the model has only "
@@ -40,18 +43,18 @@ def load(model: str, config: EngineConfig, rank: int = 0) -> tuple[Intake, Engin
             "max_model_len",
         )
     defaults = read_generation_defaults(folder, config.generation_config, config.sampling_overrides)
+    block_bytes = backend.block_bytes(spec.kv_shape)
     with ThreadPoolExecutor(2) as meanwhile:
         loading = meanwhile.submit(load_tokenizer, folder, config)
-        opening = meanwhile.submit(_open_tiers, folder, config, backend.arithmetic)
+        opening = meanwhile.submit(_open_tiers, folder, config, backend, block_bytes)
         decoder = Decoder(spec, checkpoint, backend)
     tokenizer, tiers = loading.result(), opening.result()
-    if stamps(folder) != unchanged:
+    if stamps(folder, real) != unchanged:
         raise ModelError(f"The model in {folder} changed while it was loading. Start again.")
 
-    block_bytes = backend.block_bytes(spec.kv_shape)
-    blocks = config.num_gpu_blocks_override or _cache_bytes(config, backend) // block_bytes
+    blocks = config.num_gpu_blocks_override or _cache_bytes(config, backend, share) // block_bytes
     max_model_len = _context_length(config, spec, blocks * config.block_size)
-    runner = backend.compile(decoder.forward, spec.kv_shape, blocks)
+    runner = backend.compile(decoder.forward, spec.kv_shape, blocks, max_model_len)
     log.info(
         "The model runs on %s. The KV cache holds %s tokens (%.2f GiB), and the context is %s.",
         backend,
@@ -69,14 +72,29 @@ def load(model: str, config: EngineConfig, rank: int = 0) -> tuple[Intake, Engin
     return intake, engine
 
 
-def _open_tiers(folder: Path, config: EngineConfig, arithmetic: str) -> Tiers | None:
-    if not (config.cache_dir or config.cache_url):
+def _open_tiers(
+    folder: Path, config: EngineConfig, backend: Backend, block_bytes: int
+) -> Tiers | None:
+    host, model = _open_host_tier(config, backend, block_bytes), ""
+    if config.cache_dir or config.cache_url:
+        notes = config.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "reprise")
+        model = identify(folder, Path(notes).expanduser(), config.has_weights)
+    elif not host:
         return None
-    notes = config.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "reprise")
-    model = identify(folder, Path(notes).expanduser())
-    tiers = Tiers(config, Space(model, arithmetic, config.block_size), str(folder.resolve()))
+    space = Space(model, backend.arithmetic, config.block_size)
+    tiers = Tiers(config, space, str(folder.resolve()), backend.backlog_bytes, host)
     tiers.report()
     return tiers
+
+
+def _open_host_tier(config: EngineConfig, backend: Backend, block_bytes: int) -> HostTier | None:
+    if not config.kv_offloading_size:
+        return None
+    blocks = max(1, int(config.kv_offloading_size * 2**30) // block_bytes)
+    if (memory := backend.host_memory(blocks * block_bytes)) is None:
+        log.warning("--kv-offloading-size has no effect on a CPU. Enlarge the KV cache instead.")
+        return None
+    return HostTier(memory.reshape(blocks, block_bytes))
 
 
 def load_tokenizer(folder: Path, config: EngineConfig) -> Tokenizer | None:
@@ -88,15 +106,16 @@ def load_tokenizer(folder: Path, config: EngineConfig) -> Tokenizer | None:
     return Tokenizer(folder, config.chat_template)
 
 
-def _cache_bytes(config: EngineConfig, backend: Backend) -> int:
+def _cache_bytes(config: EngineConfig, backend: Backend, share: float) -> int:
     if config.cache_bytes:
         return config.cache_bytes
-    if space := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip():
+    space = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip()
+    if space and backend.device_name == "cpu":
         gib = float(space) if space.replace(".", "", 1).isdecimal() else space
         require_number("VLLM_CPU_KVCACHE_SPACE", gib, 0, 2**20)
         if gib:
             return int(float(gib) * 2**30)
-    return backend.cache_budget(config.gpu_memory_utilization)
+    return backend.cache_budget(config.gpu_memory_utilization, share)
 
 
 def _context_length(config: EngineConfig, spec: ModelSpec, capacity: int) -> int:

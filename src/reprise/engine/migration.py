@@ -24,7 +24,7 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     tiers = engine.tiers
     assert tiers
     assert tiers.disk
-    disk, database = next(iter(tiers)), tiers.disk.database
+    disk, database = tiers.stored[0], tiers.disk.database
     old = [shelf for shelf in tiers.shelves() if shelf.space != tiers.space]
     forests = {shelf: Forest(tiers.labels(shelf)) for shelf in old}
     ends = {shelf: forest.leaves() for shelf, forest in forests.items()}

@@ -4,14 +4,15 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import partial
 
-from reprise.backends.base import Runner
+from reprise.backends.base import Bytes, Export, Runner
 from reprise.engine.keeper import Keeper
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 from reprise.tiers.stack import Tiers
-from reprise.tiers.tier import READ_BLOCKS, Tier
+from reprise.tiers.tier import READ_BLOCKS, Offer, Tier
 
 PATIENCE_SECONDS = 5  # With a fetch that makes no progress.
 _SAVE_BLOCKS = 16
@@ -44,13 +45,14 @@ class Fetch:
             tier = next((t for t, held in request.found.keys.items() if keys[start] in held), None)
             if tier is None:
                 return
-            for kv in tier.read(request.terms.realm, keys[start:], labels[start:]):
-                with self._writing:
-                    if self._cancelled:
-                        return
-                    self._runner.restore(self._table[self.stop], kv)
-                    self.sources.append(tier.store.name)
-                    self.stop += 1
+            with closing(tier.read(request.terms.realm, keys[start:], labels[start:])) as blocks:
+                for kv in blocks:
+                    with self._writing:
+                        if self._cancelled:
+                            return
+                        self._runner.restore(self._table[self.stop], kv)
+                        self.sources.append(tier.name)
+                        self.stop += 1
             if self.stop < min(stop, end):
                 # The tier has failed here. What it is not trusted for is stored again.
                 request.found.keys[tier].difference_update(keys[self.stop :])
@@ -98,19 +100,14 @@ class Offload:
         sequence.saved = min(map(partial(self._save_to, request, sequence, blocks), self._tiers))
 
     def _save_to(self, request: Request, sequence: Sequence, blocks: int, tier: Tier) -> int:
-        """Returns how far it got. Copies are made here, so a slow store holds no block of ours."""
-        chain, found, entries = sequence.chain, request.found, []
-        keys = chain.keys(blocks)
-        for depth in range(sequence.saved, blocks):
-            if keys[depth] in found.keys[tier] or tier.was_written(keys[depth], found.time):
-                continue
-            if not tier.has_room:
-                blocks = depth
-                break
-            kv = self._runner.export(sequence.table[depth])
-            entries.append(tier.entry(depth, keys[depth], chain.label(depth), kv))
-        if entries or (blocks == len(keys) and tier.has_room):
-            tier.write(request.terms.realm, keys[:blocks], entries)
-        if entries:
-            self._keeper.protect(tier, chain, range(entries[0].depth, blocks))
-        return blocks
+        """Returns how far it got."""
+
+        def export(depth: int, into: Bytes | None) -> Export:
+            return self._runner.export(sequence.table[depth], into)
+
+        chain, depths, found = sequence.chain, range(sequence.saved, blocks), request.found
+        offer = Offer(request.terms.realm, chain, depths, found.keys[tier], found.time, export)
+        reached, first_new = tier.save(offer)
+        if first_new is not None:
+            self._keeper.protect(tier, chain, range(first_new, reached))
+        return reached

@@ -11,6 +11,7 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
+from reprise.backends.base import Draw
 from reprise.engine.request import Request
 from reprise.errors import GenerationError, Unsatisfiable
 from reprise.sampling_params import SamplingParams
@@ -18,6 +19,8 @@ from reprise.sampling_params import SamplingParams
 Row = NDArray[np.float32]
 # A token that is this much less likely than the best is never drawn. That spares most of the work.
 _NEGLIGIBLE = 1e-8
+_COLDEST = 1e-5  # Below this temperature, the best token is taken.
+_NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
 
 
 def uniform(seed: int, branch: int, position: int) -> float:
@@ -31,15 +34,14 @@ def best_token(logits: Row) -> int:
     if logits[token] == -math.inf:
         raise Unsatisfiable("The request rules out every token. Loosen its constraints.")
     if not math.isfinite(logits[token]):
-        raise GenerationError("The model's logits are not finite. Its weights may be damaged.")
+        raise GenerationError(_NOT_FINITE)
     return token
 
 
 def draw(logits: Row, params: SamplingParams, chance: float) -> int:
     """Apply temperature, min_p, top_k and top_p in vLLM's order, and pick at `chance`."""
     peak = logits[best_token(logits)]
-    floor = float(peak) + params.temperature * math.log(max(params.min_p, _NEGLIGIBLE))
-    tokens = np.flatnonzero(logits >= floor)
+    tokens = np.flatnonzero(logits >= float(peak) - _reach(params))
     scores = logits[tokens]
     if 0 < params.top_k < len(tokens):
         kept = scores >= np.partition(scores, -params.top_k)[-params.top_k]
@@ -50,6 +52,10 @@ def draw(logits: Row, params: SamplingParams, chance: float) -> int:
         tokens, weights = tokens[kept], weights[kept]
     edges = weights.cumsum(dtype=np.float64)
     return int(tokens[edges.searchsorted(chance * edges[-1])])
+
+
+def _reach(params: SamplingParams) -> float:
+    return -params.temperature * math.log(max(params.min_p, _NEGLIGIBLE))
 
 
 def _nucleus(weights: Row, top_p: float) -> NDArray[np.bool_]:
@@ -84,7 +90,8 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._prompt = np.unique(request.chain.tokens) if params.repetition_penalty != 1 else None
         self._grammar = request.grammar.copy() if request.grammar else None
-        self._adjusts = bool(
+        # Logits that need changing are always drawn from here, and never on a GPU.
+        self.adjusts = bool(
             params.presence_penalty
             or params.frequency_penalty
             or params.repetition_penalty != 1
@@ -95,19 +102,32 @@ class Sampler:
             or request.grammar
         )
 
-    def sample(self, logits: Row) -> int:
+    def rule(self, position: int, shown: bool) -> Draw:
+        """How a runner is to draw the answer's token at this position."""
+        params = self._request.params
+        if self.adjusts or params.temperature < _COLDEST:
+            return Draw(shown=shown or self.adjusts)
+        chance = uniform(self._request.seed, self._branch, position)
+        top_k = min(params.top_k, 2**31)
+        return Draw(params.temperature, _reach(params), top_k, params.top_p, chance, shown)
+
+    def sample(self, logits: Row, drawn: int | None = None) -> int:
         """The answer's next token, which the caller must append to it."""
         request = self._request
-        if self._adjusts:
+        if self.adjusts:
             logits = self._mask(self._penalize(logits.copy()))
-        if request.params.temperature < 1e-5:
+        elif drawn is not None:
+            if drawn < 0:
+                raise GenerationError(_NOT_FINITE)
+            return drawn
+        if request.params.temperature < _COLDEST:
             token = best_token(logits)
         else:
             chance = uniform(request.seed, self._branch, len(self._answer))
             token = draw(logits, request.params, chance)
         if self._grammar:
             token = self._grammar.advance(token, logits)
-        if self._adjusts:
+        if self.adjusts:
             self._counts[token] += 1
         return token
 

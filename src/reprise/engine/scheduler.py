@@ -72,6 +72,7 @@ class Scheduler:
         self._preempted: list[Sequence] = []  # Since the last plan.
         self._short: list[Sequence] = []  # Those whose newest token has no block yet.
         self._refused: str | None = None  # The tenant for whom the last plan had no room.
+        self._stuck = False  # Whether those who wait still would, were a step planned now.
 
     @property
     def num_waiting(self) -> int:
@@ -81,6 +82,7 @@ class Scheduler:
     def add(self, sequence: Sequence, *, sibling: Sequence | None = None) -> None:
         """Queue a sequence, at the back or, for a branch, in its sibling's place."""
         self.paused.discard(sequence)
+        self._stuck = False
         sequence.arrival = sibling.arrival if sibling else next(self._arrivals)
         self._waiting.setdefault(sequence.tenant, WaitingQueue()).add(sequence)
 
@@ -92,6 +94,7 @@ class Scheduler:
             self.paused.remove(sequence)
         else:
             self._waiting[sequence.tenant].remove(sequence)
+        self._stuck = False
 
     def plan(self) -> Plan:
         self._even_out_tenants()
@@ -111,9 +114,29 @@ class Scheduler:
         for sequence, tokens in ledger.grants.items():
             stop = sequence.computed + tokens
             spans.append(Span(sequence, sequence.computed, stop, max(0, stop - sequence.unscored)))
+        self._stuck = self._refused is not None and not self._is_uneven(self._refused)
         preempted, self._preempted = tuple(self._preempted), []
         admitted, fetches = tuple(ledger.admitted), tuple(ledger.fetches)
         return Plan(tuple(ledger.copies), tuple(spans), admitted, fetches, preempted)
+
+    def plan_ahead(self, spans: list[Span], ending: Container[Sequence]) -> list[Span]:
+        """The step after these spans, which are not yet committed, if it is certain.
+
+        It is when each sequence is about to get one token, and so to owe one. A span is simply not
+        committed if its sequence has stopped running by then.
+        """
+        spans = [span for span in spans if span.sequence in self.running]
+        if len(spans) < len(self.running) or (self.num_waiting and not self._stuck):
+            return []
+        if any(span.stop != len(span.sequence.chain.tokens) for span in spans):
+            return []
+        going = [span.sequence for span in spans if span.sequence not in ending]
+        short = [s for s in going if len(s.chain.tokens) == len(s.table) * s.chain.block_size]
+        if len(short) > self.pool.available:
+            return []
+        for sequence in short:
+            sequence.table.append(self.pool.allocate(sequence.tenant))
+        return [Span(s, len(s.chain.tokens), len(s.chain.tokens) + 1, 1) for s in going]
 
     def restore(self, sequence: Sequence, stop: int) -> None:
         """End a fetch that has reached `stop`. That completes the sequence's admission."""
@@ -182,10 +205,11 @@ class Scheduler:
     def _even_out_tenants(self) -> None:
         """Make room for a tenant that was refused while another runs much more."""
         refused, self._refused = self._refused, None
-        if refused is None or not self._waiting.get(refused):
-            return
-        if max(self._shares.values(), default=0) > self._shares[refused] + 1:
+        if refused is not None and self._waiting.get(refused) and self._is_uneven(refused):
             self._preempt(self._victim())
+
+    def _is_uneven(self, tenant: str) -> bool:
+        return max(self._shares.values(), default=0) > self._shares[tenant] + 1
 
     def _victim(self) -> Sequence:
         return max(self.running, key=lambda s: (self._shares[s.tenant], s.seniority))

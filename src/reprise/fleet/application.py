@@ -65,7 +65,7 @@ def replicas(
         name="Replica",
         num_replicas=blueprint.fleet.replicas,
         request_router_config={"request_router_class": AsAddressed},
-        ray_actor_options=actor_options,
+        ray_actor_options={"num_gpus": int(blueprint.engine.device == "cuda"), **actor_options},
         health_check_period_s=2,
         health_check_timeout_s=10,  # Ray replaces a replica that misses three in a row.
         **_common(blueprint),

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,15 +43,18 @@ def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
     model, config, settings, fleet = blueprint
     blueprint.check_event_ports()
     # What is wrong with the model is better said here, once, than by each replica.
-    read_spec(locate(model, config.revision, config.download_dir, weights=not fleet.ray_address))
+    weights = config.has_weights and not fleet.ray_address
+    read_spec(locate(model, config.revision, config.download_dir, weights=weights))
     assert fleet.replicas
     with _cluster(fleet.ray_address) as (nodes, options):
+        import ray
         from ray import serve
 
         from reprise.fleet.application import replicas
         from reprise.fleet.gateway import create_gateway
         from reprise.server.app import run
 
+        blueprint = _on_device(blueprint, int(ray.cluster_resources().get("GPU", 0)))
         cpus = _cpus_each(nodes, fleet.replicas)
         cores = [] if fleet.ray_address else _cores_each(max(1, int(cpus)))
         name = f"reprise-{socket.gethostname()}-{listener.getsockname()[1]}"
@@ -67,6 +71,20 @@ def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
             )
         finally:
             _while_ray_lives(partial(serve.delete, name))
+
+
+def _on_device(blueprint: Blueprint, gpus: int) -> Blueprint:
+    """Settle on one device for all the replicas. On cuda, each gets a GPU of its own."""
+    config, replicas = blueprint.engine, blueprint.fleet.replicas or 1
+    if config.device == "auto":
+        usable = gpus and not config.quantization and find_spec("torch") and find_spec("triton")
+        config = replace(config, device="cuda" if usable else "cpu")
+    if config.device == "cuda" and gpus < replicas:
+        raise InvalidValue(
+            f"Each replica needs a GPU, and Ray has {gpus} for {replicas}. Lower --replicas, or "
+            "use --device cpu."
+        )
+    return blueprint._replace(engine=config)
 
 
 def _while_ray_lives(call: Callable[[], object]) -> None:

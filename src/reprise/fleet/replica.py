@@ -13,8 +13,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from reprise.backends.cpu.machine import memory_bytes, usable_cores
-from reprise.config import EngineConfig
+from reprise.backends.cpu.machine import usable_cores
 from reprise.engine.loader import load
 from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
 from reprise.fleet.feed import Feed, Report
@@ -38,14 +37,14 @@ class Replica:
     ) -> None:
         self._running = AsyncExitStack()
         model, config, settings, _ = blueprint
-        config = _share_of_memory(config, cpus)
+        share = min(1, cpus / usable_cores())  # Replicas divide the memory as they do the cores.
         if cores:  # For this thread, and so for the engine's, which it starts.
             os.sched_setaffinity(0, cores)
         if settings.request_log:
             path = Path(settings.request_log)
             settings = replace(settings, request_log=str(path.with_stem(f"{path.stem}-{rank}")))
         os.environ.setdefault("REPRISE_CPU_THREADS", str(max(1, int(cpus))))
-        intake, engine = load(model, config, rank)
+        intake, engine = load(model, config, rank, share)
         self._feed = Feed(engine.scheduler.pool.capacity, config.block_size)
         engine.follow_changes(self._feed)
         self._service = host(model, settings, intake, engine, rank)
@@ -130,12 +129,3 @@ class Replica:
             return error
         log.error("A request has failed.", exc_info=error)
         return GenerationError(f"Replica {self._card.name} has failed on this request ({error!r}).")
-
-
-def _share_of_memory(config: EngineConfig, cpus: float) -> EngineConfig:
-    """The replicas of a machine divide a lone server's default pool, as they divide its cores."""
-    sizes = config.cache_bytes, config.gpu_memory_utilization, config.num_gpu_blocks_override
-    if any(sizes) or os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-        return config
-    share = min(1, cpus / usable_cores())
-    return replace(config, kv_cache_memory_bytes=int(share * memory_bytes()[1] / 4))

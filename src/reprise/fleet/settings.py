@@ -58,6 +58,9 @@ def read_blueprint(args: Mapping[str, Any]) -> Blueprint:
     if key := os.environ.get("VLLM_API_KEY"):
         options.setdefault("api_key", key)
     options.setdefault("replicas", 1)
+    # GPUs are asked of Ray before any node is known, so they have to be named.
+    if options.get("device") in (None, "auto"):
+        options["device"] = "cpu"
     own = _take(EngineConfig, options), _take(ServerSettings, options)
     blueprint = Blueprint(model, *own, _take(FleetSettings, options))
     check_foreign_options(options, model)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,19 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(map(str, weight_map.values())))
 
 
+class Weights(Protocol):
+    """Each tensor is taken once."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> NDArray[Any]:
+        """A tensor as it is stored: float32, float16, or bfloat16 as uint16."""
+
+    def take_floats(self, name: str, size: int) -> Floats: ...
+
+    def require_all_taken(self) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class _Entry:
     path: Path
@@ -49,7 +62,6 @@ class Checkpoint:
         return name in self._unread
 
     def take(self, name: str, *shape: int) -> NDArray[Any]:
-        """A tensor as it is stored: float32, float16, or bfloat16 as uint16."""
         entry = self._unread.pop(name, None)
         if entry is None:
             raise ModelError(f"The checkpoint in {self._folder} lacks {name}.")

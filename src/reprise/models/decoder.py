@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reprise.backends.base import Backend, Matrix, Norm, Ops, Tensor
-from reprise.models.checkpoint import Checkpoint
+from reprise.models.checkpoint import Weights
 from reprise.models.spec import ModelSpec
 
 
@@ -23,7 +23,7 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, checkpoint: Weights, backend: Backend) -> None:
         reader = _Reader(spec, checkpoint, backend)
         self._frequencies = np.array(spec.rope_frequencies, np.float32)
         self._embedding = reader.matrix({"model.embed_tokens": spec.vocab_size}, spec.hidden_size)
@@ -55,7 +55,7 @@ class _Reader:
     """Knows what checkpoints call each weight, and which shape it must have."""
 
     spec: ModelSpec
-    checkpoint: Checkpoint
+    checkpoint: Weights
     backend: Backend
 
     def layer(self, number: int) -> Layer:

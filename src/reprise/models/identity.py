@@ -18,17 +18,22 @@ _INCIDENTAL = ("_name_or_path", "transformers_version")
 _SETTLED_NS = 50_000_000
 
 
-def stamps(folder: Path) -> list[str]:
+def stamps(folder: Path, weights: bool = True) -> list[str]:
     """What changes whenever one of the model's files does."""
-    return [_stamp(folder / name) for name in ("config.json", *shard_names(folder))]
+    return [_stamp(folder / name) for name in ("config.json", *_shards(folder, weights))]
 
 
-def identify(folder: Path, notes: Path) -> str:
+def identify(folder: Path, notes: Path, weights: bool = True) -> str:
     """Part of the stored format. Digests of unchanged files are remembered under `notes`."""
     config = read_json(folder / "config.json")
     meant = {name: value for name, value in config.items() if name not in _INCIDENTAL}
-    digests = [_digest((folder / name).resolve(), notes) for name in shard_names(folder)]
+    digests = [_digest((folder / name).resolve(), notes) for name in _shards(folder, weights)]
     return hashlib.sha256(json.dumps([meant, digests], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _shards(folder: Path, weights: bool) -> list[str]:
+    """A model with dummy weights is its config alone."""
+    return shard_names(folder) if weights else []
 
 
 def _stamp(path: Path) -> str:

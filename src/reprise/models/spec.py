@@ -33,7 +33,7 @@ class ModelSpec:
 
     @property
     def kv_shape(self) -> KvShape:
-        return KvShape(len(self.windows), self.kv_heads, self.head_dim)
+        return KvShape(len(self.windows), self.kv_heads, self.head_dim, self.heads // self.kv_heads)
 
 
 @dataclass(frozen=True)

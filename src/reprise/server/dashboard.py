@@ -115,7 +115,7 @@ class _Snapshot:
         token_seconds = counts.prefill_microseconds[tenant] / 1e6 / max(1, counts.prefilled[tenant])
         stores: dict[str, dict[str, int]] = {"memory": self._pool}
         if tiers:
-            stores |= {tier.store.name: {} for tier in tiers}
+            stores |= {tier.name: {} for tier in tiers}
             if tiers.disk:
                 own = [
                     s

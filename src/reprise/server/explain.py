@@ -68,5 +68,5 @@ def _sources(engine: Engine, request: Request) -> Counter[str]:
         holders = (tier for tier, held in request.found.keys.items() if chain.key(block) in held)
         if (tier := next(holders, None)) is None:
             break
-        sources[tier.store.name] += block * size - sources.total()
+        sources[tier.name] += block * size - sources.total()
     return sources

@@ -131,6 +131,7 @@ class Metrics(Collector):
         yield self._counter_by("prompt_tokens_by_source", text, "source", sources)
         sources = {
             "device": counts.hit,
+            "host": counts.restored["host"],
             "disk": counts.restored["disk"],
             "external_unspecified": counts.restored["valkey"],
         }
@@ -140,9 +141,9 @@ class Metrics(Collector):
 
     def _tier_metrics(self) -> Iterator[Metric]:
         engine, pool = self._engine, self._engine.scheduler.pool
-        tiers = {tier.store.name: tier for tier in engine.tiers or ()}
+        tiers = {tier.name: tier for tier in engine.tiers or ()}
         hits = {"memory": engine.counts.hit} | {n: engine.counts.restored[n] for n in tiers}
-        evicted = {"memory": pool.evictions} | {n: t.store.evictions for n, t in tiers.items()}
+        evicted = {"memory": pool.evictions} | {n: t.evictions for n, t in tiers.items()}
         for name, text, totals in (
             ("hit_tokens", "Prompt tokens reused.", hits),
             ("evicted_blocks", "Blocks evicted to make room.", evicted),

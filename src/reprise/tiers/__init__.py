@@ -1,1 +1,1 @@
-"""Blocks beyond the pool: on disk, and in Valkey."""
+"""Blocks beyond the pool: in host memory, on disk, and in Valkey."""

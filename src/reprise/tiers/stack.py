@@ -13,8 +13,10 @@ from reprise.cache.pins import Pin
 from reprise.config import EngineConfig
 from reprise.tiers.catalog import Shelf, labels_on, shelves
 from reprise.tiers.disk import DiskStore
+from reprise.tiers.host import HostTier
 from reprise.tiers.shared import ValkeyStore
 from reprise.tiers.store import Space
+from reprise.tiers.stored import StoredTier
 from reprise.tiers.tier import Tier
 
 log = logging.getLogger(__name__)
@@ -31,20 +33,31 @@ class Found:
 
 
 class Tiers:
-    def __init__(self, config: EngineConfig, space: Space, model_name: str) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        space: Space,
+        model_name: str,
+        backlog_bytes: int,
+        host: HostTier | None,
+    ) -> None:
         self.space = space
+        self.host = host
         self.disk: DiskStore | None = None
-        self._tiers: list[Tier] = []
+        self.stored: list[StoredTier] = []  # The disk comes first.
         if config.cache_dir:
             folder = Path(config.cache_dir).expanduser()
             self.disk = DiskStore(folder, config.cache_dir_bytes, space, model_name)
-            self._tiers.append(Tier(self.disk, space))
-            self._tiers[0].attempt("write", self.disk.fit, None)
+            self.stored.append(StoredTier(self.disk, space, backlog_bytes))
+            self.stored[0].attempt("write", self.disk.fit, None)
         if config.cache_url:
-            self._tiers.append(Tier(ValkeyStore(config.cache_url, space), space))
+            shared = ValkeyStore(config.cache_url, space)
+            self.stored.append(StoredTier(shared, space, backlog_bytes))
 
     def __iter__(self) -> Iterator[Tier]:
-        return iter(self._tiers)
+        if self.host:
+            yield self.host
+        yield from self.stored
 
     def find(self, realm: str, chain: Chain) -> Found:
         """Waits for the stores, so it is not for the engine's thread."""
@@ -70,7 +83,7 @@ class Tiers:
         return self._on_disk(lambda disk: labels_on(disk.database, shelf))
 
     def shared_labels(self, realm: str) -> list[bytes]:
-        for tier in self:
+        for tier in self.stored:
             if isinstance(tier.store, ValkeyStore):
                 return tier.attempt("read", partial(tier.store.labels, realm), [])
         return []
@@ -95,4 +108,4 @@ class Tiers:
         return tokens
 
     def _on_disk(self, read: Callable[[DiskStore], list[_T]]) -> list[_T]:
-        return self._tiers[0].attempt("read", partial(read, self.disk), []) if self.disk else []
+        return self.stored[0].attempt("read", partial(read, self.disk), []) if self.disk else []

@@ -37,7 +37,7 @@ class Space:
         described = f"{self.model} {self.arithmetic} {self.block_size}"
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
-    def seal(self, label: bytes, kv: bytes) -> bytes:
+    def seal(self, label: bytes, kv: bytes | memoryview) -> bytes:
         return b"".join([self._digest(label, kv), label, kv])
 
     def unseal(self, label: bytes, sealed: object) -> memoryview | None:

@@ -3,13 +3,13 @@
 import mmap
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reprise.backends.base import Batch, Floats, KvShape, Ops, Tensor
+from reprise.backends.base import Batch, Bytes, Export, Floats, KvShape, Ops, Outcome, Tensor
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.backends.cpu.memory import Arena, reserve
@@ -24,6 +24,9 @@ KERNEL_VERSION = 1
 
 
 class CpuBackend:
+    device_name = "cpu"
+    backlog_bytes = 128 << 20
+
     def __init__(self, config: EngineConfig) -> None:
         supported = _native.instruction_sets()
         self.instruction_set = os.environ.get("REPRISE_CPU_ISA", "").lower() or supported[0]
@@ -36,6 +39,7 @@ class CpuBackend:
         ]
         self.device = _native.Device(self.instruction_set, self.precision, self.threads)
         self.weights = Arena()
+        self.step_tokens = config.step_tokens or 512
         self._config = config
 
     def __str__(self) -> str:
@@ -52,16 +56,23 @@ class CpuBackend:
         return _native.Matrix(self.device, weights, bias, gated, self.weights.allocate)
 
     def block_bytes(self, shape: KvShape) -> int:
-        return self.device.block_bytes(self._config.block_size, *astuple(shape))
+        return self.device.block_bytes(
+            self._config.block_size, shape.layers, shape.heads, shape.head_dim
+        )
 
-    def cache_budget(self, utilization: float | None) -> int:
+    def cache_budget(self, utilization: float | None, share: float) -> int:
         total, available = memory_bytes()
         if utilization is None:
-            return available // 4
+            return int(share * available / 4)
         # Other programs share this memory, as they do not share a GPU's.
         return max(0, min(int(utilization * total) - self.weights.used, available * 9 // 10))
 
-    def compile(self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int) -> "CpuRunner":
+    def host_memory(self, size: int) -> None:
+        """The pool is in host memory already."""
+
+    def compile(
+        self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int, context: int
+    ) -> "CpuRunner":
         size = blocks * self.block_bytes(shape)
         try:
             region = reserve(size)
@@ -72,17 +83,21 @@ class CpuBackend:
                 "kv_cache_memory_bytes",
             ) from error
         memory = np.frombuffer(region, np.uint8)
-        cache = _native.Cache(self.device, memory, self._config.block_size, *astuple(shape))
+        cache = _native.Cache(
+            self.device, memory, self._config.block_size, shape.layers, shape.heads, shape.head_dim
+        )
         program = _native.Program(self.device)
         recorder = Recorder(program, cache, shape)
         output = forward(recorder)
-        recorder.finish(self._config.step_tokens)
+        recorder.finish(self.step_tokens)
         rows = memory.reshape(blocks, -1)
         pages = Pages(rows, shape, self._config.block_size, 4 if self._config.is_float32 else 2)
         return CpuRunner(self.arithmetic, program, region, rows, pages, output.buffer)
 
 
 class CpuRunner:
+    draws = False
+
     def __init__(
         self,
         arithmetic: str,
@@ -99,15 +114,20 @@ class CpuRunner:
         self._blocks = blocks
         self._pages = pages
         self._output = output
+        self.step_tokens = len(output)
 
     def copy(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]
 
-    def export(self, block: int) -> bytes:
-        return self._pages.export(block)
+    def export(self, block: int, into: Bytes | None = None) -> Export:
+        kv = self._pages.export(block)
+        return Export(len(kv), lambda: kv)
 
     def restore(self, block: int, kv: memoryview) -> None:
         self._pages.restore(block, kv)
+
+    def launch(self, batch: Batch) -> Callable[[], Outcome]:
+        return partial(Outcome, self.run(batch))
 
     def run(self, batch: Batch) -> Floats:
         lists = batch.tokens, batch.starts, batch.counts, batch.scored, batch.table_sizes

@@ -1,0 +1,121 @@
+"""The GPU as a backend: the weights, and where the memory goes."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from reprise.backends.base import Bytes, Floats, KvShape, Ops
+from reprise.backends.cpu.machine import memory_bytes
+from reprise.backends.cpu.memory import reserve
+from reprise.backends.cuda.device import Device
+from reprise.backends.cuda.ops import Matrix, Tensor
+from reprise.backends.cuda.runner import GRAPH_ROWS, CudaRunner
+from reprise.backends.cuda.step import PARTS, Step
+from reprise.config import EngineConfig
+from reprise.errors import InvalidValue
+
+# Raise this with any change that alters a bit of any result, so that stored blocks are not served.
+KERNEL_VERSION = 1
+_UTILIZATION = 0.92  # As in vLLM.
+_CONTEXT_BYTES = 768 << 20  # CUDA's own, and the kernels' code.
+
+
+class CudaBackend:
+    device_name = "cuda"
+    backlog_bytes = 2 << 30
+
+    def __init__(self, config: EngineConfig) -> None:
+        if config.quantization:
+            raise InvalidValue(
+                "quantization is for the CPU only. Leave it out, or use --device cpu.",
+                "quantization",
+            )
+        self.device = Device(config.is_float32)
+        self._config = config
+        self._widths: set[int] = set()
+        self.step_tokens = config.step_tokens or 2048
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name() if self.device.is_real else "the CPU"
+        return f"{name}, as {self.arithmetic}"
+
+    @property
+    def arithmetic(self) -> str:
+        """Another release of Triton may add up a row in another order."""
+        bits = 8 * self.device.dtype.itemsize
+        return f"cuda{KERNEL_VERSION}-{self.device.name}-triton{triton.__version__}-{bits}bit"
+
+    def matrix(
+        self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
+    ) -> Matrix:
+        sizes, place = list(map(len, weights)), self.device.place
+        self._widths.add(sum(sizes))
+        try:
+            stacked = self.device.empty(sum(sizes), weights[0].shape[1])
+            for source, target in zip(weights, stacked.split(sizes), strict=True):
+                part = torch.tensor(source)
+                target.copy_(part.view(torch.bfloat16) if part.dtype == torch.uint16 else part)
+        except torch.OutOfMemoryError as error:
+            raise InvalidValue(
+                "The weights do not fit the GPU's free memory. Use a smaller model, or the CPU."
+            ) from error
+        return Matrix(stacked, None if bias is None else torch.tensor(bias, device=place), gated)
+
+    def block_bytes(self, shape: KvShape) -> int:
+        return shape.token_bytes // 2 * self.device.dtype.itemsize * self._config.block_size
+
+    def cache_budget(self, utilization: float | None, share: float) -> int:
+        """A GPU is not shared: each replica of a fleet has its own."""
+        total, free, held = self.device.memory_bytes()
+        # Float32 activations of each width, for the longest step and for the graphs, and the parts
+        # of attention, which are no wider than the second widest matrix.
+        widths = sorted(self._widths)
+        working = (
+            4 * (self.step_tokens + sum(GRAPH_ROWS)) * sum(widths) + 4 * PARTS * widths[-2:][0]
+        )
+        allowed = int((utilization or _UTILIZATION) * total) - held - _CONTEXT_BYTES
+        return max(0, min(allowed, free - _CONTEXT_BYTES) - working)
+
+    def host_memory(self, size: int) -> Bytes:
+        """Pinned in place, since PyTorch's allocator would round it up to a power of two."""
+        if size > memory_bytes()[1]:
+            raise InvalidValue(
+                f"This machine has less than {size / 2**30:,.1f} GiB of memory available. "
+                "Lower --kv-offloading-size.",
+                "kv_offloading_size",
+            )
+        memory = np.frombuffer(region := reserve(size), np.uint8)
+        if self.device.is_real:
+            address = memory.ctypes.data
+            torch.cuda.check_error(self.device.api.cudart().cudaHostRegister(address, size, 0))
+            weakref.finalize(memory, _unpin, address, region).atexit = False
+        return memory
+
+    def compile(
+        self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int, context: int
+    ) -> CudaRunner:
+        device, size = self.device, self._config.block_size
+        # A draft may reach a few blocks past the context.
+        entries = min(self._config.max_num_seqs, self.step_tokens) * (context // size + 8)
+        try:
+            cache = device.empty(blocks, 2, shape.layers, shape.heads, size, shape.head_dim)
+            step = Step(device, self.step_tokens, entries, size, shape)
+            return CudaRunner(self.arithmetic, device, forward, step, cache)
+        except torch.OutOfMemoryError as error:
+            gib = blocks * self.block_bytes(shape) / 2**30
+            raise InvalidValue(
+                f"The GPU has no room for a KV cache of {gib:,.1f} GiB. Ask for less with "
+                "--gpu-memory-utilization or --kv-cache-memory-bytes.",
+                "kv_cache_memory_bytes",
+            ) from error
+
+
+def _unpin(address: int, region: object) -> None:
+    """`region` stays mapped until this is done."""
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,0 +1,112 @@
+"""Running steps on the GPU without waiting for them."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from reprise.backends.base import Batch, Bytes, Export, Floats, Ops, Outcome
+from reprise.backends.cuda.blocks import Blocks
+from reprise.backends.cuda.device import Device
+from reprise.backends.cuda.ops import Launcher, Tensor
+from reprise.backends.cuda.step import Step
+
+# A step of up to so many rows is one graph launch. Longer ones outlast their kernels' launches.
+GRAPH_ROWS = (16, 64, 128, 192, 256)
+
+
+class CudaRunner:
+    draws = True
+
+    def __init__(
+        self,
+        arithmetic: str,
+        device: Device,
+        forward: Callable[[Ops], Tensor],
+        step: Step,
+        cache: torch.Tensor,
+    ) -> None:
+        self.arithmetic = arithmetic
+        self.step_tokens = len(step.tokens)
+        self._device, self._forward, self._step = device, forward, step
+        self._launcher = Launcher(device, step, cache)
+        self._blocks = Blocks(device, cache)
+        self.block_bytes, self._block_size = self._blocks.size, cache.shape[4]
+        self._graphs = {rows: partial(self._compute, rows, rows) for rows in GRAPH_ROWS}
+        if device.is_real:
+            self.warm_up()
+            pool = torch.cuda.graph_pool_handle()
+            self._graphs = {rows: self._capture(rows, pool) for rows in reversed(GRAPH_ROWS)}
+
+    def warm_up(self) -> None:
+        """Compile each kernel for each tile, on a step with no rows, so that no request waits."""
+        for rows in {*GRAPH_ROWS, min(self.step_tokens, 1024), self.step_tokens}:
+            self._compute(rows, rows)
+
+    def launch(self, batch: Batch) -> Callable[[], Outcome]:
+        device, scored = self._device, sum(batch.scored)
+        self._blocks.await_exports(self._written(batch))
+        self._step.load(batch)
+        if (fitting := bisect_left(GRAPH_ROWS, len(batch.tokens))) < len(GRAPH_ROWS):
+            logits = self._graphs[GRAPH_ROWS[fitting]]()
+        else:
+            logits = self._compute(len(batch.tokens), max(1, scored))
+
+        tokens = device.pinned(scored, dtype=torch.int32)
+        tokens.copy_(self._step.drawn[:scored], non_blocking=True)
+        shown = self._download(logits, [draw.shown for draw in batch.draws])
+        done = device.api.Event()
+        done.record()
+
+        def outcome() -> Outcome:
+            done.synchronize()
+            return Outcome(shown, tokens.tolist())
+
+        return outcome
+
+    def copy(self, source: int, target: int) -> None:
+        self._blocks.copy(source, target)
+
+    def export(self, block: int, into: Bytes | None = None) -> Export:
+        return self._blocks.export(block, into)
+
+    def restore(self, block: int, kv: memoryview) -> None:
+        self._blocks.restore(block, kv)
+
+    def release_memory(self) -> None:
+        """The pool stays, since graphs hold its address."""
+
+    def _compute(self, rows: int, scored: int) -> torch.Tensor:
+        self._launcher.room = {self._step.all: rows, self._step.scored: scored}
+        logits = self._forward(self._launcher)
+        self._launcher.draw(logits)
+        return logits.data
+
+    def _capture(self, rows: int, pool: "torch.cuda._POOL_HANDLE") -> "partial[torch.Tensor]":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            logits = self._compute(rows, rows)
+        return partial(_replay, graph, logits)
+
+    def _download(self, logits: torch.Tensor, wanted: list[bool]) -> Floats:
+        """Start copying each run of wanted rows."""
+        if not any(wanted):
+            return np.empty((len(wanted), 0), np.float32)
+        host = self._device.pinned(len(wanted), logits.shape[1], dtype=torch.float32)
+        edges = np.flatnonzero(np.diff([False, *wanted, False])).reshape(-1, 2)
+        for start, stop in edges.tolist():
+            host[start:stop].copy_(logits[start:stop], non_blocking=True)
+        return host.numpy()
+
+    def _written(self, batch: Batch) -> Iterator[int]:
+        size, tables = self._block_size, accumulate(batch.table_sizes, initial=0)
+        for table, start, count in zip(tables, batch.starts, batch.counts, strict=False):
+            yield from batch.tables[table + start // size : table + (start + count - 1) // size + 1]
+
+
+def _replay(graph: torch.cuda.CUDAGraph, logits: torch.Tensor) -> torch.Tensor:
+    graph.replay()
+    return logits

@@ -1,0 +1,65 @@
+"""Dividing a step's attention into tasks. No division changes a bit: see kernels/attention.py."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int_]
+# A sequence with more rows than this keeps the GPU busy without being split.
+_FEW_ROWS = 128
+
+
+class Rows(NamedTuple):
+    """A step's rows, or just its scored ones."""
+
+    positions: Indices
+    table_starts: Indices
+    first_parts: Indices  # Where the results of a row's segments go, or -1 if it is not split.
+    tasks: Indices  # As the kernel takes them.
+
+
+@dataclass(frozen=True)
+class Divider:
+    block_size: int
+    segment: int  # Keys.
+    task_rows: int
+    parts: int  # How many segments' results there is room for.
+
+    def divide(
+        self, stops: Indices, counts: Indices, table_starts: Indices, tables: Indices
+    ) -> Rows:
+        """For the last `counts[i]` positions before `stops[i]` of each sequence i."""
+        sequence = np.repeat(np.arange(len(counts)), counts)
+        positions, table_starts = runs(stops - counts, counts), table_starts[sequence]
+        segments = positions // self.segment + 1
+        split = (counts[sequence] <= _FEW_ROWS) & (segments > 1)
+        ends = np.cumsum(segments * split)
+        split &= ends <= self.parts
+
+        # One entry for each whole row and each segment of a split one, by segment and then by row.
+        entries = np.where(split, segments, 1)
+        row, segment = np.repeat(np.arange(len(split)), entries), runs(split - 1, entries)
+        order = np.argsort(segment, kind="stable")
+        row, segment = row[order], segment[order]
+        # Neighbours go together if they read the same keys. Sequences that share a segment's last
+        # block share all of it, so a common prefix is read once for a whole task.
+        last = (segment + 1) * self.segment - 1
+        whole = (segment >= 0) & (last <= positions[row])
+        block = tables[table_starts[row] + np.where(whole, last // self.block_size, 0)]
+        keys = np.where(whole, block, ~sequence[row])
+        apart = np.ones(len(row), bool)
+        apart[1:] = (np.diff(keys) != 0) | (np.diff(row) != 1) | (np.diff(segment) != 0)
+        entry = np.arange(len(row))
+        within = entry - np.maximum.accumulate(entry * apart)
+        first = np.flatnonzero(within % self.task_rows == 0)
+        tasks = np.stack([row[first], np.diff(first, append=len(row)), segment[first]], axis=1)
+        # A prompt's last rows take longest, so they start first.
+        return Rows(positions, table_starts, np.where(split, ends - segments, -1), tasks[::-1])
+
+
+def runs(starts: Indices, counts: Indices) -> Indices:
+    """`counts[i]` consecutive numbers from each `starts[i]`, end to end."""
+    numbers: Indices = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return numbers + np.arange(len(numbers))

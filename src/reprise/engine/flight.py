@@ -1,0 +1,58 @@
+"""Handing a step to the runner."""
+
+import time
+from array import array
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+from reprise.backends.base import Batch, Outcome, Runner
+from reprise.engine.branch import Branch
+from reprise.engine.scheduler import Span
+from reprise.engine.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Flight:
+    """A step that has been launched."""
+
+    spans: list[Span]
+    began: float
+    land: Callable[[], Outcome]
+
+
+def launch(
+    runner: Runner,
+    spans: list[Span],
+    branches: Mapping[Sequence, Branch],
+    after: Flight | None = None,
+) -> Flight:
+    """With `after`, which has not landed, each span is the token that it draws last."""
+    tokens, tables = array("i"), array("i")
+    if after:
+        ends = accumulate(span.scored for span in after.spans)
+        last = {span.sequence: end - 1 for span, end in zip(after.spans, ends, strict=True)}
+        tokens.extend(~last[span.sequence] for span in spans)
+    else:
+        for span in spans:
+            known = span.sequence.chain.tokens
+            tokens.frombytes(known[span.start : span.stop].tobytes())
+            if span.stop > len(known):
+                tokens.extend(span.sequence.draft[: span.stop - len(known)])
+    for span in spans:
+        tables += span.sequence.table
+    drawing = spans if runner.draws else ()
+    batch = Batch(
+        tokens=tokens,
+        starts=[span.start for span in spans],
+        counts=[span.stop - span.start for span in spans],
+        scored=[span.scored for span in spans],
+        table_sizes=[len(span.sequence.table) for span in spans],
+        tables=tables,
+        draws=[
+            branches[span.sequence].draw(position)
+            for span in drawing
+            for position in range(span.stop - span.scored, span.stop)
+        ],
+    )
+    return Flight(spans, time.monotonic(), runner.launch(batch))

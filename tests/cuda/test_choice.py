@@ -1,0 +1,50 @@
+"""Choosing a device, and running with little installed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from reprise import LLM
+from reprise.backends import choice
+from reprise.errors import InvalidValue
+from tests.support import ask, tokens
+
+no_gpu = pytest.mark.skipif(choice.count_gpus(), reason="needs a machine without a GPU")
+
+
+@no_gpu
+def test_a_missing_gpu_is_named(tiny, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(InvalidValue, match=r"(without CUDA|no NVIDIA GPU).*--device cpu"):
+        LLM(tiny, device="cuda")
+
+
+def test_a_missing_extra_is_named_and_auto_does_without(tiny, monkeypatch, caplog):
+    for name in [name for name in sys.modules if name.startswith("reprise.backends.cuda")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(InvalidValue, match=r"triton is missing.*\[cuda\]"):
+        LLM(tiny, device="cuda")
+    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
+    assert LLM(tiny)._engine.runner.arithmetic.startswith("cpu")
+    assert "though there is a GPU" in caplog.text
+
+
+def test_options_of_the_other_device(tiny, caplog):
+    with pytest.raises(InvalidValue, match="CPU only"):
+        LLM(tiny, device="cuda", quantization="int8")
+    assert ask(LLM(tiny, device="cpu", kv_offloading_size=1), [tokens(40)])[0].finished
+    assert "no effect on a CPU" in caplog.text
+
+
+def test_the_benchmark_needs_no_extension_and_no_web_framework():
+    absent = "reprise.backends.cpu._native cbor2 fastapi llguidance msgspec pydantic zmq"
+    script = f"""import runpy, sys
+sys.modules.update(dict.fromkeys({absent!r}.split()))
+runpy.run_path(sys.argv.pop(1), run_name="__main__")"""
+    path = Path(__file__).parents[2] / "benchmarks/gpu.py"
+    command = [sys.executable, "-c", script, path, "--tiny", "--rounds", "1"]
+    table = subprocess.check_output(command, text=True).splitlines()
+    assert [line.split()[-2] for line in table if line.startswith("Exact")] == ["yes"] * 6

@@ -1,0 +1,99 @@
+"""What the engine's tests cannot reach: every rule of a draw, and very large offsets."""
+
+import mmap
+
+import numpy as np
+import pytest
+import torch
+
+from reprise import SamplingParams
+from reprise.backends.base import Batch, Draw, KvShape
+from reprise.backends.cuda.device import Device
+from reprise.backends.cuda.kernels import draw
+from reprise.backends.cuda.ops import Launcher, Matrix, Tensor, launch
+from reprise.backends.cuda.step import Step
+from reprise.backends.cuda.tasks import Divider
+from reprise.engine import sampling
+
+DEVICE = Device(float32=True)
+
+
+def drawn(logits, rules):
+    logits, rules, count = (
+        torch.tensor(np.array(values), dtype=dtype, device=DEVICE.place)
+        for values, dtype in [(logits, torch.float32), (rules, torch.float32), ([99], torch.int32)]
+    )
+    out = DEVICE.empty(len(logits), dtype=torch.int32)
+    launch(draw.draw, (len(logits),), count, logits, rules, out, logits.shape[1], 128)
+    return out.tolist()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"top_k": 7},
+        {"top_k": 5000, "temperature": 30},
+        {"top_p": 0.7},
+        {"top_p": 0},
+        {"min_p": 0.1},
+        {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "temperature": 1.7},
+    ],
+)
+def test_a_draw_is_the_one_that_the_host_makes(options):
+    rng, params = np.random.default_rng(0), SamplingParams(**options)
+    logits = (2 * rng.standard_normal((10, 300))).round(1).astype(np.float32)  # With ties.
+    chances = [0, *rng.random(9)]
+    rule = params.temperature, sampling._reach(params), params.top_k, params.top_p
+    expected = [sampling.draw(row, params, c) for row, c in zip(logits, chances, strict=True)]
+    assert drawn(logits, [(*rule, chance) for chance in chances]) == expected
+
+
+def test_the_best_token_is_the_first_of_its_equals_and_must_be_finite():
+    logits = np.zeros((4, 300), np.float32)
+    logits[:, [290, 131, 259]] = 1
+    logits[1, 7], logits[2, 7], logits[3] = np.nan, np.inf, -np.inf
+    assert drawn(logits, [Draw()[:5]] * 4) == [131, -1, -1, -1]
+
+
+def test_sequences_that_share_a_segment_share_its_task():
+    tables = np.array([[0, 1, 2], [0, 1, 3], [0, 4, 5]]).ravel()
+    divider = Divider(block_size=16, segment=16, task_rows=8, parts=99)
+    rows = divider.divide(np.full(3, 40), np.ones(3, int), np.array([0, 3, 6]), tables)
+    shared, own = [[0, 3, 0], [0, 2, 1]], [[2, 1, 1], [0, 1, 2], [1, 1, 2], [2, 1, 2]]
+    assert rows.tasks[::-1].tolist() == shared + own
+
+
+def huge(*shape):
+    """On a CPU, only the pages that are touched take memory."""
+    size = 4 * int(np.prod(shape))
+    if not DEVICE.is_real:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+        return torch.frombuffer(mmap.mmap(-1, size, flags), dtype=torch.float32).view(shape)
+    if size > DEVICE.memory_bytes()[1]:
+        pytest.skip("The GPU has too little memory.")
+    return DEVICE.empty(*shape)
+
+
+def launcher(cache, token, table):
+    step = Step(DEVICE, 4, 4, 16, KvShape(1, 1, 16, group=2))
+    step.load(Batch([token] * 4, [0], [4], [1], [len(table)], table))
+    ops = Launcher(DEVICE, step, cache)
+    ops.room = dict.fromkeys(ops.room, 4)
+    return ops, step
+
+
+def test_blocks_and_embeddings_past_element_2_to_the_31():
+    torch.manual_seed(0)
+    cache, qkv = huge(2**22 + 2, 2, 1, 1, 16, 16), torch.randn(4, 64).to(DEVICE.place)
+    table, outputs = cache.view(-1, 64), []
+    for block in (0, len(cache) - 1):
+        ops, step = launcher(cache, 8 * block, [block])
+        table[8 * block] = qkv[0]
+        assert torch.equal(ops.embed(Matrix(table, None, False)).data[3], qkv[0])
+        queries = ops.store(Tensor(qkv, step.all), ops.angles(np.ones(8, "f")), 0, None, None)
+        assert torch.equal(cache[block, 1, 0, 0, :4], qkv[:, 48:])
+        outputs.append(ops.attend(queries, 0, None).data)
+        cache[block] = 0
+    assert cache[-1].storage_offset() > 2**31
+    assert torch.equal(*outputs)
