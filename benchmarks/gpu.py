@@ -15,6 +15,8 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 
-from reprise import LLM, SamplingParams
+from reprise import LLM, InvalidValue, SamplingParams
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Tensor
 
@@ -161,11 +163,14 @@ def transformers_rate(bench, prefix):
         config = AutoConfig.from_pretrained(bench.folder)
         model = AutoModelForCausalLM.from_config(config, dtype=bench.device.dtype).eval()
     settings = GenerationConfig(max_new_tokens=bench.sizes.answer, eos_token_id=-1, do_sample=False)
-    for first in (True, False):
+    for _ in range(2):
         prompts, start = bench.behind(prefix, bench.sizes.streams), time.perf_counter()
-        outputs = model.generate_batch(prompts, settings, persistent_manager=first)
+        outputs = model.generate_batch(prompts, settings, persistent_manager=True)
         seconds = time.perf_counter() - start
-    return sum(len(output.generated_tokens) for output in outputs.values()) / seconds
+    model.destroy_cached_continuous_batching_manager()
+    tokens = sum(len(output.generated_tokens) for output in outputs.values())
+    assert tokens == bench.sizes.streams * bench.sizes.answer, "transformers has failed"
+    return tokens / seconds
 
 
 def speed(bench):
@@ -184,8 +189,9 @@ def speed(bench):
     share = (layers + head) * bench.device.dtype.itemsize / step / bandwidth
     yield "Decode, one stream", f"{1 / step:.0f} tokens/s, {share:.0%} of the copy", "70%"
 
-    cold = bench.seconds(lambda: ask(llm, bench.behind(bench.tokens(sizes.prefix), 1), 1))
     length, depth = sizes.prefix + sizes.suffix, config["num_hidden_layers"]
+    unseen = [bench.tokens(length) for _ in range(bench.rounds + 1)]
+    cold = bench.seconds(lambda: ask(llm, [unseen.pop()], 1))
     # The last layer caches each token's keys and values, and does little else.
     operations = 2 * length * (layers + depth * length * config["hidden_size"]) * (1 - 1 / depth)
     share = operations / cold / rate
@@ -213,19 +219,23 @@ def main():
     # Out of time, it is interrupted, and prints what it has.
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(SECONDS)
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(folder, arguments.tiny, arguments.rounds)
-        try:
-            for name, same in exactness(bench):
-                rows.append((f"Exact {name}", "yes" if same else "NO", "yes"))
-                print(*rows[-1][:2], file=sys.stderr)
-            for row in speed(bench):
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            bench = Bench(folder, arguments.tiny, arguments.rounds)
+            rows.append(("Device", bench.device.name, ""))
+            checks = (
+                (f"Exact {n}", "yes" if same else "NO", "yes") for n, same in exactness(bench)
+            )
+            for row in chain(checks, speed(bench)):
                 rows.append(row)
                 print(*row[:2], file=sys.stderr)
-        finally:
-            print(f"\n{'On ' + bench.device.name:30}{'Measured':44}Target")
-            for name, measured, target in rows:
-                print(f"{name:30}{measured:44}{target}")
+    except InvalidValue as error:
+        sys.exit(str(error))
+    except (Exception, KeyboardInterrupt):
+        traceback.print_exc()
+        rows.append(("Ran to the end", "NO", "yes"))
+    for name, measured, target in [("\n" + " " * 30, "Measured", "Target"), *rows]:
+        print(f"{name:30}{measured:44}{target}")
     sys.exit(any(measured == "NO" for _, measured, _ in rows))
 
 

@@ -3,18 +3,24 @@ import shutil
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
 from reprise import LLM
-from reprise.backends.choice import count_gpus
+from reprise.backends import choice
 from reprise.backends.cpu import _native
 from reprise.models.hub import locate
 from tests.support import SMALL, write_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-if not count_gpus():
+if torch.cuda.is_available():
+    torch.cuda.init()
+else:
     os.environ["TRITON_INTERPRET"] = "1"
+# Only a test that asks for the GPU gets it. To the rest and their servers, auto means the CPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+choice.count_gpus = lambda: 0
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )

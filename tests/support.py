@@ -5,12 +5,12 @@ import random
 import shutil
 
 import pytest
+import torch
 
 from reprise import SamplingParams
-from reprise.backends.choice import count_gpus
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-needs_gpu = pytest.mark.skipif(not count_gpus(), reason="needs an NVIDIA GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 # No size is a multiple of a vector or a tile, so every ragged edge is crossed.
 _TINY = {
@@ -42,7 +42,6 @@ FAMILIES = {
 
 def write_model(folder, family, *, seed=0, dtype="bfloat16", shard="1GB", **options):
     """A tiny model as transformers saves it, in which every weight matters."""
-    import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)

@@ -5,13 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from reprise import LLM
 from reprise.backends import choice
 from reprise.errors import InvalidValue
 from tests.support import ask, tokens
 
-no_gpu = pytest.mark.skipif(choice.count_gpus(), reason="needs a machine without a GPU")
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 
 
 @no_gpu
@@ -39,7 +40,8 @@ def test_options_of_the_other_device(tiny, caplog):
     assert "no effect on a CPU" in caplog.text
 
 
-def test_the_benchmark_needs_no_extension_and_no_web_framework():
+def test_the_benchmark_needs_no_extension_and_no_web_framework(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     absent = "reprise.backends.cpu._native cbor2 fastapi llguidance msgspec pydantic zmq"
     script = f"""import runpy, sys
 sys.modules.update(dict.fromkeys({absent!r}.split()))

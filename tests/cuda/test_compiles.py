@@ -42,7 +42,7 @@ def test_every_kernel_compiles_in_bfloat16_and_fits(compilers, capability):
     assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
         assert kernel["shared"] <= shared_bytes, kernel
-        assert kernel["spilled"] <= 256, kernel  # Bytes.
+        assert kernel["spilled"] <= 512, kernel  # Bytes. The widest tile spills after its loop.
         assert not kernel["rough"], kernel
         # Law 1 needs every tile to use the same kind of instruction.
         assert kernel["products"] == [product] * (kernel["name"] in ("linear", "attend")), kernel

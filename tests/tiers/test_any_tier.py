@@ -144,3 +144,13 @@ def test_others_run_during_a_fetch_and_a_cancelled_one_writes_nothing(slow, tiny
 def test_a_fetch_that_hangs_is_given_up(slow, tiny, monkeypatch):
     monkeypatch.setattr(offload, "PATIENCE_SECONDS", 0.05)
     assert reused(slow, tiny) == 0
+
+
+def test_a_block_that_cannot_be_copied_out_is_a_counted_miss(tiny, tier):
+    def export(*_):
+        raise MemoryError
+
+    llm = LLM(tiny, **tier)
+    llm._engine.runner.export = export
+    assert answers(ask(llm, [tokens(50)])) == answers(ask(LLM(tiny), [tokens(50)]))
+    assert next(iter(llm._engine.tiers)).counts.errors == 1

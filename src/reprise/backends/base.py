@@ -74,7 +74,7 @@ class Outcome(NamedTuple):
 class Export(NamedTuple):
     """A block on its way out. The block itself may be written again at once."""
 
-    size: int
+    size: int  # Of the memory that it holds.
     arrived: Callable[[], bytes | memoryview]  # Waits for it.
 
 

@@ -122,7 +122,13 @@ def _context_length(config: EngineConfig, spec: ModelSpec, capacity: int) -> int
     wanted = config.context_tokens or spec.max_positions
     if wanted <= capacity:
         return wanted
-    if config.context_tokens or not capacity:
+    if capacity <= 0:
+        raise InvalidValue(
+            "No memory is left for the KV cache. Raise --gpu-memory-utilization or "
+            "--kv-cache-memory-bytes, or use a smaller model.",
+            "kv_cache_memory_bytes",
+        )
+    if config.context_tokens:
         raise InvalidValue(
             f"The KV cache holds {capacity} tokens, too few for a context of {wanted}. Lower "
             "--max-model-len, or enlarge the cache with --kv-cache-memory-bytes.",

@@ -43,7 +43,7 @@ class StoredTier:
         self._room = backlog_bytes
         self._deleting: list[str] = []  # Realms whose entries are about to go.
         self._recent: OrderedDict[bytes, float] = OrderedDict()  # When keys were handed in.
-        self._resting = {"read": 0.0, "write": 0.0}
+        self._resting = {"read": 0.0, "write": 0.0, "copy to": 0.0}
 
     @property
     def evictions(self) -> int:
@@ -84,12 +84,13 @@ class StoredTier:
             key = keys[depth]
             if key in offer.found or self._recent.get(key, -1) >= offer.found_at:
                 continue
-            if self._room <= 0:
+            copy = partial(offer.export, depth, None)
+            if self._room <= 0 or not (export := self.attempt("copy to", copy, None)):
                 reached = depth
                 break
-            parcels.append(_Parcel(depth, key, offer.chain.label(depth), offer.export(depth, None)))
+            parcels.append(_Parcel(depth, key, offer.chain.label(depth), export))
             self._hold(parcels[-1])
-        if parcels or self._room > 0:
+        if parcels or (reached == offer.depths.stop and self._room > 0):
             step = max(1, BATCH_BYTES // parcels[0].export.size) if parcels else 1
             for start in range(0, len(parcels) or 1, step):
                 some = parcels[start : start + step]

@@ -92,7 +92,12 @@ class CudaBackend:
         memory = np.frombuffer(region := reserve(size), np.uint8)
         if self.device.is_real:
             address = memory.ctypes.data
-            torch.cuda.check_error(self.device.api.cudart().cudaHostRegister(address, size, 0))
+            if code := int(self.device.api.cudart().cudaHostRegister(address, size, 0)):
+                raise InvalidValue(
+                    f"CUDA cannot pin {size / 2**30:,.1f} GiB of host memory (error {code}). "
+                    "Lower --kv-offloading-size.",
+                    "kv_offloading_size",
+                )
             weakref.finalize(memory, _unpin, address, region).atexit = False
         return memory
 

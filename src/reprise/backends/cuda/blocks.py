@@ -43,7 +43,8 @@ class Blocks:
             done.synchronize()
             return host.numpy().data
 
-        return Export(self.size, arrived)
+        # PyTorch rounds pinned memory up to a power of two.
+        return Export(1 << (self.size - 1).bit_length(), arrived)
 
     def restore(self, block: int, kv: memoryview) -> None:
         host = np.frombuffer(kv, np.uint8)

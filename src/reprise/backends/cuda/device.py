@@ -20,6 +20,8 @@ class Device:
         if not self.is_real:
             if not float32:
                 raise InvalidValue("Triton's interpreter has no bfloat16. Use float32.", "dtype")
+            if triton.__version__.startswith("3.6."):
+                raise InvalidValue("This Triton's interpreter fails on loops. Use 3.7 or later.")
             self.name, self.multiprocessors, self.shared_bytes = "interpreter", 1, 0
             return
         if not torch.version.cuda:

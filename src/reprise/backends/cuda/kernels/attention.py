@@ -26,6 +26,8 @@ class Tile(NamedTuple):
 def choose_tile(group: int, padded_dim: int, width: int, shared_bytes: int) -> Tile:
     """One for all of a model's steps, since it decides the order of a row's sums."""
     queries, keys = (128, 64) if width == 2 and padded_dim <= 128 else (64, 32)
+    if padded_dim * width > 512:
+        queries, keys = 16, 16
     # A key's address must be loaded before the key, so looking two tiles ahead takes five stages.
     roomy = (queries + 6 * keys) * padded_dim * width + 4096 < shared_bytes
     return Tile(max(queries, triton.next_power_of_2(group)), keys, 5 if roomy else 2)

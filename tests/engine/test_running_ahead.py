@@ -1,0 +1,65 @@
+"""Steps that are queued behind one under way, as on a GPU, amid all that can come between."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from reprise import LLM
+from reprise.backends.base import Outcome
+from reprise.engine.request import Terms
+from tests.support import answers, ask, greedy, tokens
+
+
+def draw_as_a_gpu_does(runner):
+    """Returns, for each step, whether another was still under way at its launch."""
+    drawn, flying, ahead = [], [], []
+
+    def launch(batch):
+        known = [token if token >= 0 else drawn[~token] for token in batch.tokens]
+        logits = runner.run(replace(batch, tokens=known)).copy()
+        drawn[:] = logits.argmax(1).tolist()
+        ahead.append(bool(flying))
+        flying.append(Outcome(logits, drawn.copy()))
+        return lambda: flying.pop(0)
+
+    runner.draws, runner.launch = True, launch
+    return ahead
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_answers_and_counts_are_those_of_one_step_at_a_time(tiny, seed):
+    rng = random.Random(seed)
+    sizes = {"num_gpu_blocks_override": rng.choice([6, 14]), "max_num_seqs": rng.choice([2, 8])}
+    llm = LLM(tiny, max_num_batched_tokens=40, **sizes)
+    engine, requests, paused, aborted = llm._engine, [], [], set()
+    ahead = draw_as_a_gpu_does(engine.runner)
+    for _ in range(300):
+        chance = rng.random()
+        if chance < 0.06 or not requests:
+            stops = list(range(rng.choice([0, 30])))
+            params = greedy(rng.randint(1, 40), n=rng.choice([1, 1, 3]), stop_token_ids=stops)
+            prompt, tenant = tokens(55, rng.randrange(2))[: rng.randint(1, 55)], rng.choice("ab")
+            requests.append(llm._intake.request(prompt, params, Terms(tenant=tenant, realm=tenant)))
+            engine.submit(requests[-1])
+        elif chance < 0.075 and engine.abort(request := rng.choice(requests[-4:])):
+            aborted.add(request)
+        elif chance < 0.11 and (request := rng.choice(requests[-4:])) not in paused:
+            engine.pause(request)
+            paused.append(request)
+        elif chance < 0.2 and paused:
+            engine.resume(paused.pop(0))
+        elif chance < 0.205:
+            engine.reset_prefix_cache(force=True)
+        else:
+            engine.step()
+    for request in paused:
+        engine.resume(request)
+    list(engine.run([]))
+
+    whole = [request for request in requests if request not in aborted]
+    alone = ask(LLM(tiny), [r.result.prompt_token_ids for r in whole], [r.params for r in whole])
+    assert answers(request.result for request in whole) == answers(alone)
+    assert engine.counts.reused == sum(request.result.num_cached_tokens for request in requests)
+    assert engine.scheduler.pool.in_use == 0
+    assert any(ahead)
