@@ -15,8 +15,10 @@ Device = Literal["auto", "cpu", "cuda"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 EvictionPolicy = Literal["hit-density", "lru"]
-ToolParser = Literal["hermes", "llama3_json", "llama4_json", "mistral"]
-ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral"]
+ToolParser = Literal[
+    "hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml", "gemma4"
+]
+ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral", "gemma4"]
 
 
 def parse_size(field: str, size: int | str | None) -> int | None:

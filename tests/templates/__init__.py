@@ -25,6 +25,7 @@ TEMPLATES = {
     ),
     "mistral": _mistral("'[TOOL_CALLS]' + name + '[ARGS]' + arguments | tojson"),
 }
+FAMILIES = {name: _read(name) for name in ("qwen3.5", "gemma3", "gemma4")}
 
 WEATHER = {
     "name": "weather",

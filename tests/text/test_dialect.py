@@ -5,8 +5,11 @@ import pytest
 
 from reprise.text.dialect import Conversation, Dialect
 from reprise.text.tokenizer import Tokenizer
-from tests.templates import TEMPLATES, TOOLS
+from tests.templates import FAMILIES, TOOLS
+from tests.templates import TEMPLATES as JSON_TEMPLATES
+from tests.text.test_parser import parse
 
+TEMPLATES = JSON_TEMPLATES | FAMILIES
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}
 ANSWER = {"role": "assistant", "content": "Hi."}
 
@@ -39,19 +42,30 @@ def calling(arguments):
         ("mistral", None, "mistral"),
         ("mistral list", "mistral", "mistral"),
         ("none", "llama3_json", "llama3_json"),
+        ("none", "llama4_json", "llama3_json"),
+        ("none", "qwen3_xml", "qwen3_coder"),
+        ("none", "gemma4", "gemma4"),
+        ("qwen3.5", None, "qwen3_coder"),
+        ("gemma3", None, "hermes"),
+        ("gemma4", None, "gemma4"),
     ],
 )
 def test_the_parser_follows_the_template_unless_told(tokenizer, template, flag, family):
     dialect = Dialect(tokenizer, TEMPLATES[template], flag)
-    _, form = dialect.render(Conversation([USER], TOOLS))
-    assert (form.calls.family, bool(form.thinking)) == (family, template == "hermes")
+    _, form = dialect.render(Conversation([USER], TOOLS, variables={"enable_thinking": True}))
+    assert (form.calls.family, bool(form.thinking)) == (
+        family,
+        template in ("hermes", "qwen3.5", "gemma4"),
+    )
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_any_template_shows_tools_calls_and_results(render, template):
     result = {"role": "tool", "tool_call_id": "call_1", "content": "Sleet"}
     prompt = render([USER, calling('{"city": "Bergen"}'), result], template, TOOLS)
-    assert all(word in prompt for word in ("Today's weather", '{"city": "Bergen"}', "Sleet"))
+    spellings = {"qwen3.5": "<parameter=city>\nBergen\n", "gemma4": '{city:<|"|>Bergen<|"|>}'}
+    arguments = spellings.get(template, '{"city": "Bergen"}')
+    assert all(word in prompt for word in ("Today's weather", arguments, "Sleet"))
 
 
 def test_results_become_the_users_words_where_a_template_drops_them(render):
@@ -116,7 +130,7 @@ HOISTS = (
 )
 
 
-@pytest.mark.parametrize("template", ["none", "hermes", "mistral", HOISTS])
+@pytest.mark.parametrize("template", ["none", "hermes", "mistral", "gemma3", "gemma4", HOISTS])
 def test_a_late_system_message_leaves_the_history_as_it_was(render, template):
     history, late = [SYSTEM, USER, ANSWER], {"role": "system", "content": "It is noon."}
     for rest in ([late, USER], [USER, late]):
@@ -183,3 +197,50 @@ def test_a_bare_tool_is_filled_in_where_a_template_needs_that(render):
         "{% for t in tools %}{{ t.function.description + t.function.parameters.type }}{% endfor %}"
     )
     assert render([USER], template, [{"function": {"name": "f"}}]) == "object"
+
+
+XML_CALL = (
+    "<tool_call>\n<function=weather>\n<parameter=metric>\nTrue\n</parameter>\n"
+    "<parameter=rain>\n1.50\n</parameter>\n</function>\n</tool_call>"
+)
+GEMMA_CALL = "<|tool_call>call:weather{metric:true,rain:1.50}<tool_call|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "thinks", "first", "second"),
+    [
+        ("qwen3.5", False, f"So.\n\n{XML_CALL}", XML_CALL),
+        ("qwen3.5", True, f"Hm.\n</think>\n\nSo.\n\n{XML_CALL}", f"Hm.\n</think>\n\n{XML_CALL}"),
+        ("gemma4", False, f"So. {GEMMA_CALL}", f"And {GEMMA_CALL}"),
+        (
+            "gemma4",
+            True,
+            f"<|channel>thought\nHm.\n<channel|>So. {GEMMA_CALL}",
+            f"Hm.\n<channel|>{GEMMA_CALL}",
+        ),
+    ],
+)
+def test_each_prompt_of_a_tool_loop_repeats_the_reply(tokenizer, template, thinks, first, second):
+    dialect, messages = Dialect(tokenizer, TEMPLATES[template]), [USER]
+    types = {"metric": {"type": "boolean"}, "rain": {"type": "number"}}
+    tools = [{"function": {"name": "weather", "parameters": {"properties": types}}}]
+    conversation = Conversation(messages, tools, variables={"enable_thinking": thinks})
+    for reply in (first, second):
+        prompt, form = dialect.render(conversation)
+        said = dict(parse(form, [reply]))
+        assert said["arguments"] == '{"metric": true, "rain": 1.50}'
+        texts = {kind: said.get(kind) for kind in ("reasoning", "content")}
+        messages += [calling(said["arguments"]) | texts, RESULT]
+        assert dialect.render(conversation)[0].startswith(prompt + reply)
+
+
+def test_a_gemma_tool_loop_without_thinking_outlasts_the_next_question(render):
+    loop = [USER, calling("{}") | {"content": "So."}, RESULT]
+    assert render(loop, "gemma4").endswith("<tool_response|>")
+    assert render([*loop, ANSWER, USER], "gemma4").startswith(render(loop, "gemma4") + "Hi.")
+
+
+def test_a_template_without_tools_is_taught_the_format_that_is_parsed(render):
+    prompt = render([USER, calling('{"a": [null]}')], "gemma3", TOOLS, tool_parser="gemma4")
+    assert "write:\n<|tool_call>call:the function's name{" in prompt
+    assert "<|tool_call>call:weather{a:[null]}<tool_call|>" in prompt

@@ -1,15 +1,36 @@
+from dataclasses import replace
 from functools import reduce
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reprise.text.formats import CALL_FORMATS, THINK_BRACKETS, THINK_TAGS, ReplyForm
+from reprise.text.formats import (
+    CALL_FORMATS,
+    THINK_BRACKETS,
+    THINK_TAGS,
+    THOUGHT_CHANNEL,
+    ReplyForm,
+)
 from reprise.text.parser import ReplyParser
 
-HERMES, LISTED, _, MISTRAL, LLAMA = (
-    ReplyForm(THINK_TAGS, calls=calls, tools=({"name": "f"},)) for calls in CALL_FORMATS
+TYPED = {
+    "properties": {
+        "s": {"type": "string"},
+        "n": {"$ref": "#/$defs/n"},
+        "b": {"type": "boolean"},
+        "l": {"type": "array"},
+        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "either": {"enum": [1, "2"]},
+        "loop": {"$ref": "#/properties/loop"},
+    },
+    "$defs": {"n": {"type": "number"}},
+}
+HERMES, LISTED, _, MISTRAL, LLAMA, XML, GEMMA = (
+    ReplyForm(THINK_TAGS, calls=calls, tools=({"name": "f", "parameters": TYPED},))
+    for calls in CALL_FORMATS
 )
+GEMMA = replace(GEMMA, thinking=THOUGHT_CHANNEL)
 BEGUN = ReplyForm(THINK_TAGS, thinking_begun=True)
 HARD = '{"s": "}\\"</tool_call>\\\\", "l": [{}]}'
 
@@ -42,6 +63,15 @@ def content(text):
     return [("content", text)]
 
 
+def xml(**values):
+    parameters = (f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in values.items())
+    return tagged(f"<function=f>\n{''.join(parameters)}</function>")
+
+
+def gemma(text):
+    return f"<|tool_call>call:{text}<tool_call|>".replace("'", '<|"|>')
+
+
 F = f'{{"name": "f", "arguments": {HARD}}}'
 CASES = [
     (HERMES, "<think>\na\n\nb\n</think>\n\nc\n", [("reasoning", "a\n\nb"), *content("c\n")]),
@@ -62,6 +92,38 @@ CASES = [
     (LISTED, f'[TOOL_CALLS] [{F[:-1]}, "id": "x1"}}, {F}]', call("f x1", HARD) + call("f", HARD)),
     (MISTRAL, f"So[TOOL_CALLS]f[CALL_ID]x1[ARGS]{HARD}", [*content("So"), *call("f x1", HARD)]),
     (MISTRAL, "[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]g{}", call("f", "{}") + call("g", "{}")),
+    (
+        XML,
+        f"So.\n\n{xml()}\n{xml(s=1)}",
+        [*content("So."), *call("f", "{}"), *call("f", '{"s": "1"}')],
+    ),
+    (XML, xml(n="1.50", b="True", l='["a"]'), call("f", '{"n": 1.50, "b": true, "l": ["a"]}')),
+    (XML, xml(s='\n "é"\\\n', new=1), call("f", r'{"s": "\n \"é\"\\\n", "new": "1"}')),
+    (
+        XML,
+        xml(s="</parameter> <a></tool_call>"),
+        call("f", '{"s": "</parameter> <a></tool_call>"}'),
+    ),
+    (XML, xml(s="", maybe="None", either=1), call("f", '{"s": "", "maybe": null, "either": 1}')),
+    (XML, xml(maybe=1, n="NaN", loop=1), call("f", '{"maybe": "1", "n": "NaN", "loop": "1"}')),
+    (XML, xml(s="a", n=1).replace("</parameter>\n", ""), call("f", '{"s": "a", "n": 1}')),
+    (XML, "<function=f><parameter=n>1</parameter></function>", call("f", '{"n": 1}')),
+    (XML, "<tool_call><function=g>\n<parameter=s>\ncut", call("g", '{"s": "cut')),
+    (XML, "<tool_call><function=f>Oh.", [*call("f", "{"), *content("Oh.")]),
+    (XML, f"<think>\nHm.\n{xml()}", [("reasoning", "Hm."), *call("f", "{}")]),
+    (GEMMA, "<|channel>thought\nHm.\n<channel|>So.", [("reasoning", "Hm."), *content("So.")]),
+    (GEMMA, "<|channel>thought\n<channel|>So.", content("So.")),
+    (GEMMA, f"<|channel>thought\nHm.{gemma('f{}')}", [("reasoning", "Hm."), *call("f", "{}")]),
+    (GEMMA, f"So.{gemma('a:f{}') * 2}", [*content("So."), *call("a:f", "{}") * 2]),
+    (GEMMA, gemma("f{s:'\"},\n<tool_call|>'}"), call("f", r'{"s": "\"},\n<tool_call|>"}')),
+    (
+        GEMMA,
+        gemma("f{l:[{a:1.50},[],None,true]}"),
+        call("f", '{"l": [{"a": 1.50}, [], null, true]}'),
+    ),
+    (GEMMA, gemma("f{ 'a': b c , d:[1,], }"), call("f", '{"a": "b c", "d": [1]}')),
+    (GEMMA, gemma("f{a:[1"), call("f", '{"a": [1]}')),
+    (GEMMA, '<|tool_call>call:f{s:<|"|>cut', call("f", '{"s": "cut')),
 ]
 NO_CALLS = [
     (HERMES, " a <think> <tool_cal\n"),
@@ -74,6 +136,8 @@ NO_CALLS = [
     (LLAMA, "<|python_tag|>print(1)"),
     (MISTRAL, "[TOOL_CALLS] what?"),
     (LISTED, "[TOOL_CALLS][]"),
+    (XML, f"Write\n\n{tagged(F)} or <function=g> or <tool_call><function=a b>"),
+    (GEMMA, f"{gemma('a b{}')} <|channel>thought <|tool_call>call:f"),
 ]
 
 
@@ -89,10 +153,29 @@ def test_every_chunking_gives_the_same_reply(form, text, expected):
 
 FRAGMENTS = [*'{}[]",; \n\\a', F, F[:27], "<think>", "</think>", "<tool_call>", "</tool_call>"]
 FRAGMENTS += ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
+XML_FRAGMENTS = [*"1>\n ", "<think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>"]
+XML_FRAGMENTS += ["<parameter=", "<parameter=s>", "<parameter=n>", "</parameter>"]
+GEMMA_FRAGMENTS = [
+    *"{}[],:a1 ",
+    "a:",
+    '<|"|>',
+    "<|tool_call>",
+    "<|tool_call>call:f{",
+    "<tool_call|>",
+]
 
 
-@given(st.sampled_from([HERMES, LISTED, MISTRAL, LLAMA]), st.lists(st.sampled_from(FRAGMENTS)))
-def test_nonsense_too_parses_alike_in_any_chunking_and_is_not_lost(form, fragments):
+@pytest.mark.parametrize(
+    ("forms", "stock"),
+    [
+        ([HERMES, LISTED, MISTRAL, LLAMA], FRAGMENTS),
+        ([XML], XML_FRAGMENTS),
+        ([GEMMA], GEMMA_FRAGMENTS),
+    ],
+)
+@given(st.data())
+def test_nonsense_too_parses_alike_in_any_chunking_and_is_not_lost(forms, stock, data):
+    form, fragments = data.draw(st.tuples(st.sampled_from(forms), st.lists(st.sampled_from(stock))))
     text = "".join(fragments)
     whole = parse(form, [text])
     assert parse(form, fragments) == parse(form, list(text)) == whole
@@ -100,6 +183,19 @@ def test_nonsense_too_parses_alike_in_any_chunking_and_is_not_lost(form, fragmen
         assert whole == (content(text) if text else [])
 
 
-def test_arguments_stream_before_the_call_is_complete():
-    pieces = ReplyParser(HERMES).feed('<tool_call>\n{"name": "f", "arguments": {"a": "lo')
-    assert [piece.text for piece in pieces] == ["f", '{"a": "lo']
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, '<tool_call>\n{"name": "f", "arguments": {"s": "lo'),
+        (XML, "<tool_call>\n<function=f>\n<parameter=s>\nlo"),
+        (GEMMA, '<|tool_call>call:f{s:<|"|>lo'),
+    ],
+)
+def test_arguments_stream_before_the_call_is_complete(form, text):
+    name, *arguments = (piece.text for piece in ReplyParser(form).feed(text))
+    assert (name, "".join(arguments)) == ("f", '{"s": "lo')
+
+
+def test_arguments_may_nest_deeper_than_python_recurses():
+    nested = "[" * 2000 + "]" * 2000
+    assert parse(GEMMA, [gemma(f"f{{a:{nested}}}")]) == call("f", f'{{"a": {nested}}}')

@@ -73,8 +73,8 @@ class Intake:
     @cached_property
     def dialect(self) -> Dialect:
         config = self._config
-        parser = config.tool_call_parser and config.tool_call_parser.replace("llama4", "llama3")
-        return Dialect(self.tokenizer, None, parser, config.reasoning_parser, config.sort_tools)
+        parsers = config.tool_call_parser, config.reasoning_parser
+        return Dialect(self.tokenizer, None, *parsers, config.sort_tools)
 
     @cached_property
     def grammars(self) -> "Grammars":

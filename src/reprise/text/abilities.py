@@ -1,11 +1,11 @@
 """Finding out what a chat template can express, by trying it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from reprise.errors import InvalidValue
-from reprise.text.formats import CALL_FORMATS, HERMES, CallFormat
+from reprise.text.formats import CALL_FORMATS, FAMILY_ALIASES, HERMES, CallFormat
 from reprise.text.messages import as_reasoning
 
 Render = Callable[[list[dict[str, Any]], list[Any] | None], str]
@@ -31,6 +31,7 @@ _SYSTEM, _USER, _ANSWER = (
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "tool_call_id": "probe1234", "content": "probe-result"}
 _LATE = "probe-late"
+_CONSTANTS = {"name": "probe_tool", "arguments": {"a": True, "b": False, "c": None}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class Abilities:
     takes_bare_tools: bool  # With no description or parameters.
     shows_calls: bool
     shows_text_with_calls: bool
+    moves_text_behind_results: bool
     shows_results: bool
     shows_late_system: bool  # Some refuse it, some drop it, and some move it to the top.
     takes_user_after: frozenset[str]
@@ -58,8 +60,19 @@ def probe(render: Render, tool_parser: str | None) -> Abilities:
     own = next(
         filter(None, (known.as_spelled_in(with_call, _CALL) for known in CALL_FORMATS)), None
     )
-    asked = (known for known in (own or HERMES, *CALL_FORMATS) if known.family == tool_parser)
+    if own:
+        text = rendered(
+            _USER,
+            _CALLING | {"tool_calls": [_CALL | {"function": _CONSTANTS}]},
+            _RESULT,
+            tools=_TOOLS,
+        )
+        words = (w for w in ("True", "False", "None") if text.count(w) > with_call.count(w))
+        own = replace(own, notation=replace(own.notation, python_words=frozenset(words)))
+    family = FAMILY_ALIASES.get(tool_parser or "", tool_parser)
+    asked = (known for known in (own or HERMES, *CALL_FORMATS) if known.family == family)
     calls = next(asked, own or HERMES)
+    with_text = rendered(_USER, _CALLING | {"content": _LATE}, _RESULT, tools=_TOOLS)
     late_system = rendered(_SYSTEM, _USER, _ANSWER, _SYSTEM | {"content": _LATE}, _USER)
     before_user: dict[str, list[Any]] = {"user": [_USER], "tool": [_USER, _CALLING, _RESULT]}
     thought = {"content": [{"type": "thinking", "thinking": _LATE}, {"type": "text", "text": "a"}]}
@@ -68,8 +81,9 @@ def probe(render: Render, tool_parser: str | None) -> Abilities:
         shows_tools="probe-description" in rendered(_USER, tools=_TOOLS),
         takes_bare_tools=bool(rendered(_USER, tools=[_TOOLS[0] | {"function": {"name": "f"}}])),
         shows_calls=calls is own,
-        shows_text_with_calls=_LATE
-        in rendered(_USER, _CALLING | {"content": _LATE}, _RESULT, tools=_TOOLS),
+        shows_text_with_calls=_LATE in with_text,
+        moves_text_behind_results=calls is own
+        and _LATE in with_text.partition(_RESULT["content"])[2],
         shows_results=calls is own and _RESULT["content"] in with_call,
         shows_late_system=_LATE in late_system.partition(_ANSWER["content"])[2],
         takes_user_after=frozenset(r for r, lead in before_user.items() if rendered(*lead, _USER)),

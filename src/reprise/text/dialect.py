@@ -4,25 +4,22 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from reprise.errors import InvalidValue
 from reprise.text.abilities import Abilities, probe
-from reprise.text.formats import THINKING, ReplyForm
+from reprise.text.calls.preface import Prefaces
+from reprise.text.formats import THINKING, CallFormat, ReplyForm
 from reprise.text.messages import Tool, as_reasoning, plain_message, plain_tool
 from reprise.text.template import Message, to_json
 from reprise.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 _NO_THOUGHTS = "<think>\n\n</think>\n\n"
-_TOOL_NOTE = """You can call these functions:
-{definitions}
-
-To call one, write:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>"""
+_EMPTY_CHANNEL = "<|channel>thought\n<channel|>"
+_TOOL_NOTE = "You can call these functions:\n{definitions}\n\nTo call one, write:\n{example}"
+_EXAMPLE = {"name": "the function's name", "arguments": {"an argument's name": "its value"}}
 
 
 @dataclass(frozen=True)
@@ -62,17 +59,45 @@ class Dialect:
         messages = [plain for given in conversation.messages if (plain := plain_message(given))]
         messages = self._fit_roles(list(map(self._fit_turn, messages)))
         if tools and messages and not self._able.shows_tools:
-            messages = _with_tool_note(messages, tools)
+            messages = _with_tool_note(messages, tools, self._able.calls)
         variables = {
             **conversation.variables,
             "tools": list(map(self._fit_tool, tools)) if tools and self._able.shows_tools else None,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         ending = conversation.continue_final_message
-        prompt = self.tokenizer.render_chat(messages, self.template, variables, ending)
+        if self._able.moves_text_behind_results:
+            self._add_empty_channels(messages, variables)
+        prompt = self._prompt(messages, variables, ending)
         if prompt.endswith(_NO_THOUGHTS) and _add_empty_thoughts(messages):
-            prompt = self.tokenizer.render_chat(messages, self.template, variables, ending)
+            prompt = self._prompt(messages, variables, ending)
         return prompt, self._reply_form(conversation, tools, prompt)
+
+    def _prompt(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], ending: bool
+    ) -> str:
+        if not self._able.moves_text_behind_results:
+            return self.tokenizer.render_chat(messages, self.template, variables, ending)
+        prefaces = Prefaces(self._able.calls)
+        hidden = list(map(prefaces.hide, messages))
+        return prefaces.restore(
+            self.tokenizer.render_chat(hidden, self.template, variables, ending)
+        )
+
+    def _add_empty_channels(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> None:
+        """With thinking off, each of Gemma's tool loops began with an empty thought."""
+        starts = [
+            turn
+            for last, turn in pairwise(messages)
+            if last["role"] == "user" and "tool_calls" in turn and "thinking" not in turn
+        ]
+        question = [{"role": "user", "content": "?"}]
+        asking = variables | {"tools": None, "add_generation_prompt": True}
+        if starts and self._prompt(question, asking, False).endswith(_EMPTY_CHANNEL):
+            for turn in starts:
+                turn["content"] = _EMPTY_CHANNEL + turn["content"]
 
     def _reply_form(
         self, conversation: Conversation, tools: list[dict[str, Any]], prompt: str
@@ -119,7 +144,7 @@ class Dialect:
         loses_text = not able.shows_text_with_calls and able.calls.family == "hermes"
         if calls and (not able.shows_calls or too_many or (loses_text and message["content"])):
             parts = message["content"], able.calls.write(message.pop("tool_calls"))
-            message["content"] = "\n".join(filter(None, parts))
+            message["content"] = able.calls.after_text.join(filter(None, parts))
         if (
             message["role"] == "assistant"
             and able.wants_reasoning_as_part
@@ -182,8 +207,13 @@ def _add_empty_thoughts(messages: list[dict[str, Any]]) -> bool:
     return bool(answers)
 
 
-def _with_tool_note(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[Any]:
-    note = _TOOL_NOTE.format(definitions="\n".join(to_json(tool["function"]) for tool in tools))
+def _with_tool_note(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], calls: CallFormat
+) -> list[Any]:
+    note = _TOOL_NOTE.format(
+        definitions="\n".join(to_json(tool["function"]) for tool in tools),
+        example=calls.write([{"id": "123456789", "function": _EXAMPLE}]),
+    )
     first, *rest = messages
     if first["role"] != "system":
         return [{"role": "system", "content": note}, *messages]

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 from hashlib import sha256
 from typing import Any
 
-from reprise.text.template import to_json
+from reprise.text.calls.notation import Notation
 
 SLOT = re.compile("(NAME|ARGUMENTS|CALL_NUMBER)")
 TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")  # What may be one special token.
@@ -18,12 +18,20 @@ class Thinking:
     opening: str
     closing: str
     padding: str  # What templates put around the reasoning, and so is no part of it.
+    gap: str = ""  # Between the closing and the answer.
 
 
-THINK_TAGS = Thinking("<think>", "</think>", "\n")
+THINK_TAGS = Thinking("<think>", "</think>", "\n", gap="\n\n")
 THINK_BRACKETS = Thinking("[THINK]", "[/THINK]", "")
+THOUGHT_CHANNEL = Thinking("<|channel>thought", "<channel|>", "\n")
 # By vLLM's names for its parsers.
-THINKING = {"qwen3": THINK_TAGS, "deepseek_r1": THINK_TAGS, "mistral": THINK_BRACKETS}
+THINKING = {
+    "qwen3": THINK_TAGS,
+    "deepseek_r1": THINK_TAGS,
+    "mistral": THINK_BRACKETS,
+    "gemma4": THOUGHT_CHANNEL,
+}
+FAMILY_ALIASES = {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"}
 
 
 @dataclass(frozen=True)
@@ -35,23 +43,20 @@ class CallFormat:
     between: str | None = None  # None where a turn has one call at most.
     opening: str = ""
     closing: str = ""
+    after_text: str = "\n"  # Between a turn's text and its calls.
+    notation: Notation = Notation()  # noqa: RUF009
+    ends_thought: str = ""  # For models that may start a call with their reasoning left open.
 
     def write(self, calls: Sequence[dict[str, Any]]) -> str:
         def written(call: dict[str, Any]) -> str:
-            name, arguments = call["function"]["name"], to_json(call["function"]["arguments"])
-            slots = {"NAME": name, "ARGUMENTS": arguments, "CALL_NUMBER": call["id"]}
-            return SLOT.sub(lambda slot: str(slots[slot[0]]), self.call)
+            slots = self._slots(call)
+            return SLOT.sub(lambda slot: slots[slot[0]], self.call)
 
-        return self.opening + (self.between or "; ").join(map(written, calls)) + self.closing
+        between = "; " if self.between is None else self.between
+        return self.opening + between.join(map(written, calls)) + self.closing
 
     def as_spelled_in(self, text: str, call: dict[str, Any]) -> "CallFormat | None":
         """This format with the white space that it has in `text`, if that holds the call."""
-        arguments = to_json(call["function"]["arguments"])
-        slots = {
-            "NAME": call["function"]["name"],
-            "ARGUMENTS": arguments,
-            "CALL_NUMBER": call["id"],
-        }
         written = replace(self, opening="", closing="").write([call])
         opening, middle = (
             r"\s*".join(map(re.escape, "".join(part.split()))) for part in (self.opening, written)
@@ -59,7 +64,7 @@ class CallFormat:
         if not (found := re.search(f"({opening})({middle})", text)):
             return None
         spelled = found[2]
-        for slot, value in slots.items():
+        for slot, value in self._slots(call).items():
             spelled = spelled.replace(value, slot)
         return replace(self, opening=found[1], call=spelled) if "ARGUMENTS" in spelled else None
 
@@ -70,6 +75,14 @@ class CallFormat:
         alphabet = string.ascii_letters + string.digits
         digest = sha256(given.encode(errors="replace")).digest()
         return "".join(alphabet[byte % len(alphabet)] for byte in digest[:9])
+
+    def _slots(self, call: dict[str, Any]) -> dict[str, str]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        return {
+            "NAME": name,
+            "ARGUMENTS": self.notation.arguments(arguments),
+            "CALL_NUMBER": call["id"],
+        }
 
 
 HERMES = CallFormat(
@@ -87,6 +100,22 @@ CALL_FORMATS = (
     CallFormat("mistral", "[TOOL_CALLS]NAME[CALL_ID]CALL_NUMBER[ARGS]ARGUMENTS", between=""),
     CallFormat("mistral", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", between=""),
     CallFormat("llama3_json", '{"name": "NAME", "parameters": ARGUMENTS}'),
+    CallFormat(
+        "qwen3_coder",
+        "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
+        between="\n",
+        after_text="\n\n",
+        notation=Notation("xml"),
+        ends_thought="<tool_call>",
+    ),
+    CallFormat(
+        "gemma4",
+        "<|tool_call>call:NAMEARGUMENTS<tool_call|>",
+        between="",
+        after_text="",
+        notation=Notation("gemma"),
+        ends_thought="<|tool_call>",
+    ),
 )
 
 
@@ -100,6 +129,10 @@ class ReplyForm:
     tools: tuple[dict[str, Any], ...] = ()  # The functions that may be called.
     must_call: bool = False
     several_calls: bool = True
+
+    def tool(self, name: str) -> dict[str, Any]:
+        """The function of this name, or nothing."""
+        return next((tool for tool in self.tools if tool["name"] == name), {})
 
     @property
     def marks(self) -> list[str]:

@@ -9,14 +9,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from reprise.errors import InvalidValue
 from reprise.sampling_params import StructuredOutputsParams
+from reprise.text.calls.rules import LENIENT, ONE_LINE, GemmaRules, XmlRules
 from reprise.text.formats import SLOT, TAG, CallFormat, ReplyForm, Thinking
 from reprise.text.matcher import Matcher
 from reprise.text.tokenizer import Tokenizer, well_formed
 
 MAX_GRAMMAR_BYTES = 1 << 20
 
-# JSON as chat templates write it. Free white space would also let a weak model pad for ever.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_RULES: dict[str, type[XmlRules | GemmaRules]] = {"xml": XmlRules, "gemma": GemmaRules}
 _Grammar = dict[str, Any]
 
 
@@ -65,8 +65,14 @@ class Grammars:
         if form.calls and (form.must_call or (wanted and wanted.is_json)):
             choices.append("calls")
             rules += self._call_rules(form.calls, form)
+            notation = form.calls.notation
             for number, tool in enumerate(form.tools):
-                parts.append({"json_schema": _arguments(tool), "name": f"arguments_{number}"})
+                name, schema = f"arguments_{number}", tool.get("parameters") or {}
+                if notation.kind in _RULES:
+                    rules += _RULES[notation.kind](name, schema, notation, self._literal).lines
+                else:
+                    rules.append(f"{name}: @{name}")
+                    parts.append({"json_schema": _arguments(schema), "name": name})
         lead = ""
         if form.thinking:
             lead = "thoughts" if form.thinking_begun else "thoughts?"
@@ -76,7 +82,7 @@ class Grammars:
 
     def _call_rules(self, calls: CallFormat, form: ReplyForm) -> list[str]:
         def call(number: int, name: str) -> str:
-            slots = {"ARGUMENTS": f"@arguments_{number}", "CALL_NUMBER": "/[a-zA-Z0-9]{9}/"}
+            slots = {"ARGUMENTS": f"arguments_{number}", "CALL_NUMBER": "/[a-zA-Z0-9]{9}/"}
             symbols, literal = [], ""
             for part in SLOT.split(calls.call):
                 if part in slots:
@@ -99,7 +105,7 @@ class Grammars:
         # Any text includes the closing mark, unless that is a special token or the rule is lazy.
         lazy = "[lazy]" if closing.startswith('"') else ""
         return [
-            f"thoughts: {opening} thought {self._literal(thinking.padding * 2)}",
+            f"thoughts: {opening} thought {self._literal(thinking.gap)}",
             f"thought{lazy}: /(?s:.*)/ {closing}",
         ]
 
@@ -121,7 +127,7 @@ def _answer(wanted: StructuredOutputsParams) -> _Grammar:
         schema = json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
         if not isinstance(schema, dict | None):
             raise ValueError("a JSON schema must be an object")
-        options = _ONE_LINE
+        options = ONE_LINE
         if wanted.whitespace_pattern:
             options = {"whitespace_pattern": wanted.whitespace_pattern}
         schema = {"type": "object"} if schema is None else schema
@@ -139,10 +145,8 @@ def _answer(wanted: StructuredOutputsParams) -> _Grammar:
     return {"lark_grammar": grammar_from("grammar", well_formed(wanted.grammar or ""))}
 
 
-def _arguments(tool: dict[str, Any]) -> _Grammar:
-    """Tools come from everywhere, so a keyword that cannot be enforced is let pass."""
-    schema = _closed({"type": "object", **(tool.get("parameters") or {"properties": {}})})
-    return schema | {"x-guidance": _ONE_LINE | {"lenient": True, "coerce_one_of": True}}
+def _arguments(schema: _Grammar) -> _Grammar:
+    return _closed({"type": "object", **(schema or {"properties": {}})}) | LENIENT
 
 
 def _closed(schema: _Grammar) -> _Grammar:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reprise.errors import InvalidValue
-from reprise.text.template import Message, Verbatim
+from reprise.text.template import Message, Number, Verbatim
 
 Tool = Mapping[str, Any]
 
@@ -114,7 +114,7 @@ def _arguments(given: Any) -> Any:
     if not isinstance(given, str):
         return given
     try:
-        value = json.loads(given)
+        value = json.loads(given, parse_float=Number)
         if any(given == json.dumps(value, **options) for options in _SERIALIZERS):
             return value
     except (ValueError, RecursionError):

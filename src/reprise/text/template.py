@@ -75,6 +75,16 @@ class Verbatim(dict[str, Any]):
         self._spelling = spelling
 
 
+class Number(float):
+    """A number that a template prints as it was spelled."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
 def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """The `tojson` filter. Jinja's own would sort keys and escape HTML."""
     if isinstance(value, Verbatim):

@@ -1,0 +1,75 @@
+"""Reading Gemma 4's calls into JSON. Their keys are bare, and their quotes are a token."""
+
+import re
+
+from reprise.text.calls.notation import QUOTE, escaped, read_value
+from reprise.text.formats import ReplyForm
+from reprise.text.reader import Reader, Step
+from reprise.text.template import to_json
+
+_END = "<tool_call|>"
+_NAME = re.compile(r"\s*call:([\w.:-]+)\s*\{")
+_KEY = re.compile(r'(?:<\|"\|>|")?([^:{}<"]+)(?:<\|"\|>|")?:')
+
+
+def read_gemma(reader: Reader, _: ReplyForm) -> Step[None]:
+    while (yield from reader.until(reader.content, "<|tool_call>")):
+        if name := (yield from reader.head(_NAME, "{")):
+            reader.call(name[1])
+            yield from _arguments(reader)
+        else:
+            reader.content(reader.passed)
+
+
+def _arguments(reader: Reader) -> Step[None]:
+    """A call that breaks off stays broken JSON, so that no client runs half of it."""
+    reader.arguments("{")
+    closers, comma = ["}"], ""
+    while closers and not (yield from reader.accept(_END)):
+        if (yield from reader.accept(closers[-1])):
+            reader.arguments(closers.pop())
+            comma = ", "
+        elif (yield from reader.accept(",")):
+            reader.passed = ""
+        else:
+            if not (yield from _member(reader, comma, keyed=closers[-1] == "}")):
+                return
+            closer = yield from _value(reader)
+            closers += closer
+            comma = "" if closer else ", "
+    if closers:
+        reader.arguments("".join(reversed(closers)))
+    else:
+        yield from reader.accept(_END)
+    yield from reader.skip(" \n")
+
+
+def _member(reader: Reader, comma: str, keyed: bool) -> Step[bool]:
+    """Read up to where a value starts. False if none does."""
+    yield from reader.skip(" \t\r\n")
+    if keyed:
+        if not (key := (yield from reader.head(_KEY, ":"))):
+            return False
+        comma += f"{to_json(key[1].strip())}: "
+    elif not (yield from reader.has(0)) or reader.text[0] == "}":
+        return False
+    reader.arguments(comma)
+    return True
+
+
+def _value(reader: Reader) -> Step[str]:
+    """Read a value, or only the bracket that opens it. Then returns the one that will close it."""
+    for opener, closer in (("{", "}"), ("[", "]")):
+        if (yield from reader.accept(opener)):
+            reader.arguments(opener)
+            return closer
+    if (yield from reader.accept(QUOTE)):
+        reader.arguments('"')
+        if (yield from reader.until(lambda text: reader.arguments(escaped(text)), QUOTE)):
+            reader.arguments('"')
+        return ""
+    parts: list[str] = []
+    yield from reader.until(parts.append, ",", "}", "]", _END)
+    reader.put_back()
+    reader.arguments(read_value("".join(parts).strip())[1])
+    return ""

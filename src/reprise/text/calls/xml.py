@@ -1,0 +1,85 @@
+"""Reading Qwen's XML calls into JSON. Only the tool's schema tells a string from other values."""
+
+import re
+
+from reprise.text.calls.notation import escaped, read_value
+from reprise.text.calls.schema import TYPES, Schema, objects, options, properties
+from reprise.text.formats import ReplyForm
+from reprise.text.reader import Reader, Sink, Step
+from reprise.text.template import to_json
+
+_OPENINGS = ("\n\n<tool_call>", "\n<tool_call>", "<tool_call>", "<function=")
+_NAME = re.compile(r"([\w.:-]+)>")
+_KEY = re.compile(r"([^<>\n]+)>")
+_VALUE_ENDS = ("\n</parameter>", "</parameter>")
+_UNCLOSED_ENDS = ("\n<parameter=", "\n</function>\n</tool_call>")
+_AFTER_VALUE = ("<parameter=", "</function>", "</tool_call>")
+
+
+def read_xml(reader: Reader, form: ReplyForm) -> Step[None]:
+    while mark := (yield from reader.until(reader.content, *_OPENINGS)):
+        bare = mark == "<function="  # Models forget the outer tag, so a tool's name will do.
+        opened = bare or (yield from reader.accept("<function="))
+        name = (yield from reader.head(_NAME, ">")) if opened else None
+        if not name or (bare and not form.tool(name[1])):
+            reader.content(reader.passed)
+            continue
+        reader.call(name[1])
+        yield from _arguments(reader, form.tool(name[1]).get("parameters") or {})
+
+
+def _arguments(reader: Reader, root: Schema) -> Step[None]:
+    """A call that breaks off stays broken JSON, so that no client runs half of it."""
+    reader.arguments("{")
+    comma = ""
+    while (yield from reader.accept("<parameter=")):
+        if not (key := (yield from reader.head(_KEY, ">"))):
+            return reader.put_back()
+        reader.arguments(f"{comma}{to_json(key[1])}: ")
+        comma = ", "
+        yield from _value(reader, _types(key[1], root))
+    closings = (yield from reader.accept("</function>")), (yield from reader.accept("</tool_call>"))
+    if any(closings):
+        reader.arguments("}")
+        yield from reader.skip(" \n")
+    return None
+
+
+def _types(key: str, root: Schema) -> set[str]:
+    schemas = (properties(one).get(key, one.get("additionalProperties")) for one in objects(root))
+    return {option["type"] for schema in schemas for option in options(schema, root)}
+
+
+def _value(reader: Reader, types: set[str]) -> Step[None]:
+    if types <= {"string"}:
+        reader.arguments('"')
+        if (yield from _text(reader, lambda text: reader.arguments(escaped(text)))):
+            reader.arguments('"')
+        return
+    parts: list[str] = []
+    yield from _text(reader, parts.append)
+    value, spelled = read_value(text := "".join(parts))
+    kind = TYPES[type(value)]
+    fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
+    reader.arguments(spelled if fits or "string" not in types else to_json(text))
+
+
+def _text(reader: Reader, sink: Sink) -> Step[bool]:
+    """Hand on a value without the line breaks around it. False if the reply ends first."""
+    if (yield from reader.has(0)) and reader.text[0] == "\n":
+        reader.take(1)
+    while mark := (yield from reader.until(sink, *_VALUE_ENDS, *_UNCLOSED_ENDS)):
+        if mark in _UNCLOSED_ENDS:
+            reader.put_back()
+            return True
+        if (yield from _at_tag(reader)):
+            return True
+        sink(mark)
+    return False
+
+
+def _at_tag(reader: Reader) -> Step[bool]:
+    """Whether the call's next tag follows, as far as the reply goes."""
+    start = yield from reader.first_visible()
+    yield from reader.has(start + max(map(len, _AFTER_VALUE)) - 1)
+    return any(tag.startswith(reader.text[start : start + len(tag)]) for tag in _AFTER_VALUE)

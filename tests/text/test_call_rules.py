@@ -1,0 +1,121 @@
+"""Grammars for calls that are not JSON, whether or not their marks are tokens."""
+
+import json
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+
+from reprise.text.dialect import Conversation, Dialect
+from reprise.text.grammar import Grammars
+from reprise.text.tokenizer import Tokenizer
+from tests.templates import FAMILIES
+from tests.text.test_parser import parse
+
+END = 2
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "string", "minLength": 1, "maxLength": 12},
+        "b": {"type": "integer", "minimum": 1, "maximum": 99},
+        "c": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "d": {"enum": ["é", "éa", 3, None]},
+        "e": {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},
+        "f": {"$ref": "#/$defs/tree"},
+        "g": {"type": "object"},
+        "h": {"type": "boolean"},
+    },
+    "required": ["b"],
+    "$defs": {"tree": {"properties": {"n": {"type": "number"}, "up": {"$ref": "#/$defs/tree"}}}},
+}
+FITTING = [
+    {"b": 1},
+    {"a": 'x"\n<|"</pa', "b": 99, "c": "", "d": "éa", "e": [True, False], "h": False},
+    {"b": 5, "c": None, "d": None, "f": {"n": -1.5, "up": {"up": {}}}, "g": {"k": [1, "x", {}]}},
+]
+UNFITTING = [
+    {},
+    {"b": 100},
+    {"b": "one"},
+    {"a": "", "b": 1},
+    {"a": "x" * 13, "b": 1},
+    {"b": 1, "d": "e"},
+    {"b": 1, "e": []},
+    {"b": 1, "e": [True] * 3},
+    {"b": 1, "f": {"up": {"n": "x"}}},
+    {"b": 1, "z": 1},
+]
+
+
+@cache
+def vocabulary(folder):
+    tokenizer = Tokenizer(folder)
+    return tokenizer, Grammars(tokenizer, len(tokenizer), [END])
+
+
+class Caller:
+    def __init__(self, folder, template):
+        self.tokenizer, self.grammars = vocabulary(folder)
+        self.dialect = Dialect(self.tokenizer, FAMILIES[template])
+
+    def start(self, schema):
+        tools = [{"function": {"name": "f", "parameters": schema}}]
+        question, off = [{"role": "user", "content": "Go."}], {"enable_thinking": False}
+        asked = Conversation(question, tools, "required", parallel_calls=False, variables=off)
+        form = self.dialect.render(asked)[1]
+        return form, self.grammars.compile(None, form)
+
+    def allowed(self, matcher):
+        logits = np.zeros(len(self.tokenizer), np.float32)
+        matcher.mask(logits)
+        return logits
+
+    def passes(self, schema, arguments):
+        form, matcher = self.start(schema)
+        text = form.calls.write([{"id": "", "function": {"name": "f", "arguments": arguments}}])
+        for token in self.tokenizer.encode(text, add_special_tokens=False):
+            logits = self.allowed(matcher)
+            if logits[token]:
+                return False
+            matcher.advance(token, logits - np.inf)
+        assert json.loads(dict(parse(form, [text]))["arguments"]) == arguments
+        return matcher.is_complete
+
+
+@pytest.fixture(params=["qwen3.5 small", "qwen3.5 tagged", "gemma4 small", "gemma4 tagged"])
+def caller(request):
+    template, model = request.param.split()
+    return Caller(request.getfixturevalue(model), template)
+
+
+def test_arguments_pass_if_they_fit_the_schema(caller):
+    assert [fitting for fitting in FITTING if not caller.passes(SCHEMA, fitting)] == []
+    assert [unfitting for unfitting in UNFITTING if caller.passes(SCHEMA, unfitting)] == []
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "unfitting"),
+    [
+        (None, {}, {"a": "x"}),
+        ({"properties": {"a": {"type": "string", "maxLength": 2**31 - 1}}}, {"a": "x"}, {"b": 1}),
+        ({"additionalProperties": {"type": "integer"}, "type": "object"}, {"a": 1}, {"a": "x"}),
+        ({"anyOf": [{"properties": {key: {"const": 1}}} for key in "ab"]}, {"b": 1}, {"b": 2}),
+        ({"properties": {"a": {"$ref": "#/no"}, "b": 5}, "required": [1, "c"]}, {"c": "x"}, {}),
+        ({"properties": {"a": {"type": "array", "maxItems": 1}}}, {"a": [1]}, {"a": [1, 2]}),
+    ],
+)
+def test_unusual_schemas(caller, schema, fitting, unfitting):
+    assert (caller.passes(schema, fitting), caller.passes(schema, unfitting)) == (True, False)
+
+
+def test_any_way_through_the_grammar_is_a_call(caller):
+    schema = {"properties": {key: SCHEMA["properties"][key] for key in "abdeh"}, "required": ["b"]}
+    rng = random.Random(0)
+    for _ in range(5):
+        (form, matcher), tokens = caller.start(schema), []
+        while not matcher.is_complete:
+            logits = caller.allowed(matcher)
+            tokens.append(matcher.advance(int(rng.choice(np.flatnonzero(logits == 0))), logits))
+        (_, name), (_, arguments) = parse(form, [caller.tokenizer.decode(tokens)])
+        assert (name, 1 <= json.loads(arguments)["b"] <= 99) == ("f", True)
