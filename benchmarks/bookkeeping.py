@@ -17,7 +17,7 @@ from reprise import SamplingParams
 from reprise.backends.base import Outcome
 from reprise.bench.workloads import words
 from reprise.cache.chain import Chain
-from reprise.cache.density import new_pool
+from reprise.cache.factory import new_pool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
@@ -35,6 +35,7 @@ rng = random.Random(0)
 
 class StandIn:
     draws = False
+    extras = None
 
     def __init__(self, step_tokens):
         self.step_tokens = step_tokens

@@ -2,6 +2,8 @@
 
     python benchmarks/roofline.py [MODEL] [--quantization int8]
 
+The model is a dense one whose layers are all alike.
+
 The limits are the rate of the kernels' own multiply instruction, from registers, and the rate of
 reading memory. A step's limit is the longer of the times that these allow it. Limits and steps
 take turns, and each figure is the median of its rounds. Set REPRISE_CPU_ISA to measure other
@@ -20,8 +22,8 @@ from reprise.backends.cpu.backend import CpuBackend
 from reprise.backends.cpu.memory import Arena
 from reprise.config import EngineConfig
 from reprise.models.checkpoint import Checkpoint
-from reprise.models.decoder import Decoder
 from reprise.models.hub import locate
+from reprise.models.reader import read_decoder
 from reprise.models.spec import read_spec
 
 BLOCK = EngineConfig.block_size
@@ -55,11 +57,12 @@ def make_batch(sequences, count, shared, own, vocab_size):
 
 def multiply_adds(spec, sequences, count, shared, own):
     """In weights and in attention. Only scored rows go through the last layer and the head."""
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    layers, context = len(spec.windows), shared + own + (count + 1) / 2
+    (shape,) = spec.cache.groups
+    keys = shape.heads * shape.head_dim
+    queries, layers, context = shape.group * keys, shape.layers, shared + own + (count + 1) / 2
     rows = sequences * (count * (layers - 1) + 1)
     weights = sequences * count * layers * (queries + 2 * keys) + sequences * spec.vocab_size
-    weights += rows * (queries + 3 * spec.intermediate_size)
+    weights += rows * (queries + 3 * spec.layers[0].mlp_size)
     return weights * spec.hidden_size, rows * 2 * queries * context
 
 
@@ -81,7 +84,7 @@ def main():
     backend = CpuBackend(EngineConfig(quantization=arguments.quantization))
     half = CpuBackend(EngineConfig()).device  # Attention is 16-bit whatever the weights are.
     runner = backend.compile(
-        Decoder(spec, Checkpoint(folder), backend).forward, spec.kv_shape, 256, 256 * BLOCK
+        read_decoder(spec, Checkpoint(folder), backend).forward, spec.cache, 256, 256 * BLOCK
     )
     ballast = Arena().allocate(1 << 30)
     ballast[:] = 1
@@ -102,7 +105,7 @@ def main():
             taken = seconds(runner.run, batch)
             spent = {kind: runner.program.seconds[kind] - before[kind] for kind in before}
             in_weights, in_attention = multiply_adds(spec, *step)
-            kv_bytes = len(set(batch.tables)) * backend.block_bytes(spec.kv_shape)
+            kv_bytes = len(set(batch.tables)) * runner.layout.whole
             computing = in_weights / multiply + in_attention / attend
             reading = (backend.weights.used + kv_bytes) / read
             parts = [taken, spent["linear"], spent["attend"], computing, reading]

@@ -48,7 +48,7 @@ size_t Device::block_bytes(int block_size, int layers, int heads, int head_dim) 
   require(block_size > 0 && block_size % kPageTokens == 0, "block size must be a multiple of 16");
   require(layers > 0 && heads > 0, "a cache needs a layer and a head");
   require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
-          "head_dim must be even and at most 256");
+          "head_dim must be even and at most 512");
   require(double(block_size) * layers * heads < 1e12, "the block is too large");
   return kernels.block_bytes({nullptr, 0, block_size, layers, heads, head_dim});
 }
@@ -104,6 +104,25 @@ PagedCache::PagedCache(const Device& device, Memory memory, int block_size, int 
   const size_t blocks = memory.size() / device.block_bytes(block_size, layers, heads, head_dim);
   require(blocks <= INT32_MAX, "the cache has too many blocks");
   cache = {aligned(memory), int(blocks), block_size, layers, heads, head_dim};
+}
+
+size_t States::slot_bytes(int layers, DeltaShape shape) {
+  const auto [key_heads, value_heads, key_dim, value_dim, taps] = shape;
+  for (const int size : {layers, key_heads, value_heads, key_dim, value_dim, taps}) {
+    require(size > 0 && size <= kMaxHeadDim,
+            "each size of a recurrent state must be from 1 to 512");
+  }
+  require(value_heads % key_heads == 0, "each key head must serve a whole number of value heads");
+  const size_t columns = (value_dim + kStripColumns - 1) / kStripColumns * kStripColumns;
+  const size_t channels = 2 * key_heads * key_dim + value_heads * value_dim;
+  const size_t bytes = (columns * key_dim * value_heads + (taps - 1) * channels) * sizeof(float);
+  return (bytes + 63) / 64 * 64 * layers;
+}
+
+States::States(Memory memory, int layers, DeltaShape shape)
+    : shape(shape), layers(layers), memory(memory) {
+  aligned(memory);
+  slots = int(std::min<size_t>(INT32_MAX, memory.size() / slot_bytes(layers, shape)));
 }
 
 }  // namespace reprise

@@ -63,4 +63,15 @@ struct PagedCache {
   Memory memory;
 };
 
+// Slots that each hold the recurrent state of every layer.
+struct States {
+  States(Memory memory, int layers, DeltaShape shape);
+
+  static size_t slot_bytes(int layers, DeltaShape shape);
+
+  DeltaShape shape;
+  int layers, slots;
+  Memory memory;
+};
+
 }  // namespace reprise

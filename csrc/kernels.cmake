@@ -9,7 +9,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-add_library(kernels STATIC ${CMAKE_CURRENT_LIST_DIR}/pool.cpp ${CMAKE_CURRENT_LIST_DIR}/dispatch.cpp)
+add_library(kernels STATIC)
+foreach(source dispatch experts pool)
+  target_sources(kernels PRIVATE ${CMAKE_CURRENT_LIST_DIR}/${source}.cpp)
+endforeach()
 target_compile_options(kernels PRIVATE ${REPRISE_FLAGS})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 

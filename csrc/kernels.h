@@ -12,10 +12,13 @@
 namespace reprise {
 
 constexpr int kPageTokens = 16;  // A block of the KV cache is a whole number of pages.
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+constexpr int kStripColumns =
+    32;  // A recurrent head's matrix is padded to a whole number of these.
 
 enum class Precision { kFloat32, kHalf, kInt8 };
 enum class Encoding { kFloat32, kFloat16, kBFloat16 };
+enum class Activation { kSilu, kGelu, kSigmoid };
 
 // One output of a linear layer as the checkpoint has it.
 struct Neuron {
@@ -24,7 +27,7 @@ struct Neuron {
   float bias;
 };
 
-// Packed weights. A gated matrix has two neurons an output and yields silu(gate) * up.
+// Packed weights. A gated matrix has two neurons an output and yields activation(gate) * up.
 struct Matrix {
   std::byte* panels;
   int inputs, outputs;
@@ -57,9 +60,24 @@ struct Linear {
   const float* residual;
   float* out;
   std::byte* scratch;
+  Activation activation = Activation::kSilu;
+};
+
+// out = (norm(in) * activation(gate) + residual) * scale, softly limited to the cap if there is
+// one. A gate is as wide as the row, or one value. It may be null, like the residual.
+struct Combine {
+  const float* in;
+  const float* gate = nullptr;
+  const float* residual = nullptr;
+  float* out;
+  int width, gate_width;
+  Norm norm;
+  Activation activation = Activation::kSilu;
+  float scale = 1, cap = 0;
 };
 
 // Norms and rotates each row's queries and keys; its keys and values go into the cache.
+// With a cache of no heads, a row is just queries.
 struct Store {
   Cache cache;
   int layer, query_heads;
@@ -67,6 +85,7 @@ struct Store {
   const float* qkv;
   const float* angles;  // A row is head_dim / 2 cosines, then as many sines.
   float* queries;
+  Norm value_norm = {};
 };
 
 // Causal attention over the last `window` positions.
@@ -75,6 +94,36 @@ struct Attention {
   int layer, query_heads, window;
   const float* queries;
   float* out;
+};
+
+struct DeltaShape {
+  int key_heads, value_heads, key_dim, value_dim, taps;
+};
+
+// A row is the queries, keys and values, a gate for each value, and then for each value head how
+// strongly to write and how far to step.
+struct Recurrence {
+  DeltaShape shape;
+  const float* filter;  // [tap][channel]
+  const float* rates;   // Of decay, by value head.
+  const float* step_bias;
+  Norm norm;
+  const float* in;
+  float* out;
+  float* states;  // This layer's, in the first slot.
+  size_t slot_floats;
+  float* scratch;  // A row of queries, keys and values for each row.
+};
+
+// One sequence's way through a step: from the state in slot `source`, or from nothing if that is
+// negative, leaving its state in each leg's `target`.
+struct Leg {
+  int stop_row, target;
+};
+struct Route {
+  int first_row, source;
+  const Leg* legs;
+  int leg_count;
 };
 
 struct Kernels {
@@ -88,6 +137,8 @@ struct Kernels {
   void (*linear)(Pool&, const Linear&, int rows);
   void (*store)(Pool&, const Store&, const Place*, int rows);
   void (*attend)(Pool&, const Attention&, const Place*, int rows);
+  void (*combine)(Pool&, const Combine&, int rows);
+  void (*recur)(Pool&, const Recurrence&, const Route*, int sequences);
   // Multiplies in registers alone, to find the processor's limit. Returns the multiply-adds done.
   int64_t (*spin)(int rounds);
   // Reads memory and does nothing with it, to find the memory's limit.

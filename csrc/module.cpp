@@ -26,6 +26,13 @@ NB_MODULE(_native, module) {
       .value("half", Precision::kHalf)
       .value("int8", Precision::kInt8);
 
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("sigmoid", Activation::kSigmoid);
+
+  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int>());
+
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, Precision, int>())
       .def("block_bytes", &Device::block_bytes)
@@ -43,18 +50,34 @@ NB_MODULE(_native, module) {
       .def(nb::init<const Device&, Memory, int, int, int, int>(), "device"_a,
            "memory"_a.noconvert(), "block_size"_a, "layers"_a, "heads"_a, "head_dim"_a);
 
+  nb::class_<States>(module, "States")
+      .def(nb::init<Memory, int, DeltaShape>(), "memory"_a.noconvert(), "layers"_a, "shape"_a)
+      .def_static("slot_bytes", &States::slot_bytes);
+
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("embed", &Program::embed, "table"_a, "out"_a.noconvert())
       .def("angles", &Program::angles, "frequencies"_a, "out"_a.noconvert())
       .def("linear", &Program::linear, "matrix"_a, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,
-           "residual"_a.noconvert().none(), "out"_a.noconvert(), "scored"_a)
+           "residual"_a.noconvert().none(), "out"_a.noconvert(), "scored"_a,
+           "activation"_a = Activation::kSilu)
+      .def("combine", &Program::combine, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,
+           "gate"_a.noconvert().none(), "activation"_a, "residual"_a.noconvert().none(), "scale"_a,
+           "cap"_a, "out"_a.noconvert(), "scored"_a)
+      .def("experts", &Program::experts, "gate_ups"_a, "downs"_a, "scales"_a, "chosen"_a,
+           "renormalize"_a, "activation"_a, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,
+           "scores"_a.noconvert(), "residual"_a.noconvert().none(), "out"_a.noconvert(), "scored"_a)
+      .def("recur", &Program::recur, "states"_a, "layer"_a, "x"_a.noconvert(), "filter"_a,
+           "rates"_a, "step_bias"_a, "gain"_a, "epsilon"_a, "out"_a.noconvert())
+      .def("rotate", &Program::rotate, "queries"_a.noconvert(), "angles"_a.noconvert(),
+           "gain"_a.none(), "epsilon"_a, "out"_a.noconvert(), "scored"_a)
       .def("store", &Program::store, "cache"_a, "layer"_a, "qkv"_a.noconvert(),
            "angles"_a.noconvert(), "query_gain"_a.none(), "key_gain"_a.none(), "epsilon"_a,
-           "out"_a.noconvert())
+           "out"_a.noconvert(), "value_gain"_a = nb::none())
       .def("attend", &Program::attend, "cache"_a, "layer"_a, "window"_a, "queries"_a.noconvert(),
            "out"_a.noconvert(), "scored"_a)
       .def("select", &Program::select, "x"_a.noconvert(), "out"_a.noconvert())
-      .def("run", &Program::run)
+      .def("run", &Program::run, "tokens"_a, "starts"_a, "counts"_a, "scored"_a, "table_sizes"_a,
+           "tables"_a, "routes"_a = nb::none())
       .def_ro("seconds", &Program::seconds);
 }

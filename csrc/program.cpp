@@ -36,10 +36,13 @@ float* Program::use(Buffer& buffer, size_t width, bool scored) {
 }
 
 Norm Program::use(const Gain& gain, size_t width, float epsilon) {
-  if (!gain) return {};
-  require(gain->size() == width, "a norm has the wrong width");
-  kept_.emplace_back(*gain);
-  return {gain->data(), epsilon};
+  return gain ? Norm{use(*gain, width), epsilon} : Norm{};
+}
+
+const float* Program::use(const Vector& vector, size_t size) {
+  require(vector.size() == size, "a vector of weights has the wrong size");
+  kept_.emplace_back(vector);
+  return vector.data();
 }
 
 Matrix Program::use(const PackedMatrix& matrix) {
@@ -94,14 +97,16 @@ void Program::angles(Array<const float, 1> frequencies, Buffer out) {
 }
 
 void Program::linear(const PackedMatrix& packed, Buffer in, Gain gain, float epsilon,
-                     std::optional<Buffer> residual, Buffer out, bool scored) {
+                     std::optional<Buffer> residual, Buffer out, bool scored,
+                     Activation activation) {
   const Matrix matrix = use(packed);
   Linear op{.matrix = matrix,
             .norm = use(gain, matrix.inputs, epsilon),
             .in = use(in, matrix.inputs, scored),
             .residual = residual ? use(*residual, matrix.outputs, scored) : nullptr,
             .out = use(out, matrix.outputs, scored),
-            .scratch = nullptr};
+            .scratch = nullptr,
+            .activation = activation};
   record("linear", scored, [op, this](const Place*, int rows) mutable {
     scratch_.resize(std::max(scratch_.size(), device_.kernels.scratch_bytes(op.matrix, rows)));
     op.scratch = scratch_.data();
@@ -109,8 +114,100 @@ void Program::linear(const PackedMatrix& packed, Buffer in, Gain gain, float eps
   });
 }
 
+void Program::combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer> gate,
+                      Activation activation, std::optional<Buffer> residual, float scale, float cap,
+                      Buffer out, bool scored) {
+  const int width = int(in.shape(1)), gate_width = gate && gate->shape(1) == 1 ? 1 : width;
+  const Combine op{.in = use(in, width, scored),
+                   .gate = gate ? use(*gate, gate_width, scored) : nullptr,
+                   .residual = residual ? use(*residual, width, scored) : nullptr,
+                   .out = use(out, width, scored),
+                   .width = width,
+                   .gate_width = gate_width,
+                   .norm = use(gain, width, epsilon),
+                   .activation = activation,
+                   .scale = scale,
+                   .cap = cap};
+  record("combine", scored,
+         [op, this](const Place*, int rows) { device_.kernels.combine(device_.pool, op, rows); });
+}
+
+void Program::experts(const std::vector<const PackedMatrix*>& gate_ups,
+                      const std::vector<const PackedMatrix*>& downs, Vector scales, int chosen,
+                      bool renormalize, Activation activation, Buffer in, Gain gain, float epsilon,
+                      Buffer scores, std::optional<Buffer> residual, Buffer out, bool scored) {
+  const size_t count = scales.size(), width = in.shape(1);
+  require(gate_ups.size() == count && downs.size() == count,
+          "each expert needs two matrices and a scale");
+  require(chosen > 0 && size_t(chosen) <= count, "a row must choose from one to all the experts");
+  Mixture op{.experts = {},
+             .chosen = chosen,
+             .renormalize = renormalize,
+             .activation = activation,
+             .norm = use(gain, width, epsilon),
+             .in = use(in, width, scored),
+             .scores = use(scores, count, scored),
+             .residual = residual ? use(*residual, width, scored) : nullptr,
+             .out = use(out, width, scored)};
+  for (size_t i = 0; i < count; ++i) {
+    require(gate_ups[i] && downs[i], "an expert lacks a matrix");
+    const Matrix up = use(*gate_ups[i]), down = use(*downs[i]);
+    require(
+        size_t(up.inputs) == width && up.outputs == down.inputs && size_t(down.outputs) == width,
+        "an expert's matrices do not fit together");
+    op.experts.push_back({up, down, scales(i)});
+  }
+  record("experts", scored, [op, this](const Place*, int rows) {
+    mixer_.run(device_.kernels, device_.pool, op, rows);
+  });
+}
+
+void Program::recur(const States& states, int layer, Buffer in, Vector filter, Vector rates,
+                    Vector step_bias, Vector gain, float epsilon, Buffer out) {
+  require(layer >= 0 && layer < states.layers, "the states have no such layer");
+  const DeltaShape shape = states.shape;
+  const size_t heads = shape.value_heads, values = heads * shape.value_dim;
+  const size_t channels = 2 * shape.key_heads * shape.key_dim + values;
+  const size_t floats = States::slot_bytes(1, shape) / sizeof(float);
+  state_slots_ = std::min(state_slots_.value_or(INT32_MAX), states.slots);
+  kept_.emplace_back(states.memory);
+  Recurrence op{.shape = shape,
+                .filter = use(filter, shape.taps * channels),
+                .rates = use(rates, heads),
+                .step_bias = use(step_bias, heads),
+                .norm = use(gain, shape.value_dim, epsilon),
+                .in = use(in, channels + values + 2 * heads, false),
+                .out = use(out, values, false),
+                .states = reinterpret_cast<float*>(states.memory.data()) + layer * floats,
+                .slot_floats = states.layers * floats,
+                .scratch = nullptr};
+  record("recur", false, [op, channels, this](const Place*, int rows) mutable {
+    convolved_.resize(std::max(convolved_.size(), rows * channels));
+    op.scratch = convolved_.data();
+    device_.kernels.recur(device_.pool, op, routes_.data(), int(routes_.size()));
+  });
+}
+
+void Program::rotate(Buffer queries, Buffer angles, Gain gain, float epsilon, Buffer out,
+                     bool scored) {
+  const size_t dim = angles.shape(1), width = queries.shape(1);
+  require(dim > 0 && dim <= kMaxHeadDim && dim % 2 == 0 && width % dim == 0,
+          "the queries must be whole heads, of an even size up to 512");
+  const Store op{.cache = {nullptr, 0, kPageTokens, 0, 0, int(dim)},
+                 .layer = 0,
+                 .query_heads = int(width / dim),
+                 .query_norm = use(gain, dim, epsilon),
+                 .key_norm = {},
+                 .qkv = use(queries, width, scored),
+                 .angles = use(angles, dim, scored),
+                 .queries = use(out, width, scored)};
+  record("store", scored, [op, this](const Place* places, int rows) {
+    device_.kernels.store(device_.pool, op, places, rows);
+  });
+}
+
 void Program::store(const PagedCache& paged, int layer, Buffer qkv, Buffer angles, Gain query_gain,
-                    Gain key_gain, float epsilon, Buffer out) {
+                    Gain key_gain, float epsilon, Buffer out, Gain value_gain) {
   const Cache cache = use(paged, layer);
   const int heads = query_heads(cache, out), dim = cache.head_dim;
   const Store op{.cache = cache,
@@ -120,7 +217,8 @@ void Program::store(const PagedCache& paged, int layer, Buffer qkv, Buffer angle
                  .key_norm = use(key_gain, dim, epsilon),
                  .qkv = use(qkv, (heads + 2 * cache.heads) * dim, false),
                  .angles = use(angles, dim, false),
-                 .queries = use(out, heads * dim, false)};
+                 .queries = use(out, heads * dim, false),
+                 .value_norm = use(value_gain, dim, epsilon)};
   record("store", false, [op, this](const Place* places, int rows) {
     device_.kernels.store(device_.pool, op, places, rows);
   });
@@ -152,8 +250,30 @@ void Program::select(Buffer in, Buffer out) {
   });
 }
 
+void Program::read_routes(const Indices& routes, const Indices& starts, const Indices& counts) {
+  size_t at = 0;
+  const auto next = [&](int least, int most) {
+    require(at < routes.size() && routes(at) >= least && routes(at) <= most,
+            "a route is cut short, or leaves its sequence or the states");
+    return routes(at++);
+  };
+  routes_.clear();
+  legs_.clear();
+  legs_.reserve(routes.size());  // So that they stay where the routes point.
+  int first_row = 0;
+  for (size_t i = 0; i < starts.size(); first_row += counts(i++)) {
+    const int source = next(-1, *state_slots_ - 1), count = next(1, INT32_MAX);
+    routes_.push_back({first_row, source, legs_.data() + legs_.size(), count});
+    const int end = starts(i) + counts(i);
+    for (int leg = 1, stop = starts(i); leg <= count; ++leg) {
+      stop = next(leg == count ? end : stop, end);
+      legs_.push_back({first_row + stop - starts(i), next(0, *state_slots_ - 1)});
+    }
+  }
+}
+
 void Program::run(Indices tokens, Indices starts, Indices counts, Indices scored,
-                  Indices table_sizes, Indices tables) {
+                  Indices table_sizes, Indices tables, std::optional<Indices> routes) {
   const nb::gil_scoped_release released;
   const std::lock_guard lock(device_.busy);
 
@@ -188,6 +308,10 @@ void Program::run(Indices tokens, Indices starts, Indices counts, Indices scored
   }
   require(places_[false].size() <= max_rows_[false] && places_[true].size() <= max_rows_[true],
           "the step has more rows than the buffers");
+  if (state_slots_) {
+    require(routes.has_value(), "recurrent layers need routes");
+    read_routes(*routes, starts, counts);
+  }
 
   auto before = std::chrono::steady_clock::now();
   for (const Call& call : calls_) {

@@ -4,11 +4,13 @@
 #include <map>
 
 #include "device.h"
+#include "experts.h"
 
 namespace reprise {
 
 using Buffer = Array<float, 2>;
-using Gain = std::optional<Array<const float, 1>>;
+using Vector = Array<const float, 1>;
+using Gain = std::optional<Vector>;
 using Indices = Array<const int32_t, 1>;
 
 // A step has a row for each token. A call works on all of them or, if `scored`, on just those that
@@ -20,17 +22,29 @@ class Program {
   void embed(const PackedMatrix& table, Buffer out);
   void angles(Array<const float, 1> frequencies, Buffer out);
   void linear(const PackedMatrix& matrix, Buffer in, Gain gain, float epsilon,
-              std::optional<Buffer> residual, Buffer out, bool scored);
+              std::optional<Buffer> residual, Buffer out, bool scored, Activation activation);
+  void combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer> gate,
+               Activation activation, std::optional<Buffer> residual, float scale, float cap,
+               Buffer out, bool scored);
+  void experts(const std::vector<const PackedMatrix*>& gate_ups,
+               const std::vector<const PackedMatrix*>& downs, Vector scales, int chosen,
+               bool renormalize, Activation activation, Buffer in, Gain gain, float epsilon,
+               Buffer scores, std::optional<Buffer> residual, Buffer out, bool scored);
+  void recur(const States& states, int layer, Buffer in, Vector filter, Vector rates,
+             Vector step_bias, Vector gain, float epsilon, Buffer out);
   void store(const PagedCache& cache, int layer, Buffer qkv, Buffer angles, Gain query_gain,
-             Gain key_gain, float epsilon, Buffer out);
+             Gain key_gain, float epsilon, Buffer out, Gain value_gain);
+  void rotate(Buffer queries, Buffer angles, Gain gain, float epsilon, Buffer out, bool scored);
   void attend(const PagedCache& cache, int layer, int window, Buffer queries, Buffer out,
               bool scored);
   void select(Buffer in, Buffer out);
 
   // Sequence i brings `counts[i]` tokens from position `starts[i]` on, and wants logits for the
   // last `scored[i]` of them. Its block table is the next `table_sizes[i]` entries of `tables`.
+  // With recurrent layers, `routes` has for each sequence a source slot, a number of legs, and each
+  // leg's last position plus one and target slot.
   void run(Indices tokens, Indices starts, Indices counts, Indices scored, Indices table_sizes,
-           Indices tables);
+           Indices tables, std::optional<Indices> routes);
 
   // The time spent in each kind of call so far.
   std::map<std::string, double> seconds;
@@ -45,22 +59,29 @@ class Program {
   void record(const char* kind, bool scored, decltype(Call::run) run);
   float* use(Buffer& buffer, size_t width, bool scored);
   Norm use(const Gain& gain, size_t width, float epsilon);
+  const float* use(const Vector& vector, size_t size);
   Matrix use(const PackedMatrix& matrix);
   Cache use(const PagedCache& cache, int layer);
   int query_heads(const Cache& cache, const Buffer& queries) const;
+  void read_routes(const Indices& routes, const Indices& starts, const Indices& counts);
 
   Device& device_;
   std::vector<Call> calls_;
   std::vector<nb::ndarray<nb::ro>> kept_;
   std::vector<std::byte> scratch_;
+  std::vector<float> convolved_;
+  Mixer mixer_;
 
   // What the recorded calls allow a step to be. The pairs are indexed by `scored`.
   size_t max_rows_[2] = {INT32_MAX, INT32_MAX};
   int vocabulary_ = INT32_MAX, blocks_ = INT32_MAX, block_size_ = 0;
+  std::optional<int> state_slots_;
 
   // The step being run.
   std::vector<int32_t> tokens_, tables_, scored_rows_;
   std::vector<Place> places_[2];
+  std::vector<Route> routes_;
+  std::vector<Leg> legs_;
 };
 
 }  // namespace reprise

@@ -1,5 +1,6 @@
 """What many tests need."""
 
+import copy
 import json
 import random
 import shutil
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from reprise import SamplingParams
+from reprise.models.families import FULL, RECURRENT, SLIDING
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -32,27 +34,83 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 36}
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, FULL, SLIDING],
+    "sliding_window": 40,
+    "head_dim": 24,
+    "pad_token_id": None,
+}
+_GEMMA3_ROPE = {
+    SLIDING: {"rope_type": "default", "rope_theta": 300.0},
+    FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 9000.0},
+}
+_GEMMA4 = _GEMMA | {
+    "num_hidden_layers": 5,
+    "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "global_head_dim": 40,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 4.0,
+}
+_DELTA = {
+    "num_hidden_layers": 3,
+    "head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 36,
+}
 FAMILIES = {
     "llama": {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 150, "head_dim": 40},
     "qwen2": {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1},
     "qwen3": {"head_dim": 128, "tie_word_embeddings": True},
+    "qwen3_moe": _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 24},
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 30, "rope_parameters": _GEMMA3_ROPE},
+    "gemma4_text": _GEMMA4
+    | {"vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 20}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 36},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "qwen3_5_text": _DELTA | {"layer_types": [RECURRENT, FULL, RECURRENT], "attention_bias": True},
+    "qwen3_5_moe_text": _DELTA
+    | _EXPERTS
+    | {"layer_types": [RECURRENT, RECURRENT, FULL], "shared_expert_intermediate_size": 44},
 }
+RECURRENT_FAMILIES = [family for family in FAMILIES if family.startswith("qwen3_5")]
 
 
 def write_model(folder, family, *, seed=0, dtype="bfloat16", shard="1GB", **options):
     """A tiny model as transformers saves it, in which every weight matters."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **_TINY | FAMILIES[family] | options)
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            spread = 0.2 if weight.ndim == 1 else 1.5 * weight.shape[1] ** -0.5
-            weight.normal_(float("norm" in name), spread)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **options))
+    disturbed(model).to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     return folder
+
+
+def tiny_config(family, **options):
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(family, **copy.deepcopy(_TINY | FAMILIES[family] | options))
+
+
+@torch.no_grad()
+def disturbed(model):
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):
+            weight.uniform_(-6, 0)  # Some heads remember hundreds of tokens.
+        else:
+            is_gain = ("norm" in name or "scale" in name) and weight.any()
+            weight.normal_(float(is_gain), 0.2)
+    for name, weight in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            weight.uniform_(0.5, 1.5)
+    return model
 
 
 def altered(model, folder, name="config.json", **changes):

@@ -3,7 +3,7 @@
 // An output adds up its inputs in one fixed order. Threads split rows and panels, never inputs.
 #pragma once
 
-#include "norm.h"
+#include "activations.h"
 #include "panels.h"
 
 namespace reprise::REPRISE_ISA {
@@ -20,8 +20,6 @@ template <class Format>
 size_t scratch_bytes(const Matrix& matrix, int rows) {
   return sizeof(Operand<Format>) * Panels<Format>(matrix).segments * rows;
 }
-
-inline Floats silu(Floats x) { return x / (1 + exp2(min(splat(126.0f), x * -kLog2E))); }
 
 template <class Format>
 class Product {
@@ -166,7 +164,7 @@ class Product {
       for (int row = 0; row < rows; ++row) {
         const size_t at = size_t(first_row + row) * outputs + output;
         Floats y = neuron(row, v);
-        if (op.matrix.gated) y = silu(y) * neuron(row, v + kTileVectors / 2);
+        if (op.matrix.gated) y = activate(y, op.activation) * neuron(row, v + kTileVectors / 2);
         if (op.residual) y += load_first(op.residual + at, outputs - output);
         store_first(op.out + at, y, outputs - output);
       }

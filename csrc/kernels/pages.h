@@ -97,7 +97,7 @@ void store_tokens(Pool& pool, const Store& op, const Place* places, int rows) {
       const auto [table, position] = places[row];
       for (int head = 0; head < heads; ++head, in += dim) {
         read_rotated(in, dim, op.key_norm, angles, key);
-        std::memcpy(value, in + heads * dim, dim * sizeof(float));
+        Normed(in + heads * dim, dim, op.value_norm).read(0, round_up(dim, kLanes), value);
         std::byte* page = pages.find(table, position, op.layer, head);
         write_token(pages, page, position % kPageTokens, key, value);
       }

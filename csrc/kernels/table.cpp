@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace that REPRISE_ISA names.
 #include "attention.h"
+#include "delta.h"
 #include "linear.h"
 #include "roofline.h"
 
@@ -15,6 +16,8 @@ constexpr Kernels kTable = {
     .linear = linear<Weight>,
     .store = store_tokens<Kv>,
     .attend = attend<Kv>,
+    .combine = combine,
+    .recur = recur,
     .spin = spin<Weight>,
     .read = read,
 };

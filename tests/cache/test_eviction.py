@@ -4,8 +4,9 @@ import tracemalloc
 import pytest
 
 from reprise.cache.chain import Chain, root_key
-from reprise.cache.density import RECORD_BYTES, HitDensity
+from reprise.cache.density import HitDensity
 from reprise.cache.eviction import LeastRecent
+from reprise.cache.factory import RECORD_BYTES
 from reprise.cache.pool import BlockPool
 
 

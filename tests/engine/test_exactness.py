@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from reprise import LLM
-from tests.support import FAMILIES, answers, ask, greedy, tokens
+from tests.support import FAMILIES, RECURRENT_FAMILIES, answers, ask, greedy, tokens
 
 PREFIX = tokens(277)
 PROMPTS = [PREFIX[:cut] + tokens(9, cut) for cut in (277, 276, 256, 130, 7)] + [[5]]
@@ -38,7 +38,8 @@ def test_cold_cached_and_batched(load, tiny_family, family):
 
     llm = load(folder)
     partly, wholly = one_by_one(llm), ask(llm, PROMPTS, PARAMS)
-    assert [result.num_cached_tokens for result in partly] == [0, 276, 256, 130, 7, 0]
+    if family not in RECURRENT_FAMILIES:
+        assert [result.num_cached_tokens for result in partly] == [0, 276, 256, 130, 7, 0]
     assert [result.num_cached_tokens for result in wholly] == [len(p) - 1 for p in PROMPTS]
     assert llm.reset_prefix_cache()
     assert answers(partly) == answers(wholly) == answers(ask(llm, PROMPTS, PARAMS)) == answers(off)

@@ -27,7 +27,9 @@ torch.set_num_threads(1)
 
 @cache
 def oracle(folder, prompt, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
     with torch.no_grad():
         logits = model(torch.tensor([prompt])).logits[0, :-1].float()
     return logits.log_softmax(-1)[range(len(logits)), prompt[1:]].numpy()

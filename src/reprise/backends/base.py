@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from reprise.cache.hybrid import Layout, Route
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 # A backend's own handles: packed weights, and activations with a row for each token of a step.
 Matrix = Any
 Tensor = Any
+Activation = Literal["silu", "gelu", "sigmoid"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +27,90 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
+    """A group of like attention layers."""
+
     layers: int
     heads: int
     head_dim: int
     group: int = 1  # Query heads for each KV head.
+    window: int | None = None  # How far back they attend, if not all the way.
 
     @property
     def token_bytes(self) -> int:
         """A key and a value in 16 bits. A backend may need a little more."""
         return self.layers * self.heads * self.head_dim * 2 * 2
+
+
+class DeltaShape(NamedTuple):
+    """A recurrent layer. Each value head has a matrix from keys to values for its state."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # Of the convolution before it.
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.values
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    """All that a model keeps of the tokens so far."""
+
+    groups: tuple[KvShape, ...]  # The layers that attend to everything, then those that slide.
+    delta: DeltaShape | None = None
+    delta_layers: int = 0
+
+    def layout(self, block_bytes: Callable[[KvShape], int], state_bytes: int) -> Layout:
+        return Layout(
+            block=sum(block_bytes(group) for group in self.groups if not group.window),
+            window_block=sum(block_bytes(group) for group in self.groups if group.window),
+            window=self.groups[-1].window or 0,
+            state=state_bytes,
+        )
+
+
+class Site(NamedTuple):
+    """Where one layer's keys and values are."""
+
+    group: KvShape
+    layer: int  # Within the group.
+
+
+class HeadNorms(NamedTuple):
+    """All with one epsilon."""
+
+    query: Norm | None = None
+    key: Norm | None = None
+    value: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """Experts, of which each row takes the `chosen` that score best."""
+
+    gate_ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    scales: Floats
+    chosen: int
+    renormalize: bool  # Whether their weights are a softmax over the chosen, or over all.
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """The gated delta rule's own weights."""
+
+    filter: Floats  # [tap][channel]
+    rates: Floats  # Of decay, by value head.
+    step_bias: Floats
+    norm: Norm
 
 
 class Draw(NamedTuple):
@@ -62,6 +140,7 @@ class Batch:
     table_sizes: Sequence[int]
     tables: Sequence[int]
     draws: Sequence[Draw] = ()  # For each scored row, if the runner draws.
+    routes: Sequence[Route] = ()  # For each sequence, if there are recurrent layers.
 
 
 class Outcome(NamedTuple):
@@ -92,28 +171,64 @@ class Ops(Protocol):
     ) -> Tensor:
         """norm(x) @ matrix + plus."""
 
-    def store(
+    def combine(
         self,
-        qkv: Tensor,
-        angles: Tensor,
-        layer: int,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        gate: Tensor | None = None,
+        activation: Activation = "sigmoid",
+        plus: Tensor | None = None,
+        scale: float = 1,
+        cap: float = 0,
     ) -> Tensor:
+        """y = (norm(x) * activation(gate) + plus) * scale or, with a cap, cap * tanh(y / cap).
+
+        A gate is as wide as x, or one value.
+        """
+
+    def store(self, qkv: Tensor, angles: Tensor, site: Site, norms: HeadNorms) -> Tensor:
         """Norm and rotate queries and keys, cache the keys and values, and return the queries."""
 
-    def attend(self, queries: Tensor, layer: int, window: int | None) -> Tensor:
-        """Causal attention over the cache, or over its last `window` positions."""
+    def rotate(self, queries: Tensor, angles: Tensor, norm: Norm | None) -> Tensor:
+        """As `store` does, for a layer that reads another's keys and values."""
+
+    def attend(self, queries: Tensor, site: Site) -> Tensor:
+        """Causal attention over the cache, or over its group's window."""
+
+    def experts(
+        self, x: Tensor, scores: Tensor, mixture: Mixture, norm: Norm, plus: Tensor | None
+    ) -> Tensor:
+        """The weighted sum of each row's experts of norm(x), + plus."""
+
+    def recur(self, x: Tensor, layer: int, weights: Recurrence) -> Tensor:
+        """Take each sequence's state along its route, and return the normed and gated answers.
+
+        A row is queries, keys and values, a gate for each value, and then for each value head how
+        strongly to write and how far to step.
+        """
 
     def scored(self, x: Tensor) -> Tensor:
-        """The rows that need logits."""
+        """The rows that need logits. It may have only those already."""
+
+
+class Extras(Protocol):
+    """What a hybrid's pool needs of a runner. See cache/hybrid.py."""
+
+    def discard(self, blocks: Sequence[int], extras: Sequence[int]) -> None:
+        """Give back their memory."""
+
+    def export_state(self, slot: int) -> Export: ...
+
+    def restore_state(self, slot: int, state: memoryview) -> None: ...
 
 
 class Runner(Protocol):
     """A model with its KV cache."""
 
     arithmetic: str
-    block_bytes: int
+    layout: Layout
+    extras: Extras | None
     step_tokens: int  # The most in one batch.
     draws: bool  # Whether it chooses tokens itself, so that a step can follow one under way.
 
@@ -134,6 +249,7 @@ class Runner(Protocol):
 
 class Backend(Protocol):
     device_name: str  # As --device has it.
+    mixes_and_recurs: bool  # Whether it has `Ops.experts` and `Ops.recur`.
     backlog_bytes: int  # The most that may wait for a slow store, which a fast device outruns.
 
     @property
@@ -141,14 +257,19 @@ class Backend(Protocol):
         """Two backends with the same name here compute the same bits."""
 
     def matrix(
-        self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
+        self,
+        weights: Sequence[NDArray[Any]],
+        bias: Floats | None = None,
+        *,
+        gate: Activation | None = None,
     ) -> Matrix:
-        """Stack weights of shape [outputs, inputs]. Gated, a pair yields silu(first) * second.
+        """Stack weights of shape [outputs, inputs]. Gated, a pair yields gate(first) * second.
 
         They are float32, float16, or the bits of bfloat16 as uint16.
         """
 
-    def block_bytes(self, shape: KvShape) -> int: ...
+    def layout(self, shape: CacheShape) -> Layout:
+        """A window that this backend cannot give back on its own counts as part of the block."""
 
     def cache_budget(self, utilization: float | None, share: float) -> int:
         """Bytes for the KV cache, given the part of memory for it and the weights together.
@@ -160,5 +281,5 @@ class Backend(Protocol):
         """Memory beyond the device's own, if there is such a thing."""
 
     def compile(
-        self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int, context: int
+        self, forward: Callable[[Ops], Tensor], shape: CacheShape, blocks: int, context: int
     ) -> Runner: ...

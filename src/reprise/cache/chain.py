@@ -1,6 +1,7 @@
 """Block keys."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable
 from hashlib import sha256
 
@@ -61,6 +62,16 @@ class Chain:
         """The labels of the first so many blocks, which must be full."""
         self.key(blocks)
         return self._labels[:blocks]
+
+    def common(self, other: "Chain", limit: int) -> int:
+        """How many of its first `limit` tokens another chain starts with too, under one root."""
+        size, limit = self.block_size, min(limit, len(other.tokens))
+        depths = range(limit // size + 1)
+        blocks = bisect_left(depths, True, key=lambda n: self.key(n) != other.key(n)) - 1
+        if blocks < 0:
+            return 0
+        rest = range(blocks * size, limit)
+        return next((i for i in rest if self.tokens[i] != other.tokens[i]), limit)
 
     def copy(self, stop: int) -> "Chain":
         """A new chain of the first `stop` tokens, which need not be hashed again."""

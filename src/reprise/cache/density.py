@@ -5,12 +5,7 @@ from collections.abc import Sequence
 
 from sortedcontainers import SortedList
 
-from reprise.cache.pool import BlockPool
 from reprise.cache.survival import Cohort, Survival
-
-HISTORY_PER_BLOCK = 32
-_HISTORY_SHARE = 0.02  # Of the pool's memory, for remembering what was evicted.
-RECORD_BYTES = 500  # At most, for each evicted block that is remembered.
 
 # A block that was seen before has a kind by its earlier uses: 1, 2-3, 4-7, or 8 and more. A new
 # one has a kind by how many new ones came with it: 1, 2-7, 8-31, 32-127, and so on.
@@ -84,15 +79,6 @@ class HitDensity:
             if self._records.get(name) is cohort:
                 del self._records[name]
                 self._survival.leave(cohort, 1, reused=False)
-
-
-def new_pool(policy: str, blocks: int, block_bytes: int | None = None) -> BlockPool:
-    if policy == "lru":
-        return BlockPool(blocks)
-    history = HISTORY_PER_BLOCK * blocks
-    if block_bytes:
-        history = min(history, int(_HISTORY_SHARE * block_bytes / RECORD_BYTES * blocks))
-    return BlockPool(blocks, HitDensity(history))
 
 
 def _kind(uses: int, size: int) -> int:

@@ -52,7 +52,7 @@ class Pins:
         return [pin for owner in tenants for pin in self._pins[owner].values()]
 
     def held(self, tenant: str) -> int:
-        return len(self._held[tenant])
+        return len(self._held[tenant]) + len(self._pins[tenant]) * self._pool.pin_overhead
 
     def add(self, pin: Pin, *, restored: bool = False) -> Placed:
         """Pins that came with answers make room, the soonest to expire first. Others never do.
@@ -60,8 +60,9 @@ class Pins:
         Nor is one refused that is `restored` from a time when the quota was larger.
         """
         own = self._pins[pin.tenant]
-        if not pin.explicit and pin.blocks > self.quota > 0:
-            pin = replace(pin, chain=pin.chain.copy(self.quota * pin.chain.block_size))
+        overhead = self._pool.pin_overhead
+        if not pin.explicit and pin.blocks > (most := self.quota - overhead) > 0:
+            pin = replace(pin, chain=pin.chain.copy(most * pin.chain.block_size))
         if same := own.get(pin.key):
             expires = pin.expires if pin.explicit else max(pin.expires, same.expires)
             own[pin.key] = pin = replace(
@@ -72,7 +73,7 @@ class Pins:
 
         lasting = [pin, *(other for other in own.values() if other.explicit)]
         needed = {label for kept in lasting for label in kept.labels}
-        fits = len(lasting) <= MAX_PINS and len(needed) <= self.quota
+        fits = len(lasting) <= MAX_PINS and len(needed) + len(lasting) * overhead <= self.quota
         if not fits and not (restored and pin.explicit):
             return Placed(None, [])
         own[pin.key] = pin

@@ -21,6 +21,8 @@ class Hit:
     tokens: int = 0
     blocks: tuple[int, ...] = ()
     donor: int | None = None
+    reach: int = 0  # How far blocks are cached. A hybrid may not be able to resume there.
+    state: int | None = None  # The slot of a recurrent model's.
 
 
 class BlockPool:
@@ -31,9 +33,12 @@ class BlockPool:
     do go: a pin never keeps a request from running.
     """
 
+    pin_overhead = 0  # What a pin keeps besides its blocks, in blocks.
+
     def __init__(self, capacity: int, policy: Policy | None = None) -> None:
         self.capacity = capacity
         self.evictions = 0
+        self._slots = capacity
         # Labels as they come and go, if somebody has set a list here to follow them.
         self.changes: list[tuple[bytes, bool]] | None = None
         self._policy = policy or LeastRecent()
@@ -76,7 +81,8 @@ class BlockPool:
         """The longest cached prefix of the chain's first `limit` tokens."""
         blocks = self._index.blocks(chain.labels(self.cached_blocks(chain, limit)))
         donor, tokens = self._index.nearest(chain.label(len(blocks), limit))
-        return Hit(len(blocks) * chain.block_size + tokens, blocks, donor)
+        tokens += len(blocks) * chain.block_size
+        return Hit(tokens, blocks, donor, tokens)
 
     def continuation(self, chain: Chain, count: int) -> "array[int]":
         """Up to so many tokens that follow the whole chain in some cached prefix."""
@@ -106,23 +112,17 @@ class BlockPool:
         """
         if size - sum(map(self._users.__contains__, hit.blocks)) > self.available:
             return None
-        for block in hit.blocks:
-            self._users[block] = self._users.get(block, 0) + 1
-        if hit.blocks:
-            self._withdraw(hit.blocks[-1])
-        return [*hit.blocks, *(self.allocate(tenant) for _ in range(size - len(hit.blocks)))]
+        return self._take(hit, size, tenant)
 
     def allocate(self, tenant: str) -> int:
         """An empty block. One must be available."""
-        if not self._free and len(self._tenants) < self.capacity:
+        if not self._free and len(self._tenants) < self._slots:
             self._free.append(len(self._tenants))
             self._tenants.append(tenant)
             self._parents.append(_ROOT)
             self._children.append(0)
         elif not self._free:
-            self.evictions += 1
-            victim = self._policy.choose() if self._leaves else next(iter(self._pinned_leaves))
-            self._unlist(victim)
+            self._evict(self._policy.choose() if self._leaves else next(iter(self._pinned_leaves)))
         block = self._free.pop()
         self._tenants[block] = tenant
         self._users[block] = 1
@@ -144,19 +144,18 @@ class BlockPool:
                 if shorter is not None:
                     self._unlist(shorter)
                 self._list(own, label, table[number - 1] if number else _ROOT)
-            elif longer != own and (last or (number + 1) * size <= stop):
-                self._withdraw(longer)
-                self._users[longer] = self._users.get(longer, 0) + 1
-                self._let_go([own])
-                table[number] = longer
+            elif longer != own:
+                whole = (number + 1) * size <= stop
+                if (last or whole) and self._merge(own, longer, whole):
+                    table[number] = longer
 
-    def release(self, table: Sequence[int]) -> None:
+    def release(self, table: MutableSequence[int]) -> None:
         """Stop using a table's blocks. Those that were published stay cached."""
         labels = list(takewhile(bool, map(self._index.label, table)))
         self._policy.use(table[: len(labels)], list(map(hash, labels)))
         self._let_go(table)
 
-    def pin(self, labels: Iterable[bytes], change: int) -> None:
+    def pin(self, labels: Sequence[bytes], change: int) -> None:
         """Add a pin to each of a chain's blocks or, with -1, take one away."""
         for label in labels:
             self._pins[label] += change
@@ -182,6 +181,27 @@ class BlockPool:
         taken, self.changes = self.changes or [], None if self.changes is None else []
         return taken
 
+    def _take(self, hit: Hit, size: int, tenant: str) -> list[int]:
+        for block in hit.blocks:
+            self._users[block] = self._users.get(block, 0) + 1
+        if hit.blocks:
+            self._withdraw(hit.blocks[-1])
+        return [*hit.blocks, *(self.allocate(tenant) for _ in range(size - len(hit.blocks)))]
+
+    def _merge(self, own: int, twin: int, whole: bool) -> bool:
+        """Use the twin from now on, if it can be."""
+        self._withdraw(twin)
+        self._users[twin] = self._users.get(twin, 0) + 1
+        self._let_go([own])
+        return True
+
+    def _evict(self, block: int) -> None:
+        self.evictions += 1
+        self._unlist(block)
+
+    def _discard(self, block: int) -> None:
+        self._free.append(block)
+
     def _list(self, block: int, label: bytes, parent: int) -> None:
         if self.changes is not None:
             self.changes.append((label, True))
@@ -197,7 +217,7 @@ class BlockPool:
         self._index.remove(block)
         self._policy.gone(block)
         if block not in self._users:
-            self._free.append(block)
+            self._discard(block)
         if (parent := self._parents[block]) != _ROOT:
             self._children[parent] -= 1
             self._offer_if_leaf(parent)
@@ -207,7 +227,7 @@ class BlockPool:
             if others := self._users.pop(block) - 1:
                 self._users[block] = others
             elif block not in self._index:
-                self._free.append(block)
+                self._discard(block)
             elif not self._children[block]:
                 self._offer_if_leaf(block)
 

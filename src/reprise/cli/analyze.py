@@ -115,7 +115,7 @@ def analyze(
     intake = _intake(Tokenizer(folder, chat_template), setup, positions, chosen)
     block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
     blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
-    token_bytes = shape.token_bytes if shape else None
+    token_bytes = sum(group.token_bytes for group in shape.groups) if shape else None
     if setup:
         token_bytes = -(-setup.block_bytes // setup.block_size)
     if size:

@@ -33,6 +33,7 @@ class Branch:
             unscored=0 if scores_prompt else len(prompt) - 1,
             tenant=request.terms.tenant,
             priority=request.terms.priority,
+            stops=request.stops,
             reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
             writes_cache=caching and not params.skip_writing_prefix_cache,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from reprise.backends.base import Outcome, Runner
 from reprise.cache.pool import BlockPool
+from reprise.cache.states import StatePool
 from reprise.config import EngineConfig
 from reprise.engine.branch import Branch
 from reprise.engine.flight import Flight, launch
@@ -56,7 +57,7 @@ class Engine:
     ) -> None:
         self.config = config
         self.counts = Counts()
-        self._speculation = config.speculation
+        self._speculation = None if isinstance(pool, StatePool) else config.speculation
         longest = self._speculation.num_speculative_tokens if self._speculation else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
         self.scheduler = Scheduler(pool, config.max_num_seqs, runner.step_tokens)
@@ -64,7 +65,7 @@ class Engine:
         self.tiers = tiers
         self.witnesses = Witnesses()
         self.keeper = Keeper(self.scheduler, tiers, config.pin_quota, self.witnesses)
-        self._offload = Offload(tiers, runner, self.keeper) if tiers else None
+        self._offload = Offload(tiers, runner, self.keeper, pool) if tiers else None
         self.tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, list[Branch]] = {}  # With their unfinished branches.
@@ -179,6 +180,7 @@ class Engine:
         for sequence, stop, restored in offload.arrivals() if offload else ():
             self.scheduler.restore(sequence, stop)
             self._count_admission(self._branches[sequence], restored)
+        self._copy_twins()
         plan = self.scheduler.plan()
         for sequence in plan.admitted:
             self._count_admission(self._branches[sequence], Counter())
@@ -186,10 +188,16 @@ class Engine:
             self._leave_tiers(self._branches[sequence])
         for source, target in plan.copies:
             self.runner.copy(source, target)
+        if self.scheduler.hybrid and self.runner.extras:
+            self.runner.extras.discard(*self.scheduler.hybrid.take_vacancies())
         for sequence in plan.fetches:
             assert offload
             offload.fetch(self._branches[sequence].request, sequence)
         return plan
+
+    def _copy_twins(self) -> None:
+        for source, target in self.scheduler.hybrid.take_copies() if self.scheduler.hybrid else ():
+            self.runner.copy(source, target)
 
     def _open(self, request: Request, index: int, sibling: Sequence | None = None) -> None:
         caching = self.config.enable_prefix_caching
@@ -243,6 +251,7 @@ class Engine:
         self.scheduler.commit(span)
         first = bool(deltas) and not metrics.first_token_ts
         if self._offload:
+            self._copy_twins()
             self._offload.save(request, span.sequence, now=first)
         if not deltas:
             return deltas

@@ -49,6 +49,7 @@ def launch(
         scored=[span.scored for span in spans],
         table_sizes=[len(span.sequence.table) for span in spans],
         tables=tables,
+        routes=[span.route for span in spans if span.route],
         draws=[
             branches[span.sequence].draw(position)
             for span in drawing

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from reprise.cache.chain import Chain, root_key
+from reprise.cache.stops import Punctuation
 from reprise.config import EngineConfig
 from reprise.engine.request import Request, Terms
 from reprise.errors import InvalidValue
@@ -43,6 +44,7 @@ class Intake:
         vocab_size: int,
         max_model_len: int,
         tiers: Tiers | None = None,
+        hybrid: bool = False,
     ) -> None:
         self.defaults = defaults
         self.vocab_size = vocab_size
@@ -55,6 +57,8 @@ class Intake:
         if tokenizer and tokenizer.eos_token_id is not None:
             self._eos_tokens.add(tokenizer.eos_token_id)
         self._eos_tokens = {token for token in self._eos_tokens if token < vocab_size}
+        special = frozenset(tokenizer.all_special_ids if tokenizer else ())
+        self.punctuation = Punctuation(self._eos_tokens, special) if hybrid else None
         self._template_variables = config.template_variables
 
     @property
@@ -103,7 +107,7 @@ class Intake:
             with suppress(InvalidValue):  # A template may refuse a conversation that is cut there.
                 marked = self._continued(start, "?", chain.key(0), template)
                 pinned.append((common_start(marked, chain.tokens), seconds))
-        return replace(request, pinned=tuple(pinned))
+        return request.pinning(pinned)
 
     def prefix(self, start: Conversation, terms: Terms) -> Sequence[int]:
         """The tokens of every conversation that begins so, up to the user's next words."""
@@ -148,7 +152,7 @@ class Intake:
         end_tokens = set(params.stop_token_ids or ())
         if grammar or not params.ignore_eos:
             end_tokens |= self._eos_tokens
-        return Request(
+        request = Request(
             chain=chain,
             params=params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
@@ -159,7 +163,7 @@ class Intake:
             grammar=grammar,
             terms=terms,
             found=self._tiers.find(terms.realm, chain) if self._tiers else Found(),
-            pinned=((len(tokens), terms.retention),) if terms.retention else (),
+            stops=self.punctuation.stops(chain.tokens) if self.punctuation else {},
             result=RequestOutput(
                 request_id=uuid.uuid4().hex,
                 prompt=well_formed(prompt) if isinstance(prompt, str) else None,
@@ -168,6 +172,7 @@ class Intake:
                 metrics=RequestMetrics(arrival),
             ),
         )
+        return request.pinning([(len(tokens), terms.retention)]) if terms.retention else request
 
     def _hides_marks(self, form: ReplyForm) -> bool:
         """Whether text without special tokens would lack what the reply is parsed by."""

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from reprise.backends.base import Backend
 from reprise.backends.choice import open_backend
-from reprise.cache.density import new_pool
+from reprise.cache.factory import new_pool
+from reprise.cache.hybrid import Layout
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.errors import InvalidValue, ModelError
 from reprise.models.checkpoint import Checkpoint
-from reprise.models.decoder import Decoder
 from reprise.models.dummy import DummyWeights
 from reprise.models.generation import read_generation_defaults
 from reprise.models.hub import locate
 from reprise.models.identity import identify, stamps
+from reprise.models.reader import read_decoder
 from reprise.models.spec import ModelSpec, read_spec
 from reprise.text.tokenizer import Tokenizer
 from reprise.tiers.host import HostTier
@@ -26,6 +27,7 @@ from reprise.tiers.store import Space
 from reprise.validation import require_number
 
 log = logging.getLogger(__name__)
+_FEW_STATES = 8
 
 
 def load(
@@ -35,6 +37,12 @@ def load(
     backend, real = open_backend(config), config.has_weights
     folder = locate(model, config.revision, config.download_dir, weights=real)
     spec = read_spec(folder)
+    if (spec.experts or spec.cache.delta) and not backend.mixes_and_recurs:
+        part = "recurrent layers" if spec.cache.delta else "a mixture of experts"
+        raise InvalidValue(
+            f"{spec.family.name} has {part}, which only the CPU can run. Use --device cpu.",
+            "device",
+        )
     checkpoint, unchanged = Checkpoint(folder) if real else DummyWeights(), stamps(folder, real)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(
@@ -43,27 +51,31 @@ def load(
             "max_model_len",
         )
     defaults = read_generation_defaults(folder, config.generation_config, config.sampling_overrides)
-    block_bytes = backend.block_bytes(spec.kv_shape)
+    layout = backend.layout(spec.cache)
     with ThreadPoolExecutor(2) as meanwhile:
         loading = meanwhile.submit(load_tokenizer, folder, config)
-        opening = meanwhile.submit(_open_tiers, folder, config, backend, block_bytes)
-        decoder = Decoder(spec, checkpoint, backend)
+        opening = meanwhile.submit(_open_tiers, folder, config, backend, layout)
+        decoder = read_decoder(spec, checkpoint, backend)
     tokenizer, tiers = loading.result(), opening.result()
     if stamps(folder, real) != unchanged:
         raise ModelError(f"The model in {folder} changed while it was loading. Start again.")
 
-    blocks = config.num_gpu_blocks_override or _cache_bytes(config, backend, share) // block_bytes
-    max_model_len = _context_length(config, spec, blocks * config.block_size)
-    runner = backend.compile(decoder.forward, spec.kv_shape, blocks, max_model_len)
+    blocks = config.num_gpu_blocks_override or _cache_bytes(config, backend, share) // layout.whole
+    max_model_len = _context_length(config, spec, layout.longest(blocks) * config.block_size)
+    runner = backend.compile(decoder.forward, spec.cache, blocks, max_model_len)
     log.info(
         "The model runs on %s. The KV cache holds %s tokens (%.2f GiB), and the context is %s.",
         backend,
         f"{blocks * config.block_size:,}",
-        blocks * block_bytes / 2**30,
+        blocks * layout.whole / 2**30,
         f"{max_model_len:,}",
     )
-    intake = Intake(config, tokenizer, defaults, spec.vocab_size, max_model_len, tiers)
-    pool = new_pool(config.eviction_policy, blocks, block_bytes)
+    if layout.state:
+        _report_states(config, layout, blocks)
+    intake = Intake(
+        config, tokenizer, defaults, spec.vocab_size, max_model_len, tiers, layout.is_hybrid
+    )
+    pool = new_pool(config.eviction_policy, blocks, layout, config.block_size, bool(tiers))
     engine = Engine(config, runner, pool, tokenizer, tiers)
     if settings := config.kv_events:
         from reprise.engine.kv_events import EventSource
@@ -72,17 +84,33 @@ def load(
     return intake, engine
 
 
+def _report_states(config: EngineConfig, layout: Layout, blocks: int) -> None:
+    states = layout.slots(blocks)[1]
+    log.log(
+        logging.WARNING if states < _FEW_STATES else logging.INFO,
+        "Each running request and each place to resume from takes a recurrent state of %.1f MiB, "
+        "and the cache has room for %d.%s",
+        layout.state / 2**20,
+        states,
+        " Little can be reused: raise --kv-cache-memory-bytes." * (states < _FEW_STATES),
+    )
+    if config.speculation:
+        log.warning("Speculation is off, since a recurrent state cannot be wound back.")
+
+
 def _open_tiers(
-    folder: Path, config: EngineConfig, backend: Backend, block_bytes: int
+    folder: Path, config: EngineConfig, backend: Backend, layout: Layout
 ) -> Tiers | None:
-    host, model = _open_host_tier(config, backend, block_bytes), ""
+    host, model = _open_host_tier(config, backend, layout.whole), ""
     if config.cache_dir or config.cache_url:
         notes = config.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "reprise")
         model = identify(folder, Path(notes).expanduser(), config.has_weights)
     elif not host:
         return None
     space = Space(model, backend.arithmetic, config.block_size)
-    tiers = Tiers(config, space, str(folder.resolve()), backend.backlog_bytes, host)
+    tiers = Tiers(
+        config, space, str(folder.resolve()), backend.backlog_bytes, host, layout.state > 0
+    )
     tiers.report()
     return tiers
 

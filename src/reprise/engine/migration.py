@@ -49,7 +49,9 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
         request = intake.request([0], _ONE_TOKEN, Terms(tenant=shelf.realm, realm=shelf.realm))
         result = replace(request.result, prompt_token_ids=chain.tokens.tolist())
         found = tiers.find(shelf.realm, chain)
-        list(engine.run([replace(request, chain=chain, found=found, result=result)]))
+        stops = intake.punctuation.stops(chain.tokens) if intake.punctuation else {}
+        request = replace(request, chain=chain, found=found, stops=stops, result=result)
+        list(engine.run([request]))
     change(remove)
     if tiers.disk.evictions or tiers.disk.refusals:
         log.warning("Not all of it fits --cache-dir-size now, so the least recently used is gone.")

@@ -8,10 +8,14 @@ from contextlib import closing
 from functools import partial
 
 from reprise.backends.base import Bytes, Export, Runner
+from reprise.cache.pool import BlockPool
+from reprise.cache.states import StateLease, StatePool
+from reprise.cache.windows import WindowPool
 from reprise.engine.keeper import Keeper
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 from reprise.tiers.stack import Tiers
+from reprise.tiers.store import state_of
 from reprise.tiers.tier import READ_BLOCKS, Offer, Tier
 
 PATIENCE_SECONDS = 5  # With a fetch that makes no progress.
@@ -28,6 +32,8 @@ class Fetch:
         self.deadline = time.monotonic() + PATIENCE_SECONDS
         self._request = request
         self._table = sequence.table[: sequence.stored // size]
+        # With recurrent layers, blocks are of no use until the state after them has come too.
+        self.awaited_slot = sequence.lease.slot if isinstance(sequence.lease, StateLease) else None
         self._runner = runner
         self._writing = threading.Lock()
         self._cancelled = False
@@ -38,6 +44,23 @@ class Fetch:
             self._cancelled = True
 
     def run(self) -> None:
+        self._read_blocks()
+        if self.awaited_slot is not None and self.stop == len(self._table):
+            self._read_state(self.awaited_slot)
+
+    def _read_state(self, slot: int) -> None:
+        request, extras = self._request, self._runner.extras
+        key, label = state_of(request.chain.key(self.stop))
+        for tier in (tier for tier, held in request.found.keys.items() if key in held):
+            for state in tier.read(request.terms.realm, [key], [label]):
+                with self._writing:
+                    if extras and not self._cancelled:
+                        extras.restore_state(slot, state)
+                        self.awaited_slot = None
+                return
+            request.found.keys[tier].discard(key)
+
+    def _read_blocks(self) -> None:
         request, end = self._request, len(self._table)
         keys, labels = request.chain.keys(end), request.chain.labels(end)
         while self.stop < end and not self._cancelled:
@@ -60,7 +83,9 @@ class Fetch:
 
 
 class Offload:
-    def __init__(self, tiers: Tiers, runner: Runner, keeper: Keeper) -> None:
+    def __init__(self, tiers: Tiers, runner: Runner, keeper: Keeper, pool: BlockPool) -> None:
+        self._pool = pool
+        self._bare = pool.bare if isinstance(pool, WindowPool) else ()
         self._tiers = tiers
         self._keeper = keeper
         self._runner = runner
@@ -82,7 +107,8 @@ class Offload:
             if future.done() or now > fetch.deadline:
                 self.cancel(sequence)
                 reached, tokens = sequence.computed, Counter[str]()
-                for block, source in enumerate(fetch.sources, start=fetch.first + 1):
+                sources = fetch.sources if fetch.awaited_slot is None else ()
+                for block, source in enumerate(sources, start=fetch.first + 1):
                     tokens[source] += block * sequence.chain.block_size - reached
                     reached = block * sequence.chain.block_size
                 over.append((sequence, reached, tokens))
@@ -95,19 +121,41 @@ class Offload:
     def save(self, request: Request, sequence: Sequence, *, now: bool = False) -> None:
         """Hand the tiers what they lack of the sequence: `now`, or once that is worth a write."""
         blocks = sequence.computed // sequence.chain.block_size
-        if not sequence.writes_cache or blocks - sequence.saved < (1 if now else _SAVE_BLOCKS):
+        if not sequence.writes_cache:
             return
-        sequence.saved = min(map(partial(self._save_to, request, sequence, blocks), self._tiers))
+        if blocks - sequence.saved >= (1 if now else _SAVE_BLOCKS):
+            save_to = partial(self._save_to, request, sequence, blocks)
+            sequence.saved = min(map(save_to, self._tiers))
+        if now and isinstance(self._pool, StatePool):
+            self._save_states(request, sequence, self._pool)
+
+    def _save_states(self, request: Request, sequence: Sequence, pool: StatePool) -> None:
+        """Those from its hit on that end a block, the last first."""
+        chain, size, extras = sequence.chain, sequence.chain.block_size, self._runner.extras
+        assert extras
+        for position, slot in pool.saved(chain, min(sequence.computed, sequence.saved * size)):
+            blocks, offset = divmod(position, size)
+            if position <= request.result.num_cached_tokens - size:
+                break
+            for tier in () if offset else self._tiers.stored:
+                offer = _offer(request, sequence, tier, range(blocks))
+                if tier.save_state(offer, partial(extras.export_state, slot)):
+                    self._keeper.protect(tier, chain, range(blocks - 1, blocks + 1))
 
     def _save_to(self, request: Request, sequence: Sequence, blocks: int, tier: Tier) -> int:
         """Returns how far it got."""
 
-        def export(depth: int, into: Bytes | None) -> Export:
-            return self._runner.export(sequence.table[depth], into)
+        def export(depth: int, into: Bytes | None) -> Export | None:
+            block = sequence.table[depth]
+            return None if block in self._bare else self._runner.export(block, into)
 
-        chain, depths, found = sequence.chain, range(sequence.saved, blocks), request.found
-        offer = Offer(request.terms.realm, chain, depths, found.keys[tier], found.time, export)
-        reached, first_new = tier.save(offer)
+        offer = _offer(request, sequence, tier, range(sequence.saved, blocks))
+        reached, first_new = tier.save(offer, export)
         if first_new is not None:
-            self._keeper.protect(tier, chain, range(first_new, reached))
+            self._keeper.protect(tier, sequence.chain, range(first_new, reached))
         return reached
+
+
+def _offer(request: Request, sequence: Sequence, tier: Tier, depths: range) -> Offer:
+    found = request.found
+    return Offer(request.terms.realm, sequence.chain, depths, found.keys[tier], found.time)

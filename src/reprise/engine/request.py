@@ -1,9 +1,11 @@
 """The one request that every protocol turns into, and the pieces that its answer comes back in."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.cache.chain import Chain
+from reprise.cache.hybrid import Worth
 from reprise.errors import GenerationError
 from reprise.outputs import RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
@@ -48,10 +50,19 @@ class Request:
     grammar: "Matcher | None"  # At its start. Each branch takes a copy.
     terms: Terms
     found: Found
-    pinned: tuple[tuple[int, float], ...]  # Prefixes to keep: so many tokens, so many seconds.
+    stops: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
     # The engine fills this in as it goes. Another thread may read what a delta has announced.
     result: RequestOutput
+    pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to keep: tokens, and for what seconds.
     drawn: tuple[tuple[int, ...], ...] = ()  # For each branch, by a replica that has since died.
+
+    def pinning(self, prefixes: Collection[tuple[int, float]]) -> "Request":
+        return replace(self.stopping_at(tokens for tokens, _ in prefixes), pinned=tuple(prefixes))
+
+    def stopping_at(self, prefixes: Iterable[int]) -> "Request":
+        """Resumable where a pin of each of these would end."""
+        ends = (tokens - tokens % self.chain.block_size for tokens in prefixes)
+        return replace(self, stops={**self.stops, **dict.fromkeys(ends, Worth.LASTING)})
 
     @property
     def own_origin(self) -> Origin:

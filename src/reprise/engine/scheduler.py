@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from reprise.cache.forest import Forest
+from reprise.cache.hybrid import HybridPool, Route
 from reprise.cache.pool import BlockPool, Hit
 from reprise.engine.queue import PATIENCE, WaitingQueue
 from reprise.engine.sequence import Sequence
@@ -22,6 +23,7 @@ class Span:
     start: int
     stop: int
     scored: int
+    route: Route | None = None  # For recurrent layers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,7 @@ class Scheduler:
 
     def __init__(self, pool: BlockPool, max_sequences: int, step_tokens: int) -> None:
         self.pool = pool
+        self.hybrid = pool if isinstance(pool, HybridPool) else None
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}
         self.paused: set[Sequence] = set()
@@ -114,6 +117,11 @@ class Scheduler:
         for sequence, tokens in ledger.grants.items():
             stop = sequence.computed + tokens
             spans.append(Span(sequence, sequence.computed, stop, max(0, stop - sequence.unscored)))
+        for span in spans if self.hybrid else ():
+            assert span.sequence.lease
+            span.route = span.sequence.lease.route(
+                span.start, span.stop, span.sequence.writes_cache
+            )
         self._stuck = self._refused is not None and not self._is_uneven(self._refused)
         preempted, self._preempted = tuple(self._preempted), []
         admitted, fetches = tuple(ledger.admitted), tuple(ledger.fetches)
@@ -140,8 +148,11 @@ class Scheduler:
 
     def restore(self, sequence: Sequence, stop: int) -> None:
         """End a fetch that has reached `stop`. That completes the sequence's admission."""
-        if sequence.writes_cache and stop > sequence.computed:
-            self.pool.publish(sequence.chain, sequence.table, sequence.computed, stop)
+        if stop > sequence.computed:
+            if sequence.writes_cache:
+                self.pool.publish(sequence.chain, sequence.table, sequence.computed, stop)
+            if sequence.lease:
+                sequence.lease.restored(stop)
         sequence.computed = sequence.cached_tokens = stop
         sequence.fetching = False
 
@@ -165,6 +176,8 @@ class Scheduler:
             stop -= in_block
         if stop > start and sequence.writes_cache:
             self.pool.publish(chain, sequence.table, start, stop)
+        if sequence.lease:
+            sequence.lease.computed(start, sequence.computed, sequence.writes_cache)
 
     def reset(self, tenant: str | None = None, *, force: bool = False) -> bool:
         """Empty one tenant's cache, or all. Unless forced, not while its sequences hold blocks."""
@@ -243,9 +256,11 @@ class Scheduler:
             return
         for sequence in queue.candidates(lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
             chain = sequence.chain
-            if self._is_being_computed(sequence):
+            if not self.hybrid and self._is_being_computed(sequence):
                 continue
             hit = self.pool.match(chain, sequence.reusable)
+            if self.hybrid and self._is_being_reached(sequence, hit):
+                continue
             if outright and len(chain.tokens) - hit.tokens > ledger.budget - keep:
                 continue
             # The whole prompt gets its blocks now, so a prefill never stalls half done.
@@ -277,9 +292,21 @@ class Scheduler:
             for other in self._prefilling
         )
 
+    def _is_being_reached(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether a running prompt has yet to get to where this one parts. It is told to stop."""
+        for other in self._prefilling:
+            if other.lease and other.writes_cache:
+                fork = sequence.chain.common(other.chain, sequence.reusable)
+                if fork > other.computed and fork >= hit.tokens + sequence.chain.block_size:
+                    other.lease.fork(fork)
+                    return True
+        return False
+
     def _start(self, sequence: Sequence, hit: Hit, table: list[int], ledger: _Ledger) -> None:
         sequence.table.extend(table)
-        sequence.computed = hit.tokens
+        sequence.computed, sequence.reach = hit.tokens, hit.reach
+        if self.hybrid:
+            sequence.lease = self.hybrid.lease(sequence.chain, sequence.table, hit, sequence.stops)
         if hit.donor is not None:
             ledger.copies.append((hit.donor, table[len(hit.blocks)]))
         if sequence.cached_tokens is None and sequence.stored > hit.tokens:
@@ -294,6 +321,8 @@ class Scheduler:
 
     def _add_drafts(self, spans: list[Span], budget: int) -> None:
         """Lengthen decode spans by their drafts, with whatever budget and blocks are spare."""
+        if self.hybrid and self.hybrid.layout.state:
+            return  # A state cannot be wound back to before a wrong guess.
         for span in [span for span in spans if span.sequence.draft]:
             sequence, start, stop = span.sequence, span.start, span.stop
             size, table = sequence.chain.block_size, sequence.table
@@ -315,7 +344,9 @@ class Scheduler:
         stop = sequence.computed
         if sequence.writes_cache and stop % sequence.chain.block_size:
             self.pool.publish(sequence.chain, sequence.table, stop - 1, stop, last=True)
+        if sequence.lease:
+            sequence.lease.end(stop, sequence.writes_cache)
         self.pool.release(sequence.table)
         del sequence.table[:], self.running[sequence]
-        sequence.computed, sequence.fetching = 0, False
+        sequence.computed, sequence.fetching, sequence.lease = 0, False, None
         self._shares[sequence.tenant] -= 1

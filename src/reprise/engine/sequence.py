@@ -1,9 +1,11 @@
 """What the scheduler knows of a request."""
 
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from reprise.cache.chain import Chain
+from reprise.cache.hybrid import Lease, Worth
 
 
 @dataclass(eq=False, slots=True)
@@ -19,13 +21,16 @@ class Sequence:
     writes_cache: bool = True
     stored: int = 0  # How many of its tokens the tiers may have: whole blocks, all reusable.
     saved: int = 0  # How many of its blocks have been handed to the tiers.
+    stops: Mapping[int, Worth] = field(default_factory=dict)  # Where others may want to resume.
     # Guesses at the next tokens, to be checked by the next step if there is room.
     draft: list[int] = field(default_factory=list)
 
     # The rest is the scheduler's to change.
     table: "array[int]" = field(default_factory=lambda: array("i"))
+    lease: Lease | None = None  # While it runs, in a hybrid model's pool.
     computed: int = 0
     cached_tokens: int | None = None  # Fixed at the first admission.
+    reach: int = 0  # How far its blocks were cached then.
     fetching: bool = False  # Admitted, but waiting for blocks from the tiers.
     arrival: int = 0
     passed_over: int = 0

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from reprise.cache.density import new_pool
+from reprise.cache.factory import new_pool
 from reprise.fleet.router import Member, Router, changed_marks, marks_of
 from reprise.fleet.rule import Routing
 from reprise.insight.replay import serve

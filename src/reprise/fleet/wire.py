@@ -47,7 +47,7 @@ class Order(NamedTuple):
     def request(self, intake: Intake) -> Request:
         request = intake.request(self.tokens, self.params, self.terms, self.form)
         request.result.prompt = self.prompt
-        return replace(request, seed=self.seed, pinned=self.pinned, drawn=self.drawn)
+        return replace(request.pinning(self.pinned), seed=self.seed, drawn=self.drawn)
 
 
 class Admission(NamedTuple):

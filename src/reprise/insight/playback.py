@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprise.cache.chain import Chain, root_key
-from reprise.cache.density import new_pool
+from reprise.cache.factory import new_pool
+from reprise.cache.hybrid import Layout
 from reprise.cache.pool import BlockPool
 from reprise.insight.history import History
 from reprise.insight.log import Entry, Spool
@@ -28,8 +29,8 @@ class Cache:
     def new_pool(self) -> BlockPool | None:
         if self.blocks is None:
             return None
-        block_bytes = self.token_bytes and self.token_bytes * self.block_size
-        return new_pool(self.eviction_policy, self.blocks, block_bytes)
+        layout = Layout(self.token_bytes * self.block_size) if self.token_bytes else None
+        return new_pool(self.eviction_policy, self.blocks, layout)
 
 
 class Playback:

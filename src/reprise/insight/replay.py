@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from reprise.cache.chain import Chain
-from reprise.cache.density import new_pool
 from reprise.cache.eviction import LeastRecent
+from reprise.cache.factory import new_pool
 from reprise.cache.pool import BlockPool
 from reprise.insight.trace import Trace
 

@@ -1,6 +1,7 @@
 """Reading weights from safetensors files."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +17,8 @@ from reprise.files import read_json
 INDEX = "model.safetensors.index.json"
 # NumPy has no bfloat16, so it travels as its bits.
 _DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+# Where a model with a vision tower has its text model, before transformers 4.52 and since.
+_TEXT_PART = re.compile(r"^(language_model\.)|^model\.language_model\.")
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -36,7 +39,10 @@ class Weights(Protocol):
     def take(self, name: str, *shape: int) -> NDArray[Any]:
         """A tensor as it is stored: float32, float16, or bfloat16 as uint16."""
 
-    def take_floats(self, name: str, size: int) -> Floats: ...
+    def take_floats(self, name: str, *shape: int) -> Floats: ...
+
+    def ignore(self, *starts: str) -> None:
+        """Tensors whose names start so may be there, though the model has no use for them."""
 
     def require_all_taken(self) -> None: ...
 
@@ -57,6 +63,13 @@ class Checkpoint:
         self._unread: dict[str, _Entry] = {}
         for name in shard_names(folder):
             self._unread |= _read_header(folder / name)
+        if any(_TEXT_PART.match(name) for name in self._unread):
+            self._unread = {
+                _TEXT_PART.sub(lambda match: "" if match[1] else "model.", name): entry
+                for name, entry in self._unread.items()
+                if _TEXT_PART.match(name) or name.startswith("lm_head.")
+            }
+        self.ignore("mtp.")  # A head that drafts tokens.
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -77,11 +90,15 @@ class Checkpoint:
             )
         return np.memmap(entry.path, _DTYPES[entry.dtype], "r", entry.offset, shape)
 
-    def take_floats(self, name: str, size: int) -> Floats:
-        vector = np.array(self.take(name, size))
+    def take_floats(self, name: str, *shape: int) -> Floats:
+        vector = np.array(self.take(name, *shape))
         if vector.dtype == np.uint16:
             return (vector.astype(np.uint32) << 16).view(np.float32)
         return vector.astype(np.float32)
+
+    def ignore(self, *starts: str) -> None:
+        for name in [name for name in self._unread if name.startswith(starts)]:
+            del self._unread[name]
 
     def require_all_taken(self) -> None:
         """A tensor left over is a part of the model that would be ignored."""

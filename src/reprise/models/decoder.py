@@ -1,91 +1,178 @@
 """The decoder, written once for every family and every backend."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
+from reprise.backends.base import (
+    Floats,
+    HeadNorms,
+    KvShape,
+    Matrix,
+    Mixture,
+    Norm,
+    Ops,
+    Recurrence,
+    Site,
+    Tensor,
+)
 
-from reprise.backends.base import Backend, Matrix, Norm, Ops, Tensor
-from reprise.models.checkpoint import Weights
-from reprise.models.spec import ModelSpec
+
+@dataclass(slots=True)
+class Step:
+    """What the layers of one step share."""
+
+    ops: Ops
+    embedded: Tensor
+    angles: Mapping[KvShape, Tensor]
+    # From the last layer that writes to the cache on, only the rows that need logits go further.
+    is_ending: bool = False
+
+    def kept(self, x: Tensor) -> Tensor:
+        return self.ops.scored(x) if self.is_ending else x
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """The last product of a part of a layer."""
+
+    matrix: Matrix
+    norm: Norm | None
+
+    def __call__(self, ops: Ops, x: Tensor, plus: Tensor | None) -> Tensor:
+        if self.norm:
+            return ops.combine(ops.linear(x, self.matrix), norm=self.norm, plus=plus)
+        return ops.linear(x, self.matrix, plus=plus)
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    norm: Norm
+    qkv: Matrix  # Just the queries, if it borrows.
+    head_norms: HeadNorms
+    site: Site
+    borrows: bool
+    gate: Matrix | None
+    output: Output
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        ops, angles = step.ops, step.angles[self.site.group]
+        qkv = ops.linear(x, self.qkv, norm=self.norm)
+        if self.borrows:
+            queries = ops.rotate(qkv, step.kept(angles), self.head_norms.query)
+        else:
+            queries = step.kept(ops.store(qkv, angles, self.site, self.head_norms))
+        x, y = step.kept(x), ops.attend(queries, self.site)
+        if self.gate:
+            y = ops.combine(y, gate=ops.linear(x, self.gate, norm=self.norm))
+        return self.output(ops, y, x)
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    norm: Norm
+    inputs: Matrix
+    layer: int
+    recurrence: Recurrence
+    output: Output
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        ops = step.ops
+        y = ops.recur(ops.linear(x, self.inputs, norm=self.norm), self.layer, self.recurrence)
+        return self.output(ops, step.kept(y), step.kept(x))
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    norm: Norm
+    gate_up: Matrix
+    down: Output
+    share: Matrix | None = None  # Of the result that is used, if it stands beside experts.
+
+    def __call__(self, ops: Ops, x: Tensor, plus: Tensor | None) -> Tensor:
+        y = ops.linear(x, self.gate_up, norm=self.norm)
+        if self.share:
+            y = ops.combine(y, gate=ops.linear(x, self.share, norm=self.norm))
+        return self.down(ops, y, plus)
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    router_norm: Norm
+    router: Matrix
+    norm: Norm
+    mixture: Mixture
+    post_norm: Norm | None
+
+    def __call__(self, ops: Ops, x: Tensor, plus: Tensor | None) -> Tensor:
+        scores = ops.linear(x, self.router, norm=self.router_norm)
+        if not self.post_norm:
+            return ops.experts(x, scores, self.mixture, self.norm, plus)
+        y = ops.experts(x, scores, self.mixture, self.norm, None)
+        return ops.combine(y, norm=self.post_norm, plus=plus)
+
+
+@dataclass(frozen=True, slots=True)
+class LayerInput:
+    """An embedding of the token that is one layer's own."""
+
+    table: Matrix
+    size: int
+    projection: Matrix  # Of the common embedding.
+    norm: Norm
+    gate: Matrix
+    output: Output
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        ops = step.ops
+        own = ops.combine(step.kept(ops.embed(self.table)), scale=math.sqrt(self.size))
+        common = ops.linear(step.kept(step.embedded), self.projection)
+        both = ops.combine(common, norm=self.norm, plus=own, scale=math.sqrt(0.5))
+        y = ops.combine(both, gate=ops.linear(x, self.gate), activation="gelu")
+        return self.output(ops, y, x)
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    query_norm: Norm | None
-    key_norm: Norm | None
-    window: int | None
-    output: Matrix
-    mlp_norm: Norm
-    gate_up: Matrix
-    down: Matrix
+    mixer: Attention | DeltaRule
+    branches: Sequence[Mlp | Experts]  # Which add up.
+    post_norm: Norm | None  # Of their sum.
+    own_input: LayerInput | None
+    scale: float
+
+    def __call__(self, step: Step, x: Tensor) -> Tensor:
+        ops, x = step.ops, self.mixer(step, x)
+        total = None if self.post_norm else x
+        for branch in self.branches:
+            total = branch(ops, x, total)
+        x = ops.combine(total, norm=self.post_norm, plus=x) if self.post_norm else total
+        if self.own_input:
+            x = self.own_input(step, x)
+        return _scaled(ops, x, self.scale)
 
 
+@dataclass(frozen=True, slots=True)
 class Decoder:
-    def __init__(self, spec: ModelSpec, checkpoint: Weights, backend: Backend) -> None:
-        reader = _Reader(spec, checkpoint, backend)
-        self._frequencies = np.array(spec.rope_frequencies, np.float32)
-        self._embedding = reader.matrix({"model.embed_tokens": spec.vocab_size}, spec.hidden_size)
-        if spec.tied_embeddings and "lm_head.weight" not in checkpoint:
-            self._head = self._embedding
-        else:
-            self._head = reader.matrix({"lm_head": spec.vocab_size}, spec.hidden_size)
-        self._layers = [reader.layer(number) for number in range(len(spec.windows))]
-        self._final_norm = reader.norm("model.norm", spec.hidden_size)
-        checkpoint.require_all_taken()
+    embedding: Matrix
+    embedding_scale: float
+    frequencies: Mapping[KvShape, Floats]
+    layers: Sequence[Layer]
+    last_writer: int
+    final_norm: Norm
+    head: Matrix
+    logit_cap: float
 
     def forward(self, ops: Ops) -> Tensor:
         """The logits of a step's scored rows."""
-        x = ops.embed(self._embedding)
-        angles = ops.angles(self._frequencies)
-        for number, layer in enumerate(self._layers):
-            qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
-            queries = ops.store(qkv, angles, number, layer.query_norm, layer.key_norm)
-            if layer is self._layers[-1]:
-                # Later tokens need nothing more from the other rows than their keys and values.
-                x, queries = ops.scored(x), ops.scored(queries)
-            x = ops.linear(ops.attend(queries, number, layer.window), layer.output, plus=x)
-            x = ops.linear(ops.linear(x, layer.gate_up, norm=layer.mlp_norm), layer.down, plus=x)
-        return ops.linear(x, self._head, norm=self._final_norm)
+        angles = {group: ops.angles(own) for group, own in self.frequencies.items()}
+        step = Step(ops, ops.embed(self.embedding), angles)
+        x = _scaled(ops, step.embedded, self.embedding_scale)
+        for number, layer in enumerate(self.layers):
+            step.is_ending = number >= self.last_writer
+            x = layer(step, x)
+        logits = ops.linear(x, self.head, norm=self.final_norm)
+        return ops.combine(logits, cap=self.logit_cap) if self.logit_cap else logits
 
 
-@dataclass(frozen=True)
-class _Reader:
-    """Knows what checkpoints call each weight, and which shape it must have."""
-
-    spec: ModelSpec
-    checkpoint: Weights
-    backend: Backend
-
-    def layer(self, number: int) -> Layer:
-        spec, name = self.spec, f"model.layers.{number}"
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        hidden, inner = spec.hidden_size, spec.intermediate_size
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys}
-        qkv[f"{attention}.v_proj"] = keys
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        return Layer(
-            attention_norm=self.norm(f"{name}.input_layernorm", hidden),
-            qkv=self.matrix(qkv, hidden, spec.qkv_bias),
-            query_norm=self.norm(f"{attention}.q_norm", spec.head_dim) if spec.qk_norm else None,
-            key_norm=self.norm(f"{attention}.k_norm", spec.head_dim) if spec.qk_norm else None,
-            window=spec.windows[number],
-            output=self.matrix({f"{attention}.o_proj": hidden}, queries, spec.output_bias),
-            mlp_norm=self.norm(f"{name}.post_attention_layernorm", hidden),
-            gate_up=self.matrix(gate_up, hidden, spec.mlp_bias, gated=True),
-            down=self.matrix({f"{mlp}.down_proj": hidden}, inner, spec.mlp_bias),
-        )
-
-    def norm(self, name: str, width: int) -> Norm:
-        return Norm(self.checkpoint.take_floats(f"{name}.weight", width), self.spec.norm_epsilon)
-
-    def matrix(
-        self, outputs: dict[str, int], inputs: int, biased: bool = False, gated: bool = False
-    ) -> Matrix:
-        checkpoint, parts, bias = self.checkpoint, outputs.items(), None
-        weights = [checkpoint.take(f"{name}.weight", rows, inputs) for name, rows in parts]
-        if biased:
-            bias = np.concatenate([checkpoint.take_floats(f"{name}.bias", n) for name, n in parts])
-        return self.backend.matrix(weights, bias, gated=gated)
+def _scaled(ops: Ops, x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else ops.combine(x, scale=scale)

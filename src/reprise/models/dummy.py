@@ -27,7 +27,9 @@ class DummyWeights:
         size, start = math.prod(shape), zlib.crc32(name.encode()) % _PERIOD
         return np.resize(np.roll(self._bfloat16, start)[:size], shape)
 
-    def take_floats(self, name: str, size: int) -> Floats:
-        return np.full(size, "norm" in name, np.float32)
+    def take_floats(self, name: str, *shape: int) -> Floats:
+        return np.full(shape, "bias" not in name, np.float32)
+
+    def ignore(self, *starts: str) -> None: ...
 
     def require_all_taken(self) -> None: ...

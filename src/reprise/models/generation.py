@@ -35,7 +35,8 @@ def read_generation_defaults(
     chosen = chosen | overrides
 
     eos_token_ids: list[int] = []
-    for config in (own, chosen, read_json(folder / "config.json")):
+    model = read_json(folder / "config.json")
+    for config in (own, chosen, model, model.get("text_config") or {}):
         if (ids := config.get("eos_token_id")) is not None:
             # Some configs say -1 for none.
             eos_token_ids += [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if id_ != -1]

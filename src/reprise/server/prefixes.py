@@ -59,7 +59,9 @@ class PrefixBody(ChatFields, ModelBody):
             opening = [{"role": "system", "content": system}] if system else []
             start = self.model_copy(update={"messages": opening + _as_chat(self.messages)})
             prompt = service.intake.prefix(start.conversation(), terms)
-        return service.intake.request(prompt, SamplingParams(max_tokens=1, detokenize=False), terms)
+        params = SamplingParams(max_tokens=1, detokenize=False)
+        request = service.intake.request(prompt, params, terms)
+        return request.stopping_at([len(request.chain.tokens)])
 
     def with_ttl(self) -> Self:
         return self.model_copy(update={"ttl": DEFAULT_TTL}) if self.ttl is None else self

@@ -19,16 +19,18 @@ class Shelf:
 
 
 def shelves(database: Database) -> list[Shelf]:
-    query = """SELECT model, arithmetic, block_size, name, realm, count(*)
+    query = """SELECT model, arithmetic, block_size, name, realm,
+        count(*) FILTER (WHERE length(label) % 4 = 0)
         FROM entries JOIN spaces ON space = spaces.id GROUP BY space, realm"""
     with database.transaction() as db:
         return [Shelf(Space(*row[:3]), *row[3:]) for row in db.execute(query)]
 
 
 def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
-    """Those that are whole and have all their ancestors, the least wanted first."""
+    """The blocks, not states, that are whole and have their ancestors, the least wanted first."""
     query = """SELECT key, label, depth FROM entries WHERE space = ? AND realm = ?
-        AND typeof(label) = 'blob' AND typeof(depth) = 'integer' ORDER BY wanted"""
+        AND typeof(label) = 'blob' AND typeof(depth) = 'integer' AND length(label) % 4 = 0
+        ORDER BY wanted"""
     with database.transaction() as db:
         rows = db.execute(query, (shelf.space.id, shelf.realm)).fetchall()
     sound: set[bytes] = set()

@@ -13,7 +13,7 @@ from pathlib import Path
 from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
 from reprise.cache.pins import Pin
 from reprise.tiers.database import Database, shrink, used_bytes
-from reprise.tiers.store import Entry, Space
+from reprise.tiers.store import Entry, Space, pinned_keys
 
 log = logging.getLogger(__name__)
 _DEFAULT_CAP = 10 << 30
@@ -95,7 +95,7 @@ class DiskStore:
             shrink(db)
 
     def pin(self, pin: Pin) -> None:
-        label, keys = _whole_label(pin), pin.chain.keys(pin.blocks)
+        label, keys = _whole_label(pin), pinned_keys(pin)
         with self.database.transaction(write=True) as db:
             db.execute("DELETE FROM pins WHERE expires < ?", (time.time(),))
             self._for_keys(db, "UPDATE entries SET wanted = max(wanted, ?)", keys, pin.expires)
@@ -106,7 +106,7 @@ class DiskStore:
                 db.execute("REPLACE INTO pins VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def unpin(self, pin: Pin, shared: int, until: float) -> None:
-        keys, now = pin.chain.keys(pin.blocks), time.time()
+        keys, now = pinned_keys(pin), time.time()
         with self.database.transaction(write=True) as db:
             self._delete_pin(db, pin)
             for some, wanted in ((keys[:shared], max(now, until)), (keys[shared:], now)):

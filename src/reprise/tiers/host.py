@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reprise.backends.base import Bytes
 from reprise.cache.pins import Pin
-from reprise.tiers.tier import READ_BLOCKS, Offer, Taken, TierCounts
+from reprise.tiers.tier import READ_BLOCKS, Exporter, Offer, Taken, TierCounts
 
 
 class _Entry(NamedTuple):
@@ -50,7 +50,7 @@ class HostTier:
         with self._lock:
             return [entry.label for entry in self._entries.values() if entry.realm == realm]
 
-    def save(self, offer: Offer) -> Taken:
+    def save(self, offer: Offer, export: Exporter) -> Taken:
         keys = offer.chain.keys(min(offer.depths.stop, len(self._slots)))
         with self._lock:
             new = [depth for depth, key in enumerate(keys) if key not in self._entries]
@@ -60,7 +60,7 @@ class HostTier:
                     self._free.append(self._entries.popitem(last=False)[1].slot)
                     self.evictions += 1
                 entry = _Entry(offer.realm, offer.chain.label(depth), self._free.pop())
-                offer.export(depth, self._slots[entry.slot])
+                export(depth, self._slots[entry.slot])
                 self._entries[keys[depth]] = entry
             self._touch(keys if new else ())
         self.counts.written += len(new)

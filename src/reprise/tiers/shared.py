@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
 from typing import Any
 
 from reprise.cache.chain import whole_label_bytes
 from reprise.cache.pins import Pin
 from reprise.errors import InvalidValue
-from reprise.tiers.store import DIGEST_BYTES, FORMAT, Entry, Space, StoreError
+from reprise.tiers.store import DIGEST_BYTES, FORMAT, Entry, Space, StoreError, pinned_keys
 
 LIFETIME_SECONDS = 24 * 3600  # Since an entry's last use.
 _WAIT_SECONDS = 1
@@ -55,9 +56,12 @@ class ValkeyStore:
     def labels(self, realm: str) -> list[bytes]:
         end = DIGEST_BYTES + whole_label_bytes(self._space.block_size)
         with self._round_trip() as batch:
-            for name in self._client.scan_iter(f"{self._prefix(realm)}:{self._space.id}:*", 1000):
+            names = list(self._client.scan_iter(f"{self._prefix(realm)}:{self._space.id}:*", 1000))
+            for name in names:
                 batch.getrange(name, DIGEST_BYTES, end - 1)
-            return [label for label in batch.execute() if len(label) == end - DIGEST_BYTES]
+            # A state's label is shorter, so what is read of it does not hash to its name.
+            found = zip(names, batch.execute(), strict=True)
+            return [own for name, own in found if name.endswith(sha256(own).hexdigest().encode())]
 
     def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         with self._round_trip() as batch:
@@ -79,7 +83,7 @@ class ValkeyStore:
     def pin(self, pin: Pin) -> None:
         with self._round_trip() as batch:
             seconds = math.ceil(pin.expires - time.time())
-            self._keep(batch, pin.realm, pin.chain.keys(pin.blocks), seconds)
+            self._keep(batch, pin.realm, pinned_keys(pin), seconds)
 
     def unpin(self, pin: Pin, shared: int, until: float) -> None:
         """Another replica may have pinned the same blocks, so they are left to expire."""

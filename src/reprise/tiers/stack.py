@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from reprise.tiers.catalog import Shelf, labels_on, shelves
 from reprise.tiers.disk import DiskStore
 from reprise.tiers.host import HostTier
 from reprise.tiers.shared import ValkeyStore
-from reprise.tiers.store import Space
+from reprise.tiers.store import Space, state_of
 from reprise.tiers.stored import StoredTier
 from reprise.tiers.tier import Tier
 
@@ -29,7 +30,7 @@ class Found:
 
     time: float = 0
     keys: dict[Tier, set[bytes]] = field(default_factory=dict)
-    blocks: int = 0  # Up to the last one that any tier had.
+    blocks: int = 0  # Up to the last one that any tier had, and that the model can resume after.
 
 
 class Tiers:
@@ -40,8 +41,10 @@ class Tiers:
         model_name: str,
         backlog_bytes: int,
         host: HostTier | None,
+        has_states: bool,
     ) -> None:
         self.space = space
+        self.has_states = has_states
         self.host = host
         self.disk: DiskStore | None = None
         self.stored: list[StoredTier] = []  # The disk comes first.
@@ -62,9 +65,14 @@ class Tiers:
     def find(self, realm: str, chain: Chain) -> Found:
         """Waits for the stores, so it is not for the engine's thread."""
         now, keys = time.monotonic(), chain.keys(len(chain.tokens) // chain.block_size)
-        held = {tier: tier.find(realm, keys) for tier in self}
+        # A state is of use only with every block before it, and a token after.
+        usable = keys[: (len(chain.tokens) - 1) // chain.block_size] if self.has_states else []
+        states = [state_of(key)[0] for key in usable]
+        held = {tier: tier.find(realm, keys + states) for tier in self}
         anywhere: set[bytes] = set().union(*held.values())
-        blocks = max((n for n, key in enumerate(keys, start=1) if key in anywhere), default=0)
+        unbroken = len(list(takewhile(anywhere.__contains__, keys)))
+        ends = states[:unbroken] if self.has_states else keys
+        blocks = max((n for n, key in enumerate(ends, start=1) if key in anywhere), default=0)
         return Found(now, held, blocks)
 
     def flush(self) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import xxhash
 
+from reprise.cache.hybrid import EXTRA
 from reprise.cache.pins import Pin
 
 FORMAT = 1
@@ -58,6 +59,17 @@ class Entry(NamedTuple):
     key: bytes
     label: bytes
     sealed: bytes
+
+
+def state_of(key: bytes) -> tuple[bytes, bytes]:
+    """The key and label of the recurrent state after a block. It is stored as its child."""
+    return hashlib.sha256(key + EXTRA).digest(), key + EXTRA
+
+
+def pinned_keys(pin: Pin) -> list[bytes]:
+    """Its blocks, and any states after the last two."""
+    keys = pin.chain.keys(pin.blocks)
+    return keys + [state_of(key)[0] for key in keys[-2:]]
 
 
 class Store(Protocol):

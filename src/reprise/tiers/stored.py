@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from reprise.backends.base import Export
 from reprise.cache.pins import Pin
-from reprise.tiers.store import Entry, Space, Store, StoreDamaged
-from reprise.tiers.tier import READ_BLOCKS, Offer, Taken, TierCounts
+from reprise.tiers.store import Entry, Space, Store, StoreDamaged, state_of
+from reprise.tiers.tier import READ_BLOCKS, Exporter, Offer, Taken, TierCounts
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -76,26 +76,32 @@ class StoredTier:
                 return
             yield memoryview(kv)
 
-    def save(self, offer: Offer) -> Taken:
+    def save(self, offer: Offer, export: Exporter) -> Taken:
         """Copies are made here, so a slow store holds no block of the pool."""
         reached, parcels = offer.depths.stop, []
         keys = offer.chain.keys(reached)
         for depth in offer.depths:
-            key = keys[depth]
-            if key in offer.found or self._recent.get(key, -1) >= offer.found_at:
-                continue
-            copy = partial(offer.export, depth, None)
-            if self._room <= 0 or not (export := self.attempt("copy to", copy, None)):
-                reached = depth
-                break
-            parcels.append(_Parcel(depth, key, offer.chain.label(depth), export))
-            self._hold(parcels[-1])
+            if self._lacks(offer, keys[depth]):
+                copy = partial(export, depth, None)
+                if not (parcel := self._pack(depth, keys[depth], offer.chain.label(depth), copy)):
+                    reached = depth
+                    break
+                parcels.append(parcel)
         if parcels or (reached == offer.depths.stop and self._room > 0):
             step = max(1, BATCH_BYTES // parcels[0].export.size) if parcels else 1
             for start in range(0, len(parcels) or 1, step):
                 some = parcels[start : start + step]
                 self._writer.submit(self._write, offer.realm, keys[:reached], some)
         return Taken(reached, parcels[0].depth if parcels else None)
+
+    def save_state(self, offer: Offer, export: Callable[[], Export]) -> bool:
+        """The state after the offer's blocks, which are saved. Returns whether it is new."""
+        keys = offer.chain.keys(len(offer.depths))
+        key, label = state_of(keys[-1])
+        parcel = self._pack(len(keys), key, label, export) if self._lacks(offer, key) else None
+        if parcel or self._room > 0:
+            self._writer.submit(self._write, offer.realm, [*keys, key], [parcel] if parcel else [])
+        return parcel is not None
 
     def pin(self, pin: Pin) -> None:
         self.change(partial(self.store.pin, pin))
@@ -104,6 +110,7 @@ class StoredTier:
         self.change(partial(self.store.unpin, pin, shared, until))
 
     def delete(self, realm: str, keys: Sequence[bytes] | None) -> "Future[bool]":
+        keys = keys and [*keys, *(state_of(key)[0] for key in keys)]
         self._recent.clear()
         self._deleting.append(realm)
 
@@ -144,13 +151,22 @@ class StoredTier:
     def _changed(self, action: Callable[[], object]) -> bool:
         return self.attempt("write", lambda: action() is None, False)
 
-    def _hold(self, parcel: _Parcel) -> None:
+    def _lacks(self, offer: Offer, key: bytes) -> bool:
+        return key not in offer.found and self._recent.get(key, -1) < offer.found_at
+
+    def _pack(
+        self, depth: int, key: bytes, label: bytes, copy: Callable[[], Export | None]
+    ) -> _Parcel | None:
+        """A parcel that must be passed to `_write`, if there is room for one."""
+        if self._room <= 0 or not (export := self.attempt("copy to", copy, None)):
+            return None
         with self._lock:
-            self._pending[parcel.key] = parcel.export
-            self._room -= parcel.export.size
-        self._recent[parcel.key] = time.monotonic()
+            self._pending[key] = export
+            self._room -= export.size
+        self._recent[key] = time.monotonic()
         if len(self._recent) > _RECENT_KEYS:
             self._recent.popitem(last=False)
+        return _Parcel(depth, key, label, export)
 
     def _write(self, realm: str, keys: Sequence[bytes], parcels: Sequence[_Parcel]) -> None:
         def write() -> None:

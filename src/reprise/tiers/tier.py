@@ -10,6 +10,8 @@ from reprise.cache.chain import Chain
 from reprise.cache.pins import Pin
 
 READ_BLOCKS = 16
+# Copies out the block at a depth, into the given memory or its own, unless part of it is gone.
+Exporter = Callable[[int, Bytes | None], Export | None]
 
 
 @dataclass
@@ -27,7 +29,6 @@ class Offer(NamedTuple):
     depths: range
     found: set[bytes]  # The keys that the tier had...
     found_at: float  # ...at this time.
-    export: Callable[[int, Bytes | None], Export]  # By depth, and into given memory or its own.
 
 
 class Taken(NamedTuple):
@@ -52,7 +53,7 @@ class Tier(Protocol):
     ) -> Generator[memoryview, None, None]:
         """The first READ_BLOCKS of these, as far as they can be read. Each lasts until the next."""
 
-    def save(self, offer: Offer) -> Taken:
+    def save(self, offer: Offer, export: Exporter) -> Taken:
         """Mark the chain as just used, and copy what is new."""
 
     def delete(self, realm: str, keys: Sequence[bytes] | None) -> "Future[bool]":

@@ -16,6 +16,16 @@ class Precision(Enum):
     half = 1
     int8 = 2
 
+class Activation(Enum):
+    silu = 0
+    gelu = 1
+    sigmoid = 2
+
+class DeltaShape:
+    def __init__(
+        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /
+    ) -> None: ...
+
 class Device:
     def __init__(self, instruction_set: str, precision: Precision, threads: int, /) -> None: ...
     def block_bytes(self, block_size: int, layers: int, heads: int, head_dim: int, /) -> int: ...
@@ -45,6 +55,11 @@ class Cache:
         head_dim: int,
     ) -> None: ...
 
+class States:
+    def __init__(self, memory: _Memory, layers: int, shape: DeltaShape) -> None: ...
+    @staticmethod
+    def slot_bytes(layers: int, shape: DeltaShape, /) -> int: ...
+
 class Program:
     seconds: dict[str, float]
     def __init__(self, device: Device, /) -> None: ...
@@ -59,6 +74,57 @@ class Program:
         residual: _Floats | None,
         out: _Floats,
         scored: bool,
+        activation: Activation = ...,
+    ) -> None: ...
+    def combine(
+        self,
+        x: _Floats,
+        gain: _Floats | None,
+        epsilon: float,
+        gate: _Floats | None,
+        activation: Activation,
+        residual: _Floats | None,
+        scale: float,
+        cap: float,
+        out: _Floats,
+        scored: bool,
+    ) -> None: ...
+    def experts(
+        self,
+        gate_ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        scales: _Floats,
+        chosen: int,
+        renormalize: bool,
+        activation: Activation,
+        x: _Floats,
+        gain: _Floats | None,
+        epsilon: float,
+        scores: _Floats,
+        residual: _Floats | None,
+        out: _Floats,
+        scored: bool,
+    ) -> None: ...
+    def recur(
+        self,
+        states: States,
+        layer: int,
+        x: _Floats,
+        filter: _Floats,
+        rates: _Floats,
+        step_bias: _Floats,
+        gain: _Floats,
+        epsilon: float,
+        out: _Floats,
+    ) -> None: ...
+    def rotate(
+        self,
+        queries: _Floats,
+        angles: _Floats,
+        gain: _Floats | None,
+        epsilon: float,
+        out: _Floats,
+        scored: bool,
     ) -> None: ...
     def store(
         self,
@@ -70,6 +136,7 @@ class Program:
         key_gain: _Floats | None,
         epsilon: float,
         out: _Floats,
+        value_gain: _Floats | None = None,
     ) -> None: ...
     def attend(
         self, cache: Cache, layer: int, window: int, queries: _Floats, out: _Floats, scored: bool
@@ -83,5 +150,5 @@ class Program:
         scored: _Indices,
         table_sizes: _Indices,
         tables: _Indices,
-        /,
+        routes: _Indices | None = None,
     ) -> None: ...

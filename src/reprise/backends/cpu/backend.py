@@ -1,20 +1,31 @@
 """The CPU as a backend: which kernels, how many threads, and where the memory goes."""
 
-import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reprise.backends.base import Batch, Bytes, Export, Floats, KvShape, Ops, Outcome, Tensor
+from reprise.backends.base import (
+    Activation,
+    Batch,
+    Bytes,
+    CacheShape,
+    Export,
+    Extras,
+    Floats,
+    Ops,
+    Outcome,
+    Tensor,
+)
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.machine import memory_bytes, usable_cores
-from reprise.backends.cpu.memory import Arena, reserve
-from reprise.backends.cpu.pages import Pages
-from reprise.backends.cpu.recorder import Recorder
+from reprise.backends.cpu.memory import Arena
+from reprise.backends.cpu.recorder import Matrix, Recorder
+from reprise.backends.cpu.storage import Storage, measure
+from reprise.cache.hybrid import Layout, Route
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.validation import require_choice, require_integer
@@ -25,6 +36,7 @@ KERNEL_VERSION = 1
 
 class CpuBackend:
     device_name = "cpu"
+    mixes_and_recurs = True
     backlog_bytes = 128 << 20
 
     def __init__(self, config: EngineConfig) -> None:
@@ -51,14 +63,17 @@ class CpuBackend:
         return f"cpu{KERNEL_VERSION}-{self.instruction_set}-{bits}bit"
 
     def matrix(
-        self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
-    ) -> _native.Matrix:
-        return _native.Matrix(self.device, weights, bias, gated, self.weights.allocate)
+        self,
+        weights: Sequence[NDArray[Any]],
+        bias: Floats | None = None,
+        *,
+        gate: Activation | None = None,
+    ) -> Matrix:
+        packed = _native.Matrix(self.device, weights, bias, bool(gate), self.weights.allocate)
+        return Matrix(packed, _native.Activation[gate or "silu"])
 
-    def block_bytes(self, shape: KvShape) -> int:
-        return self.device.block_bytes(
-            self._config.block_size, shape.layers, shape.heads, shape.head_dim
-        )
+    def layout(self, shape: CacheShape) -> Layout:
+        return measure(self.device, shape, self._config.block_size)
 
     def cache_budget(self, utilization: float | None, share: float) -> int:
         total, available = memory_bytes()
@@ -71,68 +86,64 @@ class CpuBackend:
         """The pool is in host memory already."""
 
     def compile(
-        self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int, context: int
+        self, forward: Callable[[Ops], Tensor], shape: CacheShape, blocks: int, context: int
     ) -> "CpuRunner":
-        size = blocks * self.block_bytes(shape)
+        width = 4 if self._config.is_float32 else 2
         try:
-            region = reserve(size)
+            storage = Storage(self.device, shape, blocks, self._config.block_size, width)
         except (OSError, OverflowError) as error:
+            gib = blocks * self.layout(shape).whole / 2**30
             raise InvalidValue(
-                f"This machine cannot reserve {size / 2**30:,.1f} GiB for the KV cache. "
+                f"This machine cannot reserve {gib:,.1f} GiB for the KV cache. "
                 "Ask for less with --kv-cache-memory-bytes.",
                 "kv_cache_memory_bytes",
             ) from error
-        memory = np.frombuffer(region, np.uint8)
-        cache = _native.Cache(
-            self.device, memory, self._config.block_size, shape.layers, shape.heads, shape.head_dim
-        )
         program = _native.Program(self.device)
-        recorder = Recorder(program, cache, shape)
+        recorder = Recorder(program, storage, shape)
         output = forward(recorder)
         recorder.finish(self.step_tokens)
-        rows = memory.reshape(blocks, -1)
-        pages = Pages(rows, shape, self._config.block_size, 4 if self._config.is_float32 else 2)
-        return CpuRunner(self.arithmetic, program, region, rows, pages, output.buffer)
+        return CpuRunner(self.arithmetic, program, storage, output.buffer)
 
 
 class CpuRunner:
     draws = False
 
     def __init__(
-        self,
-        arithmetic: str,
-        program: _native.Program,
-        region: mmap.mmap,
-        blocks: NDArray[np.uint8],
-        pages: Pages,
-        output: Floats,
+        self, arithmetic: str, program: _native.Program, storage: Storage, output: Floats
     ) -> None:
         self.arithmetic = arithmetic
         self.program = program
-        self.block_bytes = blocks.shape[1]
-        self._region = region
-        self._blocks = blocks
-        self._pages = pages
-        self._output = output
+        self.layout = storage.layout
+        self.extras: Extras | None = storage if storage.layout.is_hybrid else None
         self.step_tokens = len(output)
+        self._storage = storage
+        self._output = output
 
     def copy(self, source: int, target: int) -> None:
-        self._blocks[target] = self._blocks[source]
+        self._storage.copy(source, target)
 
     def export(self, block: int, into: Bytes | None = None) -> Export:
-        kv = self._pages.export(block)
-        return Export(len(kv), lambda: kv)
+        return self._storage.export(block)
 
     def restore(self, block: int, kv: memoryview) -> None:
-        self._pages.restore(block, kv)
+        self._storage.restore(block, kv)
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         return partial(Outcome, self.run(batch))
 
     def run(self, batch: Batch) -> Floats:
         lists = batch.tokens, batch.starts, batch.counts, batch.scored, batch.table_sizes
-        self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables)))
+        routes = [number for route in batch.routes for number in _spelled(route)]
+        self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables, routes)))
         return self._output[: sum(batch.scored)]
 
     def release_memory(self) -> None:
-        self._region.madvise(mmap.MADV_DONTNEED)
+        self._storage.clear()
+
+
+def _spelled(route: Route) -> Iterator[int]:
+    """As csrc/program.h reads it."""
+    yield -1 if route.source is None else route.source
+    yield len(route.legs)
+    for leg in route.legs:
+        yield from leg

@@ -30,6 +30,7 @@ class Pages:
                 ("scales", "<f4", (2, pages, _PAGE)),
             ]
         )
+        self.stored_bytes = self._stored.itemsize
         pool = blocks.view(page)
         self._views = {
             "keys": pool["keys"][:, :, : dim // group].swapaxes(2, 3),
@@ -37,8 +38,8 @@ class Pages:
             "scales": pool["scales"].swapaxes(1, 2),
         }
 
-    def export(self, block: int) -> bytes:
-        return b"".join(np.ascontiguousarray(view[block]).data for view in self._views.values())
+    def export(self, block: int) -> list[memoryview]:
+        return [np.ascontiguousarray(view[block]).data for view in self._views.values()]
 
     def restore(self, block: int, kv: memoryview) -> None:
         stored = np.frombuffer(kv, self._stored)

@@ -3,14 +3,30 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from reprise.backends.base import Floats, KvShape, Norm
+from reprise.backends.base import (
+    Activation,
+    CacheShape,
+    Floats,
+    HeadNorms,
+    Mixture,
+    Norm,
+    Recurrence,
+    Site,
+)
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.memory import Arena
+from reprise.backends.cpu.storage import Storage
 
 _NO_WINDOW = 2**30
+
+
+class Matrix(NamedTuple):
+    packed: _native.Matrix
+    gate: _native.Activation  # If it is gated.
 
 
 @dataclass(eq=False)
@@ -30,60 +46,107 @@ class _Call:
 class Recorder:
     """The CPU's `Ops`."""
 
-    def __init__(self, program: _native.Program, cache: _native.Cache, shape: KvShape) -> None:
+    def __init__(self, program: _native.Program, storage: Storage, shape: CacheShape) -> None:
         self._program = program
-        self._cache = cache
+        self._storage = storage
         self._shape = shape
         self._calls: list[_Call] = []
 
-    def embed(self, table: _native.Matrix) -> Tensor:
-        return self._record(Tensor(table.inputs), lambda out: self._program.embed(table, out))
+    def embed(self, table: Matrix) -> Tensor:
+        packed = table.packed
+        return self._record(Tensor(packed.inputs), lambda out: self._program.embed(packed, out))
 
     def angles(self, frequencies: Floats) -> Tensor:
         width = 2 * len(frequencies)
         return self._record(Tensor(width), lambda out: self._program.angles(frequencies, out))
 
     def linear(
-        self,
-        x: Tensor,
-        matrix: _native.Matrix,
-        *,
-        norm: Norm | None = None,
-        plus: Tensor | None = None,
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, plus: Tensor | None = None
     ) -> Tensor:
         def emit(out: Floats) -> None:
-            gain, epsilon = (norm.gain, norm.epsilon) if norm else (None, 0)
-            residual = plus.buffer if plus else None
-            self._program.linear(matrix, x.buffer, gain, epsilon, residual, out, x.scored)
-
-        return self._record(Tensor(matrix.outputs, x.scored), emit, x, plus)
-
-    def store(
-        self,
-        qkv: Tensor,
-        angles: Tensor,
-        layer: int,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
-    ) -> Tensor:
-        def emit(out: Floats) -> None:
-            query_gain, key_gain = (norm.gain if norm else None for norm in (query_norm, key_norm))
-            epsilon = query_norm.epsilon if query_norm else 0
-            self._program.store(
-                self._cache, layer, qkv.buffer, angles.buffer, query_gain, key_gain, epsilon, out
+            self._program.linear(
+                matrix.packed, x.buffer, *_parts(norm), _buffer(plus), out, x.scored, matrix.gate
             )
 
-        width = qkv.width - 2 * self._shape.heads * self._shape.head_dim
+        return self._record(Tensor(matrix.packed.outputs, x.scored), emit, x, plus)
+
+    def combine(
+        self,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        gate: Tensor | None = None,
+        activation: Activation = "sigmoid",
+        plus: Tensor | None = None,
+        scale: float = 1,
+        cap: float = 0,
+    ) -> Tensor:
+        def emit(out: Floats) -> None:
+            gating = _buffer(gate), _native.Activation[activation]
+            self._program.combine(
+                x.buffer, *_parts(norm), *gating, _buffer(plus), scale, cap, out, x.scored
+            )
+
+        return self._record(Tensor(x.width, x.scored), emit, x, gate, plus)
+
+    def store(self, qkv: Tensor, angles: Tensor, site: Site, norms: HeadNorms) -> Tensor:
+        def emit(out: Floats) -> None:
+            (query, epsilon), (key, _), (value, _) = map(_parts, norms)
+            place = self._storage.caches[site.group], site.layer
+            self._program.store(*place, qkv.buffer, angles.buffer, query, key, epsilon, out, value)
+
+        width = qkv.width - 2 * site.group.heads * site.group.head_dim
         return self._record(Tensor(width), emit, qkv, angles)
 
-    def attend(self, queries: Tensor, layer: int, window: int | None) -> Tensor:
+    def rotate(self, queries: Tensor, angles: Tensor, norm: Norm | None) -> Tensor:
         def emit(out: Floats) -> None:
-            reach = min(window or _NO_WINDOW, _NO_WINDOW)
-            self._program.attend(self._cache, layer, reach, queries.buffer, out, queries.scored)
+            self._program.rotate(queries.buffer, angles.buffer, *_parts(norm), out, queries.scored)
+
+        return self._record(Tensor(queries.width, queries.scored), emit, queries, angles)
+
+    def attend(self, queries: Tensor, site: Site) -> Tensor:
+        def emit(out: Floats) -> None:
+            cache, reach = self._storage.caches[site.group], site.group.window or _NO_WINDOW
+            self._program.attend(cache, site.layer, reach, queries.buffer, out, queries.scored)
 
         return self._record(Tensor(queries.width, queries.scored), emit, queries)
 
+    def experts(
+        self, x: Tensor, scores: Tensor, mixture: Mixture, norm: Norm, plus: Tensor | None
+    ) -> Tensor:
+        def emit(out: Floats) -> None:
+            gate_ups = [matrix.packed for matrix in mixture.gate_ups]
+            downs = [matrix.packed for matrix in mixture.downs]
+            self._program.experts(
+                gate_ups,
+                downs,
+                mixture.scales,
+                mixture.chosen,
+                mixture.renormalize,
+                mixture.gate_ups[0].gate,
+                x.buffer,
+                norm.gain,
+                norm.epsilon,
+                scores.buffer,
+                _buffer(plus),
+                out,
+                x.scored,
+            )
+
+        return self._record(Tensor(x.width, x.scored), emit, x, scores, plus)
+
+    def recur(self, x: Tensor, layer: int, weights: Recurrence) -> Tensor:
+        def emit(out: Floats) -> None:
+            own = weights.filter, weights.rates, weights.step_bias
+            norm = weights.norm.gain, weights.norm.epsilon
+            self._program.recur(self._storage.states, layer, x.buffer, *own, *norm, out)
+
+        assert self._shape.delta
+        return self._record(Tensor(self._shape.delta.values), emit, x)
+
     def scored(self, x: Tensor) -> Tensor:
+        if x.scored:
+            return x
         selection = Tensor(x.width, scored=True)
         return self._record(selection, lambda out: self._program.select(x.buffer, out), x)
 
@@ -109,3 +172,11 @@ class Recorder:
     ) -> Tensor:
         self._calls.append(_Call(tuple(dict.fromkeys(filter(None, inputs))), output, emit))
         return output
+
+
+def _parts(norm: Norm | None) -> tuple[Floats | None, float]:
+    return (norm.gain, norm.epsilon) if norm else (None, 0)
+
+
+def _buffer(tensor: Tensor | None) -> Floats | None:
+    return tensor.buffer if tensor else None

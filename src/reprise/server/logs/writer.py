@@ -56,7 +56,7 @@ class RequestLog(Witness):
         self._setup = Setup(
             run=uuid.uuid4().hex[:12],
             blocks=engine.scheduler.pool.capacity,
-            block_bytes=engine.runner.block_bytes,
+            block_bytes=engine.runner.layout.whole,
             tiered=engine.tiers is not None,
             caching=config.enable_prefix_caching,
             max_model_len=max_model_len,

@@ -1,0 +1,49 @@
+// The nonlinear functions, and the kernel that does a row's arithmetic between products.
+#pragma once
+
+#include "norm.h"
+
+namespace reprise::REPRISE_ISA {
+
+// x * sigmoid(gate)
+inline Floats gated_by(Floats x, Floats gate) {
+  return x / (1 + exp2(min(splat(126.0f), gate * -kLog2E)));
+}
+
+inline Floats activate(Floats x, Activation activation) {
+  // GELU's tanh approximation, written with the sigmoid.
+  if (activation == Activation::kGelu)
+    return gated_by(x, x * (1.59576912f + 0.0713548163f * x * x));
+  return gated_by(activation == Activation::kSilu ? x : splat(1.0f), x);
+}
+
+inline void combine_row(const Combine& op, size_t row) {
+  const int width = op.width;
+  const Normed x(op.in + row * width, width, op.norm);
+  for (int i = 0; i < width; i += kLanes) {
+    const size_t at = row * width + i;
+    float normed[kLanes];
+    x.read(i, kLanes, normed);
+    Floats y = load(normed);
+    if (op.gate) {
+      const bool whole = op.gate_width == width;
+      y *= activate(whole ? load_first(op.gate + at, width - i) : splat(op.gate[row]),
+                    op.activation);
+    }
+    if (op.residual) y += load_first(op.residual + at, width - i);
+    y *= op.scale;
+    if (op.cap) y = gated_by(splat(2 * op.cap), y * (2 / op.cap)) - op.cap;
+    store_first(op.out + at, y, width - i);
+  }
+}
+
+inline void combine(Pool& pool, const Combine& op, int rows) {
+  constexpr int kTaskRows = 8;
+  pool.run(ceil_div(rows, kTaskRows), [&](int task) {
+    for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {
+      combine_row(op, row);
+    }
+  });
+}
+
+}  // namespace reprise::REPRISE_ISA
