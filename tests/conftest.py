@@ -50,18 +50,23 @@ def tiny(tiny_family):
 
 
 @pytest.fixture(scope="session")
-def babbler(tmp_path_factory, small):
-    """A random model with a real tokenizer. It talks nonsense, quickly."""
-    folder = write_model(
-        tmp_path_factory.mktemp("babbler"),
-        "llama",
-        vocab_size=49152,
-        max_position_embeddings=8192,
-        eos_token_id=2,
-    )
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        (folder / name).write_bytes((small / name).read_bytes())
-    return folder
+def babbler_family(tmp_path_factory, small):
+    """Makes a random model with a real tokenizer. It talks nonsense, quickly."""
+
+    @cache
+    def make(family):
+        options = {"vocab_size": 49152, "max_position_embeddings": 8192, "eos_token_id": 2}
+        folder = write_model(tmp_path_factory.mktemp("babbler"), family, **options)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            (folder / name).write_bytes((small / name).read_bytes())
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def babbler(babbler_family):
+    return babbler_family("llama")
 
 
 @pytest.fixture(params=_native.instruction_sets())

@@ -153,3 +153,92 @@ def test_a_bad_step_raises(kit, tokens, table, start, complaint):
     kit.program.attend(kit.cache(2, 1, 16), 0, 99, x, x.copy(), False)
     with pytest.raises(ValueError, match=complaint):
         run(kit.program, tokens, table, start)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x.astype(float)))
+
+
+ACTIVATIONS = {
+    "sigmoid": sigmoid,
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+@pytest.mark.parametrize(("activation", "gate_width"), [("gelu", 37), ("silu", 37), ("sigmoid", 1)])
+def test_combine(kit, activation, gate_width):
+    x, gate, plus, gain = (
+        kit.normal(9, 37),
+        kit.normal(9, gate_width),
+        kit.normal(9, 37),
+        kit.normal(37),
+    )
+    out, function = np.empty_like(x), _native.Activation[activation]
+    kit.program.combine(x, gain, 1e-5, gate, function, plus, 1.5, 2.0, out, False)
+    run(kit.program, [0] * 9)
+    kit.check(out, 2 * np.tanh((norm(x, gain) * ACTIVATIONS[activation](gate) + plus) * 0.75))
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_experts(kit, renormalize):
+    ups, downs = kit.normal(5, 2 * 21, 40) / 6, kit.normal(5, 40, 21)
+    x, scores, scales = kit.normal(30, 40), kit.normal(30, 5), kit.normal(5)
+    matrices = [kit.matrix(up, gated=True) for up in ups], list(map(kit.matrix, downs))
+    rule, out = (scales, 2, renormalize, _native.Activation.silu), np.empty_like(x)
+    kit.program.experts(*matrices, *rule, x, None, 0, scores, x, out, False)
+    run(kit.program, [0] * 30)
+
+    odds = np.exp(scores)
+    chosen = odds * (odds >= np.sort(odds)[:, [-2]])
+    weights = scales * chosen / (chosen if renormalize else odds).sum(1, keepdims=True)
+    gates, values = np.split(np.einsum("eoi,ri->reo", ups, x), 2, -1)
+    kit.check(
+        out, x + np.einsum("re,rei,eoi->ro", weights, ACTIVATIONS["silu"](gates) * values, downs)
+    )
+
+
+@pytest.fixture
+def recur(kit):
+    """Runs rows of two value heads that share a key head, and returns their answers."""
+    shape = _native.DeltaShape(1, 2, 5, 35, 3)
+    states = _native.States(Arena().allocate(3 * _native.States.slot_bytes(1, shape)), 1, shape)
+    x, out = np.empty((50, 80 + 70 + 4), np.float32), np.empty((50, 70), np.float32)
+    weights = kit.normal(3 * 80), np.float32([0.01, 0.3]), kit.normal(2), kit.normal(35)
+    kit.program.recur(states, 0, x, *weights, 1e-5, out)
+
+    def recur(rows, start, *route):
+        x[: len(rows)] = rows
+        lists = [0] * len(rows), [start], [len(rows)], [0], [0], [], route
+        kit.program.run(*(np.array(ids, np.int32) for ids in lists))
+        return out[: len(rows)].copy()
+
+    recur.weights = weights
+    return recur
+
+
+def test_the_delta_rule(kit, recur):
+    rows, (taps, rates, bias, gain) = kit.normal(50, 154), recur.weights
+    padded = np.vstack([np.zeros((2, 80)), rows[:, :80]])
+    mixed = ACTIVATIONS["silu"](sum(padded[t : t + 50] * taps.reshape(3, 80)[t] for t in range(3)))
+    state, expected = np.zeros((2, 5, 35)), []
+    for row, x in zip(rows, mixed, strict=True):
+        query, key = (own / np.sqrt(own @ own + 1e-6) for own in (x[:5], x[5:10]))
+        state *= np.exp(-rates * np.log1p(np.exp(row[152:] + bias)))[:, None, None]
+        error = (x[10:].reshape(2, 35) - key @ state) * sigmoid(row[150:152])[:, None]
+        state += key[:, None] * error[:, None]
+        expected.append(
+            norm(query @ state / np.sqrt(5), gain).ravel() * ACTIVATIONS["silu"](row[80:150])
+        )
+    whole = recur(rows, 0, -1, 3, 1, 1, 33, 2, 50, 0)
+    kit.check(whole, np.array(expected))
+    assert np.array_equal(recur(rows[1:], 1, 1, 1, 50, 0), whole[1:])
+    assert np.array_equal(recur(rows[33:], 33, 2, 1, 50, 2), whole[33:])
+
+
+@pytest.mark.parametrize(
+    "route", [(), (3, 1, 4, 0), (-1, 1, 4, 3), (-1, 1, 3, 0), (-1, 2, 5, 0, 4, 0), (-1, 2, 4, 0)]
+)
+def test_a_bad_route_raises(kit, recur, route):
+    with pytest.raises(ValueError, match="route"):
+        recur(kit.normal(4, 154), 0, *route)

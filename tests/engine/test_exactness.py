@@ -30,6 +30,27 @@ def expected(load, tiny):
     return answers(one_by_one(load(tiny, enable_prefix_caching=False)))
 
 
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "llama"])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_every_arrangement_of_each_family(tiny_family, family, precision, monkeypatch):
+    load = partial(LLM, tiny_family(family), **PRECISIONS[precision])
+    expected = answers(one_by_one(load(enable_prefix_caching=False)))
+    for threads, chunk, block in ("1", 7, 16), ("3", 100, 48), ("2", 2048, 128):
+        monkeypatch.setenv("REPRISE_CPU_THREADS", threads)
+        llm = load(max_num_batched_tokens=chunk, block_size=block)
+        assert answers(ask(llm, PROMPTS, PARAMS)) == answers(one_by_one(llm)) == expected
+
+    (decoded,) = ask(llm, [PREFIX[:100]], greedy(60))[0].outputs
+    (scored,) = ask(llm, [PREFIX[:100] + decoded.token_ids], greedy(1, prompt_logprobs=5))
+    assert scored.prompt_logprobs[100:] == decoded.logprobs
+
+    layout, prompts = llm._engine.runner.layout, [tokens(20, seed) for seed in range(6)]
+    states = -(-4 * layout.state * 128 // (16 * layout.whole))
+    tight = load(num_gpu_blocks_override=12 + states)
+    assert answers(ask(tight, prompts, greedy(150))) == answers(ask(llm, prompts, greedy(150)))
+    assert tight._engine.scheduler.preemptions
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cold_cached_and_batched(load, tiny_family, family):
     folder = tiny_family(family)

@@ -1,6 +1,7 @@
 """Random traffic through the pool and the scheduler, against brute force."""
 
 from collections import Counter
+from itertools import count
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -8,7 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
 from reprise.cache.density import HitDensity
-from tests.engine.rig import Rig
+from reprise.cache.hybrid import Layout, Worth
+from tests.engine.rig import HybridRig, Rig
 
 # With two token values, prompts share much by chance.
 bits = st.lists(st.integers(0, 1), max_size=8)
@@ -54,14 +56,19 @@ class Traffic(RuleBasedStateMachine):
         tenant=st.sampled_from("aab"),
         priority=st.sampled_from([0, 0, 1]),
         stored=st.sampled_from([0, 0, 1, 9]),
+        stops=st.dictionaries(
+            st.integers(0, LONGEST), st.sampled_from([Worth.LIKELY, Worth.LASTING]), max_size=3
+        ),
     )
-    def submit(self, data, more, answer, tenant, priority, stored):
+    def submit(self, data, more, answer, tenant, priority, stored, stops):
         earlier = data.draw(st.sampled_from([[], *(chain.tokens for chain in self.seen)]))
         start = list(earlier[: data.draw(st.integers(0, LONGEST))])
         prompt = (start + more)[: LONGEST - answer] or [0]
         stored = min(stored, (len(prompt) - 1) // self.rig.size) * self.rig.size
         self.seen.append(
-            self.rig.add(prompt, answer, tenant, priority=priority, stored=stored).chain
+            self.rig.add(
+                prompt, answer, tenant, priority=priority, stored=stored, stops=stops
+            ).chain
         )
 
     @rule(share=st.sampled_from([0, 0.5, 1]))
@@ -117,7 +124,7 @@ class Traffic(RuleBasedStateMachine):
         assert sorted([*pool._leaves, *pool._pinned_leaves]) == sorted(idle - parents)
         touched = sorted([*pool._users, *idle, *pool._free])
         assert touched == list(range(len(touched)))
-        assert len(touched) <= pool.capacity
+        assert len(touched) <= pool._slots
 
     @invariant()
     def no_cached_block_has_lost_its_parent(self):
@@ -132,6 +139,46 @@ class Traffic(RuleBasedStateMachine):
             assert self.rig.pool.available == self.rig.pool.capacity
 
 
+class HybridTraffic(Traffic):
+    @initialize(
+        layout=st.sampled_from(
+            [
+                Layout(1, 3, 6),
+                Layout(0, 16, 3),
+                Layout(4, 4, 1),
+                Layout(2, state=1),
+                Layout(1, state=3),
+            ]
+        ),
+        size=st.integers(1, 5),
+        spare=st.sampled_from([0, 2, 8, 1000]),
+        sequences=st.integers(1, 5),
+        budget=st.integers(1, 24),
+        policy=st.sampled_from(["lru", "hit-density"]),
+        tiered=st.booleans(),
+    )
+    def start(self, layout, size, spare, sequences, budget, policy, tiered):
+        least = next(n for n in count(1) if layout.longest(n) * size >= LONGEST)
+        self.rig = HybridRig(layout, least + spare, size, sequences, budget, policy, tiered)
+        self.budget, self.seen, self.pins, self.finished = budget, [], [], set()
+
+        def match(chain, limit, match=self.rig.pool.match):
+            hit, wanted = match(chain, limit), (chain.key(0), *chain.tokens[:limit])
+            assert hit.tokens <= hit.reach == longest_match(wanted, self.cached())
+            if spare == 1000 and layout.window:
+                assert hit.tokens == hit.reach
+            elif spare == 1000 and not tiered:
+                ends = [len(end) - 1 for end in self.finished if wanted[: len(end)] == end]
+                assert hit.tokens >= max(ends, default=0)
+            return hit
+
+        self.rig.pool.match = match
+
+    @invariant()
+    def memory_stays_within_the_budget(self):
+        assert self.rig.resident_bytes <= self.rig.pool.capacity * self.rig.layout.whole
+
+
 def longest_match(wanted, prefixes):
     """In tokens. Prefixes start with their root's key."""
     starts = {prefix[:stop] for prefix in prefixes for stop in range(len(prefix) + 1)}
@@ -140,3 +187,5 @@ def longest_match(wanted, prefixes):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=300, stateful_step_count=40)
+TestHybridTraffic = HybridTraffic.TestCase
+TestHybridTraffic.settings = TestTraffic.settings

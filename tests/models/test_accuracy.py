@@ -6,10 +6,20 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from reprise import LLM
-from tests.support import FAMILIES, altered, answers, ask, greedy, tokens, write_model
+from tests.support import (
+    FAMILIES,
+    altered,
+    answers,
+    ask,
+    disturbed,
+    greedy,
+    tiny_config,
+    tokens,
+    write_model,
+)
 
 TEXT = """The river rises in the hills to the north and runs for two hundred miles before it meets
 the sea. For most of that way it is slow and brown, and the towns on its banks grew up around mills
@@ -76,3 +86,68 @@ def test_rope_as_transformers_4_wrote_it(tiny, tmp_path):
     theta = rope.pop("rope_theta")
     old = altered(tiny, tmp_path, rope_parameters=None, rope_scaling=rope, rope_theta=theta)
     assert answers(ask(LLM(old), [tokens(99)])) == answers(ask(LLM(tiny), [tokens(99)]))
+
+
+def test_gemma_3_as_transformers_4_wrote_it(tiny_family, tmp_path):
+    new = write_model(tmp_path / "new", "gemma3_text", sliding_window_pattern=2)
+    old = altered(
+        new,
+        tmp_path / "old",
+        layer_types=None,
+        sliding_window_pattern=2,
+        rope_parameters=None,
+        rope_theta=9000.0,
+        rope_local_base_freq=300.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    )
+    assert answers(ask(LLM(old), [tokens(99)])) == answers(ask(LLM(new), [tokens(99)]))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": []}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 20}),
+        ("gemma4_text", {"enable_moe_block": False, "num_kv_shared_layers": 0}),
+        ("gemma4_unified_text", {"global_head_dim": 512, "attention_bias": True}),
+        (
+            "qwen3_5_text",
+            {"layer_types": None, "num_hidden_layers": 4, "linear_conv_kernel_dim": 2},
+        ),
+    ],
+)
+def test_variants(tmp_path, family, options):
+    assert errors(write_model(tmp_path, family, **options), tokens(90), dtype="float32")[0] < 1e-4
+
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_VISION = _TOWER | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 72}
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize(
+    ("wrapper", "family", "vision"),
+    [
+        ("gemma3", "gemma3_text", _VISION),
+        ("gemma4", "gemma4_text", _TOWER | {"num_hidden_layers": 1, "position_embedding_size": 8}),
+        ("gemma4_unified", "gemma4_unified_text", None),
+        ("llava", "llama", _VISION),
+        ("mistral3", "mistral", _VISION),
+        ("qwen3_5", "qwen3_5_text", _QWEN_VISION),
+        ("qwen3_5_moe", "qwen3_5_moe_text", _QWEN_VISION),
+    ],
+)
+def test_a_model_with_a_vision_tower_loads_its_text_part(
+    tmp_path, wrapper, family, vision, original_names
+):
+    text = tiny_config(family, pad_token_id=0).to_dict()
+    config = AutoConfig.for_model(wrapper, text_config=text, vision_config=vision and dict(vision))
+    model = AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+    disturbed(model).eval().save_pretrained(tmp_path, save_original_format=original_names)
+    prompt = tokens(60)
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    (output,) = ask(LLM(tmp_path, dtype="float32"), [prompt], greedy(1))[0].outputs
+    for token, score in output.logprobs[0].items():
+        assert score.logprob == pytest.approx(expected[token].item(), abs=1e-3)

@@ -32,6 +32,27 @@ def test_what_would_be_computed_wrongly_is_refused_by_name(tiny, tmp_path, chang
 
 
 @pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"layer_types": ["full_attention"]}, "a list of 3"),
+        ("gemma3_text", {"rope_parameters": {"full_attention": {}}}, "sliding_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
+        ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 40}}}, "per_layer_config"),
+        ("gemma4_text", {"top_k_experts": 6}, "top_k_experts"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, "full_attention"),
+        ("qwen3_5_text", {"linear_num_value_heads": 3}, "linear_num_value_heads"),
+        ("qwen3_5_text", {"model_type": "qwen3_next", "architectures": None}, "qwen3_next"),
+    ],
+)
+def test_a_hybrid_that_cannot_run_is_refused_by_name(tiny_family, tmp_path, family, changes, named):
+    with pytest.raises(ModelError, match=named):
+        LLM(altered(tiny_family(family), tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
         ("config.json", b"{", "not valid JSON"),

@@ -110,6 +110,36 @@ void check_attention(const std::string& name, const Kernels& kernels, Pool& pool
   report(name + " attention", together, alone, exact);
 }
 
+// With one tap of weight one, no decay and full strength, a head recalls each value by its key.
+void check_recurrence(const std::string& name, const Kernels& kernels, Pool& pool) {
+  constexpr int kRows = 40, kKeys = 6, kValues = 20, kChannels = 2 * kKeys + kValues;
+  constexpr int kWidth = kChannels + kValues + 2;
+  const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
+  Vector in = normal(kRows * kWidth);
+  std::vector<double> exact;
+  for (float* row = in.data(); row < in.data() + in.size(); row += kWidth) {
+    std::memcpy(row, row + kKeys, kKeys * sizeof(float));
+    row[kWidth - 2] = 99;
+    for (int i = 0; i < kValues; ++i) {
+      exact.push_back(silu(row[2 * kKeys + i]) * silu(row[kChannels + i]) / std::sqrt(kKeys));
+    }
+  }
+  const Vector filter(kChannels, 1), zero(1);
+  Vector together(exact.size()), alone = together, state(kKeys * kStripColumns), scratch = in;
+  Recurrence op{
+      {1, 1, kKeys, kValues, 1}, filter.data(), zero.data(),  zero.data(),   {}, in.data(),
+      together.data(),           state.data(),  state.size(), scratch.data()};
+  const auto advance = [&](int first, int stop) {
+    const Leg leg{stop, 0};
+    const Route route{first, first ? 0 : -1, &leg, 1};
+    kernels.recur(pool, op, &route, 1);
+  };
+  advance(0, kRows);
+  op.out = alone.data();
+  for (int row = 0; row < kRows; ++row) advance(row, row + 1);
+  report(name + " recurrence", together, alone, exact);
+}
+
 }  // namespace
 
 int main() {
@@ -120,6 +150,7 @@ int main() {
                                           {Precision::kInt8, " int8"}}) {
       check_linear(set.name + std::string(word), set.kernels(precision), pool);
       check_attention(set.name + std::string(word), set.kernels(precision), pool);
+      check_recurrence(set.name + std::string(word), set.kernels(precision), pool);
     }
   }
 }

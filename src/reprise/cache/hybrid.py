@@ -131,6 +131,12 @@ class HybridPool(BlockPool, ABC):
     def available(self) -> int:
         return self._unheld // self.layout.whole
 
+    @property
+    def filled(self) -> int:
+        """Whole blocks' worth of all that is cached or in use, extras included."""
+        blocks = (len(self._tenants) - len(self._free)) * self.layout.least
+        return -(-(blocks + self._extras * self._extra_bytes) // self.layout.whole)
+
     @abstractmethod
     def lease(
         self, chain: Chain, table: MutableSequence[int], hit: Hit, stops: Mapping[int, Worth]

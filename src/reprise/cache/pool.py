@@ -62,6 +62,11 @@ class BlockPool:
         return self.capacity - len(self._users)
 
     @property
+    def usage(self) -> float:
+        """The share of the budget that running sequences hold."""
+        return min(1.0, (self.capacity - self.available) / self.capacity)
+
+    @property
     def cached(self) -> int:
         return len(self._index)
 

@@ -20,8 +20,11 @@ class WindowPool(HybridPool):
         self._size = size
 
     def first_seen(self, position: int) -> int:
-        """The first block that the token at this position attends to."""
-        return max(0, position - self.layout.window + 1) // self._size
+        """The first block that any token of this position's block attends to.
+
+        So a hit whose donor is bare falls back to that block's start, and no further.
+        """
+        return max(0, position - position % self._size - self.layout.window + 1) // self._size
 
     def match(self, chain: Chain, limit: int) -> Hit:
         hit = super().match(chain, limit)

@@ -172,6 +172,9 @@ class Intake:
                 metrics=RequestMetrics(arrival),
             ),
         )
+        if self.punctuation and request.found.reach > request.found.blocks:
+            # It parts from a stored prompt here, and so may others.
+            request = request.stopping_at([request.found.reach * chain.block_size])
         return request.pinning([(len(tokens), terms.retention)]) if terms.retention else request
 
     def _hides_marks(self, form: ReplyForm) -> bool:

@@ -60,7 +60,7 @@ class Request:
         return replace(self.stopping_at(tokens for tokens, _ in prefixes), pinned=tuple(prefixes))
 
     def stopping_at(self, prefixes: Iterable[int]) -> "Request":
-        """Resumable where a pin of each of these would end."""
+        """Resumable after the whole blocks of each."""
         ends = (tokens - tokens % self.chain.block_size for tokens in prefixes)
         return replace(self, stops={**self.stops, **dict.fromkeys(ends, Worth.LASTING)})
 

@@ -162,8 +162,8 @@ class _Reader:
     def _mlp(
         self, name: str, size: int, norm: Norm, after: Norm | None = None, share: Matrix = None
     ) -> Mlp:
-        down = self._output(f"{name}.down_proj", size, after, "mlp")
-        return Mlp(norm, self._gate_up(name, size), down, share)
+        gate_up = self._gate_up(name, size)
+        return Mlp(norm, gate_up, self._output(f"{name}.down_proj", size, after, "mlp"), share)
 
     def _mixture(self, name: str, spec: ExpertSpec, scales: Floats) -> Mixture:
         """Checkpoints have a tensor for each expert, or one for all."""

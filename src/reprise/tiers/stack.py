@@ -31,6 +31,7 @@ class Found:
     time: float = 0
     keys: dict[Tier, set[bytes]] = field(default_factory=dict)
     blocks: int = 0  # Up to the last one that any tier had, and that the model can resume after.
+    reach: int = 0  # The blocks that they had with no gap, whether or not it can.
 
 
 class Tiers:
@@ -73,7 +74,7 @@ class Tiers:
         unbroken = len(list(takewhile(anywhere.__contains__, keys)))
         ends = states[:unbroken] if self.has_states else keys
         blocks = max((n for n, key in enumerate(ends, start=1) if key in anywhere), default=0)
-        return Found(now, held, blocks)
+        return Found(now, held, blocks, unbroken)
 
     def flush(self) -> None:
         for tier in self:

@@ -1,0 +1,54 @@
+"""Recurrent states and sliding windows in the tiers."""
+
+import sqlite3
+
+import pytest
+
+from reprise import LLM
+from reprise.cache.chain import KEY_BYTES
+from reprise.cache.hybrid import EXTRA
+from tests.support import ask, greedy, tokens
+from tests.tiers.checks import WHOLE, P, counts, reused
+
+
+@pytest.fixture
+def model(tiny_family):
+    return tiny_family("qwen3_5_text")
+
+
+def test_a_restart_resumes_after_the_prompt_and_after_the_reply(model, tier):
+    (first,) = ask(LLM(model, **tier), [P], greedy(50))
+    assert reused(LLM(model, **tier), model, P + first.outputs[0].token_ids) == 240
+    assert reused(LLM(model, **tier), model, [*P, 7]) == WHOLE
+
+
+def test_blocks_without_their_state_are_no_hit_but_show_where_to_save_one(model, tier):
+    ask(LLM(model, **tier), [P])
+    forks = [reused(LLM(model, **tier), model, P[:100] + tokens(40, seed)) for seed in (1, 2)]
+    assert forks == [0, 96]
+
+
+def test_a_damaged_state_is_a_counted_miss_and_is_stored_again(model, tmp_path):
+    ask(LLM(model, cache_dir=tmp_path), [P], greedy(1))
+    with sqlite3.connect(tmp_path / "blocks-1.sqlite") as db:
+        states = f"SELECT id FROM entries WHERE length(label) = {KEY_BYTES + len(EXTRA)}"
+        assert db.execute(f"UPDATE payloads SET sealed = x'00' WHERE id IN ({states})").rowcount
+    llm = LLM(model, cache_dir=tmp_path)
+    assert (reused(llm, model), counts(llm).damaged) == (0, 1)
+    assert reused(LLM(model, cache_dir=tmp_path), model) == WHOLE
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_a_tight_pool_falls_back_on_the_tier(tiny_family, family, tier):
+    model, prompts = tiny_family(family), [tokens(400, seed) for seed in range(8)]
+    llm = LLM(model, num_gpu_blocks_override=60, **tier)
+    assert {reused(llm, model, prompt) for prompt in prompts} == {0}
+    assert min(reused(llm, model, prompt) for prompt in prompts) >= 384
+    assert llm._engine.counts.restored.total()
+
+
+def test_a_reset_takes_the_states_too(model, tier):
+    llm = LLM(model, **tier)
+    ask(llm, [P])
+    assert llm.reset_prefix_cache()
+    assert reused(LLM(model, **tier), model) == 0
