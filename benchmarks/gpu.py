@@ -142,16 +142,17 @@ def limits(bench):
 def against_library(bench, llm, rows):
     """The time of our products over that of PyTorch's, on the MLP's shapes."""
     runner, hidden = llm._engine.runner, bench.config["hidden_size"]
-    (mlp, *_), every = runner._forward.__self__._layers, runner._step.all
+    (mlp,), every = runner._forward.__self__.layers[0].branches, runner._step.all
+    gate_up, down = mlp.gate_up, mlp.down.matrix
     ops, x = runner._launcher, bench.random(rows, hidden)
     every.count.fill_(rows)
     ops.room[every] = rows
 
     def library():
-        gates, ups = (x @ mlp.gate_up.weights.T).chunk(2, 1)
-        return (torch.nn.functional.silu(gates) * ups) @ mlp.down.weights.T
+        gates, ups = (x @ gate_up.weights.T).chunk(2, 1)
+        return (torch.nn.functional.silu(gates) * ups) @ down.weights.T
 
-    ours = bench.seconds(lambda: ops.linear(ops.linear(Tensor(x, every), mlp.gate_up), mlp.down), 9)
+    ours = bench.seconds(lambda: ops.linear(ops.linear(Tensor(x, every), gate_up), down), 9)
     return ours / bench.seconds(library, 9)
 
 

@@ -12,9 +12,10 @@ from triton.backends.compiler import GPUTarget
 
 from reprise import LLM
 from reprise.backends.cuda import device, ops
+from reprise.backends.cuda.kernels import linear
 
-folder, capability, shared_bytes = sys.argv[1], *map(int, sys.argv[2:])
-kernels = {}
+capability, shared_bytes, folders = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+kernels, products = {}, set()
 
 
 def pretend(self, float32):
@@ -24,8 +25,15 @@ def pretend(self, float32):
 
 
 def compile_only(kernel, grid, *arguments, **options):
+    if kernel is linear.linear:
+        # Of products that differ only in their matrix's size, one is enough.
+        kind = *(own is None for own in arguments[3:5]), *arguments[8:]
+        if kind in products:
+            return
+        products.add(kind)
     compiled = kernel.warmup(*arguments, grid=grid, **options, **ops.OPTIONS)
-    kernels[compiled.hash] = compiled
+    if compiled.hash not in kernels:
+        kernels[compiled.hash] = describe(compiled) | {"dim": options.get("DIM")}
 
 
 def describe(compiled):
@@ -55,6 +63,7 @@ triton.runtime.driver.set_active(
     )
 )
 device.Device.__init__, ops.launch = pretend, compile_only
-llm = LLM(folder, device="cuda", load_format="dummy", num_gpu_blocks_override=2**16)
-llm._engine.runner.warm_up()
-print(json.dumps(list(map(describe, kernels.values()))))
+for folder in folders:
+    llm = LLM(folder, device="cuda", load_format="dummy", num_gpu_blocks_override=2**16)
+    llm._engine.runner.warm_up()
+print(json.dumps(list(kernels.values())))

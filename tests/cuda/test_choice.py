@@ -33,6 +33,23 @@ def test_a_missing_extra_is_named_and_auto_does_without(tiny, monkeypatch, caplo
     assert "though there is a GPU" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("qwen3_moe", "has a mixture of experts"),
+        ("gemma4_text", "Gemma 4 has a mixture of experts"),
+        ("qwen3_5_text", "Qwen3.5 has recurrent layers"),
+    ],
+)
+def test_what_only_the_cpu_can_run_is_named(tiny_family, family, reason, monkeypatch, caplog):
+    with pytest.raises(InvalidValue, match=f"{reason}.*--device cpu"):
+        LLM(tiny_family(family), device="cuda", dtype="float32")
+    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
+    assert LLM(tiny_family(family), dtype="float32")._engine.runner.arithmetic.startswith("cpu")
+    assert "though there is a GPU" in caplog.text
+    assert reason in caplog.text
+
+
 def test_options_of_the_other_device(tiny, caplog):
     with pytest.raises(InvalidValue, match="CPU only"):
         LLM(tiny, device="cuda", quantization="int8")

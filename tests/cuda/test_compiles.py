@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-# Qwen3 has every kernel's every branch but the biases.
-CONFIG = {
+from reprise.models.families import FULL, SLIDING
+
+QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 16384,
     "hidden_size": 1024,
@@ -17,19 +18,40 @@ CONFIG = {
     "num_key_value_heads": 2,
     "attention_bias": True,
 }
-KERNELS = {"embed", "angles", "norm", "linear", "store", "attend", "gather", "select", "draw"}
+# E4B, with fewer layers and tokens.
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "vocab_size": 16384,
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "hidden_size_per_layer_input": 256,
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, FULL, FULL],
+    "num_kv_shared_layers": 1,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "final_logit_softcapping": 30,
+}
+KERNELS = {"linear", "store", "rotate", "attend", "gather"}
+KERNELS |= {"embed", "angles", "combine", "select", "draw"}
 TARGETS = {80: (163 << 10, "mma"), 90: (227 << 10, "wgmma")}
 
 
 @pytest.fixture(scope="module")
 def compilers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiled")
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    models = [tmp_path_factory.mktemp("model") for _ in range(2)]
+    for model, config in zip(models, (QWEN3, GEMMA4), strict=True):
+        (model / "config.json").write_text(json.dumps(config))
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
-    command = [sys.executable, Path(__file__).with_name("compile.py"), folder]
+    command = [sys.executable, Path(__file__).with_name("compile.py")]
     return {
         capability: subprocess.Popen(
-            [*command, str(capability), str(shared)], env=environment, stdout=subprocess.PIPE
+            [*command, str(capability), str(shared), *models],
+            env=environment,
+            stdout=subprocess.PIPE,
         )
         for capability, (shared, _) in TARGETS.items()
     }
@@ -40,9 +62,11 @@ def test_every_kernel_compiles_in_bfloat16_and_fits(compilers, capability):
     kernels = json.loads(compilers[capability].communicate()[0])
     shared_bytes, product = TARGETS[capability]
     assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {kernel["dim"] for kernel in kernels if kernel["name"] == "attend"} == {128, 256, 512}
     for kernel in kernels:
         assert kernel["shared"] <= shared_bytes, kernel
         assert kernel["spilled"] <= 512, kernel  # Bytes. The widest tile spills after its loop.
         assert not kernel["rough"], kernel
-        # Law 1 needs every tile to use the same kind of instruction.
-        assert kernel["products"] == [product] * (kernel["name"] in ("linear", "attend")), kernel
+        # Law 1 needs all the tiles that a row may meet to use the same kind of instruction.
+        own = "mma" if kernel["dim"] == 512 else product
+        assert kernel["products"] == [own] * (kernel["name"] in ("linear", "attend")), kernel

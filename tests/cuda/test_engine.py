@@ -10,6 +10,7 @@ from reprise import LLM
 from reprise.backends.cuda import step
 from reprise.engine.request import Terms
 from reprise.errors import GenerationError
+from reprise.models.families import FULL, SLIDING
 from tests.models.test_accuracy import errors
 from tests.support import altered, answers, ask, greedy, needs_gpu, tokens, write_model
 from tests.tiers.conftest import private_notes, store, tier  # noqa: F401
@@ -21,6 +22,26 @@ PROMPTS = [PREFIX[:cut] + tokens(3, cut) for cut in (140, 139, 70)]
 PARAMS = [greedy(3), greedy(3, temperature=0.9, top_p=0.9, seed=1), greedy(2, logprobs=None)]
 # The interpreter takes milliseconds for each program, so these are smaller still than the CPU's.
 SHAPE = {"num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 60}
+# Two groups that differ in every size, and a layer that borrows.
+GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, FULL, FULL],
+    "num_kv_shared_layers": 1,
+    "num_attention_heads": 2,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": False,
+}
+WINDOW = {"sliding_window": 6}
+SMALLER = {
+    "llama": {},
+    "mistral": WINDOW,
+    "qwen2": WINDOW,
+    "qwen3": {},
+    "gemma3_text": WINDOW,
+    "gemma4_text": WINDOW | {"enable_moe_block": False},
+    "gemma4_unified_text": WINDOW,
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,11 +63,10 @@ def expected(model):
     return answers(ask(llm, PROMPTS, PARAMS))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", SMALLER)
 def test_matches_transformers(tmp_path, family):
-    shorter = {"sliding_window": 20} if family in ("mistral", "qwen2") else {}
-    folder = write_model(tmp_path, family, intermediate_size=100, **shorter)
-    assert errors(folder, tokens(40), **CUDA)[0] < 1e-4
+    folder = write_model(tmp_path, family, intermediate_size=100, **SMALLER[family])
+    assert errors(folder, tokens(15), **CUDA)[0] < 1e-4
 
 
 def test_long_prompts_match_the_cpu(model, expected):
@@ -69,6 +89,23 @@ def test_chunked_in_other_blocks_with_little_room_to_split(model, expected, monk
     monkeypatch.setattr(step, "PARTS", 20)
     llm = load(model, max_num_batched_tokens=37, block_size=48)
     assert answers(ask(llm, PROMPTS, PARAMS)) == expected
+
+
+def test_two_groups_of_layers_are_exact(tmp_path, monkeypatch):
+    monkeypatch.setattr(step, "SEGMENT", 32)
+    options = GEMMA4 | {"intermediate_size": 60, "sliding_window": 20}
+    folder, params = write_model(tmp_path / "model", "gemma4_text", **options), greedy(2)
+    prompts = [PREFIX[:cut] + tokens(2, cut) for cut in (62, 13)]
+    alone = ask(load(folder, enable_prefix_caching=False, max_num_seqs=1), prompts, params)
+    llm = load(folder, max_num_batched_tokens=16, cache_dir=tmp_path / "cache")
+    together, again = ask(llm, prompts, params), ask(llm, prompts, params)
+    assert [result.num_cached_tokens for result in again] == [63, 14]
+    pool = llm._engine.scheduler.pool
+    pool.forget(pool.labels())
+    restored = ask(llm, prompts[:1], params)
+    assert llm._engine.counts.restored == {"disk": 48}
+    assert answers(together) == answers(again) == answers(alone)
+    assert answers(restored) == answers(alone[:1])
 
 
 def test_speculation_and_preemption_change_nothing(model):
@@ -117,7 +154,7 @@ def test_a_restart_is_warm(model, tier):  # noqa: F811
 
 
 def test_host_memory_keeps_what_the_pool_evicts(model):
-    probe = load(model)._engine.runner.block_bytes
+    probe = load(model)._engine.runner.layout.block
     llm = load(model, num_gpu_blocks_override=3, kv_offloading_size=3 * probe / 2**30)
     first, second = tokens(35, 1), tokens(35, 2)
     cold, _, warm = (ask(llm, [prompt], greedy(1)) for prompt in (first, second, first))

@@ -1,21 +1,24 @@
-"""What the engine's tests cannot reach: every rule of a draw, and very large offsets."""
+"""What the engine's tests cannot reach: every rule of a draw, what is read, and large sizes."""
 
 import mmap
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from reprise import SamplingParams
-from reprise.backends.base import Batch, Draw, KvShape
+from reprise.backends.base import Batch, Draw, HeadNorms, KvShape, Site
+from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.kernels import draw
 from reprise.backends.cuda.ops import Launcher, Matrix, Tensor, launch
 from reprise.backends.cuda.step import Step
-from reprise.backends.cuda.tasks import Divider
+from reprise.backends.cuda.tasks import Divider, last_rows
 from reprise.engine import sampling
 
 DEVICE = Device(float32=True)
+SITE = Site(KvShape(1, 1, 16, group=2, window=100), 0)
 
 
 def drawn(logits, rules):
@@ -58,10 +61,11 @@ def test_the_best_token_is_the_first_of_its_equals_and_must_be_finite():
 
 def test_sequences_that_share_a_segment_share_its_task():
     tables = np.array([[0, 1, 2], [0, 1, 3], [0, 4, 5]]).ravel()
-    divider = Divider(block_size=16, segment=16, task_rows=8, parts=99)
-    rows = divider.divide(np.full(3, 40), np.ones(3, int), np.array([0, 3, 6]), tables)
+    divider = Divider(block_size=16, segment=16, window=99, task_rows=8, parts=99)
+    rows = last_rows(np.full(3, 40), np.ones(3, int), np.array([0, 3, 6]))
     shared, own = [[0, 3, 0], [0, 2, 1]], [[2, 1, 1], [0, 1, 2], [1, 1, 2], [2, 1, 2]]
-    assert rows.tasks[::-1].tolist() == shared + own
+    assert divider.divide(rows, tables).tasks[::-1].tolist() == shared + own
+    assert replace(divider, window=24).divide(rows, tables).tasks[::-1].tolist() == shared[1:] + own
 
 
 def huge(*shape):
@@ -75,12 +79,28 @@ def huge(*shape):
     return DEVICE.empty(*shape)
 
 
-def launcher(cache, token, table):
-    step = Step(DEVICE, 4, 4, 16, KvShape(1, 1, 16, group=2))
-    step.load(Batch([token] * 4, [0], [4], [1], [len(table)], table))
-    ops = Launcher(DEVICE, step, cache)
+def launcher(cache, token, table, start=0):
+    step = Step(DEVICE, 4, len(table), 16, [SITE.group])
+    step.load(Batch([token] * 4, [start], [4], [1], [len(table)], table))
+    ops = Launcher(DEVICE, step, Cache(cache.flatten(1), [SITE.group], 16))
     ops.room = dict.fromkeys(ops.room, 4)
     return ops, step
+
+
+@pytest.mark.parametrize("start", [900, 1050])  # Within one segment, and across two.
+def test_attention_reads_only_the_window(start):
+    cache = DEVICE.empty(66, 2, 1, 1, 16, 16).fill_(1)
+    cache[: (start - 99) // 32 * 2] = torch.nan  # Up to the window's first tile of 32 keys.
+    ops, step = launcher(cache, 0, range(66), start)
+    out = ops.attend(Tensor(DEVICE.empty(4, 32).fill_(1), step.all), SITE).data
+    assert torch.allclose(out, torch.ones_like(out))
+
+
+def test_a_cap_reaches_all_of_a_wide_row():
+    ops, step = launcher(DEVICE.empty(1, 512), 0, [0])
+    logits = 50 * torch.randn(4, 20000, device=DEVICE.place)
+    expected = 30 * torch.tanh(logits / 30)
+    assert torch.allclose(ops.combine(Tensor(logits, step.all), cap=30).data, expected, atol=1e-4)
 
 
 def test_blocks_and_embeddings_past_element_2_to_the_31():
@@ -90,10 +110,10 @@ def test_blocks_and_embeddings_past_element_2_to_the_31():
     for block in (0, len(cache) - 1):
         ops, step = launcher(cache, 8 * block, [block])
         table[8 * block] = qkv[0]
-        assert torch.equal(ops.embed(Matrix(table, None, False)).data[3], qkv[0])
-        queries = ops.store(Tensor(qkv, step.all), ops.angles(np.ones(8, "f")), 0, None, None)
+        assert torch.equal(ops.embed(Matrix(table, None, None)).data[3], qkv[0])
+        queries = ops.store(Tensor(qkv, step.all), ops.angles(np.ones(8, "f")), SITE, HeadNorms())
         assert torch.equal(cache[block, 1, 0, 0, :4], qkv[:, 48:])
-        outputs.append(ops.attend(queries, 0, None).data)
+        outputs.append(ops.attend(queries, SITE).data)
         cache[block] = 0
     assert cache[-1].storage_offset() > 2**31
     assert torch.equal(*outputs)

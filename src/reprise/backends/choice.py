@@ -16,7 +16,7 @@ def open_backend(config: EngineConfig) -> Backend:
         try:
             return open_backend(replace(config, device="cuda"))
         except InvalidValue as error:
-            log.warning("The model runs on the CPU, though there is a GPU. %s", error)
+            return fall_back(config, str(error))
     if config.device != "cuda":
         from reprise.backends.cpu.backend import CpuBackend
 
@@ -30,6 +30,14 @@ def open_backend(config: EngineConfig) -> Backend:
             "device",
         ) from error
     return CudaBackend(config)
+
+
+def fall_back(config: EngineConfig, reason: str) -> Backend:
+    """The CPU in place of a GPU that will not do, unless the GPU was asked for."""
+    if config.device != "auto":
+        raise InvalidValue(f"{reason} Use --device cpu.", "device")
+    log.warning("The model runs on the CPU, though there is a GPU. %s", reason)
+    return open_backend(replace(config, device="cpu"))
 
 
 def count_gpus() -> int:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reprise.backends.base import Backend
-from reprise.backends.choice import open_backend
+from reprise.backends.choice import fall_back, open_backend
 from reprise.cache.factory import new_pool
 from reprise.cache.hybrid import Layout
 from reprise.config import EngineConfig
@@ -39,10 +39,7 @@ def load(
     spec = read_spec(folder)
     if (spec.experts or spec.cache.delta) and not backend.mixes_and_recurs:
         part = "recurrent layers" if spec.cache.delta else "a mixture of experts"
-        raise InvalidValue(
-            f"{spec.family.name} has {part}, which only the CPU can run. Use --device cpu.",
-            "device",
-        )
+        backend = fall_back(config, f"{spec.family.name} has {part}, which only the CPU can run.")
     checkpoint, unchanged = Checkpoint(folder) if real else DummyWeights(), stamps(folder, real)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(

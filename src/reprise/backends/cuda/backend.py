@@ -9,13 +9,15 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from reprise.backends.base import Bytes, Floats, KvShape, Ops
+from reprise.backends.base import Activation, Bytes, CacheShape, Floats, Ops
 from reprise.backends.cpu.machine import memory_bytes
 from reprise.backends.cpu.memory import reserve
+from reprise.backends.cuda.cache import Cache, block_numbers
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Matrix, Tensor
 from reprise.backends.cuda.runner import GRAPH_ROWS, CudaRunner
 from reprise.backends.cuda.step import PARTS, Step
+from reprise.cache.hybrid import Layout
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 
@@ -23,10 +25,12 @@ from reprise.errors import InvalidValue
 KERNEL_VERSION = 1
 _UTILIZATION = 0.92  # As in vLLM.
 _CONTEXT_BYTES = 768 << 20  # CUDA's own, and the kernels' code.
+_STREAM_COPIES = 6  # The most activations as wide as the residual stream that live at once.
 
 
 class CudaBackend:
     device_name = "cuda"
+    mixes_and_recurs = False
     backlog_bytes = 2 << 30
 
     def __init__(self, config: EngineConfig) -> None:
@@ -37,7 +41,7 @@ class CudaBackend:
             )
         self.device = Device(config.is_float32)
         self._config = config
-        self._widths: set[int] = set()
+        self._shapes: set[tuple[int, int]] = set()  # Of the matrices.
         self.step_tokens = config.step_tokens or 2048
 
     def __str__(self) -> str:
@@ -51,12 +55,16 @@ class CudaBackend:
         return f"cuda{KERNEL_VERSION}-{self.device.name}-triton{triton.__version__}-{bits}bit"
 
     def matrix(
-        self, weights: Sequence[NDArray[Any]], bias: Floats | None = None, *, gated: bool = False
+        self,
+        weights: Sequence[NDArray[Any]],
+        bias: Floats | None = None,
+        *,
+        gate: Activation | None = None,
     ) -> Matrix:
         sizes, place = list(map(len, weights)), self.device.place
-        self._widths.add(sum(sizes))
+        self._shapes.add(shape := (sum(sizes), weights[0].shape[1]))
         try:
-            stacked = self.device.empty(sum(sizes), weights[0].shape[1])
+            stacked = self.device.empty(*shape)
             for source, target in zip(weights, stacked.split(sizes), strict=True):
                 part = torch.tensor(source)
                 target.copy_(part.view(torch.bfloat16) if part.dtype == torch.uint16 else part)
@@ -64,22 +72,24 @@ class CudaBackend:
             raise InvalidValue(
                 "The weights do not fit the GPU's free memory. Use a smaller model, or the CPU."
             ) from error
-        return Matrix(stacked, None if bias is None else torch.tensor(bias, device=place), gated)
+        return Matrix(stacked, None if bias is None else torch.tensor(bias, device=place), gate)
 
-    def block_bytes(self, shape: KvShape) -> int:
-        return shape.token_bytes // 2 * self.device.dtype.itemsize * self._config.block_size
+    def layout(self, shape: CacheShape) -> Layout:
+        numbers = block_numbers(shape.groups, self._config.block_size)
+        return Layout(sum(numbers) * self.device.dtype.itemsize)
 
     def cache_budget(self, utilization: float | None, share: float) -> int:
         """A GPU is not shared: each replica of a fleet has its own."""
         total, free, held = self.device.memory_bytes()
-        # Float32 activations of each width, for the longest step and for the graphs, and the parts
-        # of attention, which are no wider than the second widest matrix.
-        widths = sorted(self._widths)
-        working = (
-            4 * (self.step_tokens + sum(GRAPH_ROWS)) * sum(widths) + 4 * PARTS * widths[-2:][0]
-        )
         allowed = int((utilization or _UTILIZATION) * total) - held - _CONTEXT_BYTES
-        return max(0, min(allowed, free - _CONTEXT_BYTES) - working)
+        return max(0, min(allowed, free - _CONTEXT_BYTES) - self.working_bytes())
+
+    def working_bytes(self) -> int:
+        """Float32 activations, for the longest step and for the graphs, and attention's parts."""
+        # The widest matrix reads the residual stream, and no part is wider than the second widest.
+        widths, stream = sorted({outputs for outputs, _ in self._shapes}), max(self._shapes)[1]
+        row = sum(widths) + (_STREAM_COPIES - 1) * stream
+        return 4 * ((self.step_tokens + sum(GRAPH_ROWS)) * row + PARTS * widths[-2:][0])
 
     def host_memory(self, size: int) -> Bytes:
         """Pinned in place, since PyTorch's allocator would round it up to a power of two."""
@@ -102,17 +112,18 @@ class CudaBackend:
         return memory
 
     def compile(
-        self, forward: Callable[[Ops], Tensor], shape: KvShape, blocks: int, context: int
+        self, forward: Callable[[Ops], Tensor], shape: CacheShape, blocks: int, context: int
     ) -> CudaRunner:
         device, size = self.device, self._config.block_size
         # A draft may reach a few blocks past the context.
         entries = min(self._config.max_num_seqs, self.step_tokens) * (context // size + 8)
         try:
-            cache = device.empty(blocks, 2, shape.layers, shape.heads, size, shape.head_dim)
-            step = Step(device, self.step_tokens, entries, size, shape)
+            memory = device.empty(blocks, sum(block_numbers(shape.groups, size)))
+            cache = Cache(memory, shape.groups, size)
+            step = Step(device, self.step_tokens, entries, size, shape.groups)
             return CudaRunner(self.arithmetic, device, forward, step, cache)
         except torch.OutOfMemoryError as error:
-            gib = blocks * self.block_bytes(shape) / 2**30
+            gib = blocks * self.layout(shape).whole / 2**30
             raise InvalidValue(
                 f"The GPU has no room for a KV cache of {gib:,.1f} GiB. Ask for less with "
                 "--gpu-memory-utilization or --kv-cache-memory-bytes.",

@@ -11,9 +11,9 @@ from reprise.backends.cuda.device import Device
 
 
 class Blocks:
-    def __init__(self, device: Device, cache: torch.Tensor) -> None:
+    def __init__(self, device: Device, blocks: torch.Tensor) -> None:
         self._device = device
-        self._blocks = cache.view(len(cache), -1).view(torch.uint8)
+        self._blocks = blocks.view(torch.uint8)
         self._transfers = device.api.Stream()
         self._exports: dict[int, Any] = {}  # Events, in the order in which they will happen.
         self.size = self._blocks.shape[1]

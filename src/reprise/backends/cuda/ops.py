@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from triton import cdiv, next_power_of_2
 
-from reprise.backends.base import Floats, Norm
+from reprise.backends.base import Activation, Floats, HeadNorms, KvShape, Norm, Site
 from reprise.backends.cuda import step as steps
+from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.kernels import attention, draw, linear, rows, store
-from reprise.backends.cuda.step import DeviceRows, Step, padded
+from reprise.backends.cuda.step import DeviceRows, Step, padded, reach
 
-_NO_WINDOW = 2**30
+_CHUNK = 8192  # The most of a vocabulary-wide row that a program holds at once.
 # Left to itself, the compiler fuses a multiply and an add in one kernel and not in another.
 OPTIONS = {"enable_fp_fusion": False}
 
@@ -21,7 +22,7 @@ OPTIONS = {"enable_fp_fusion": False}
 class Matrix(NamedTuple):
     weights: torch.Tensor  # [outputs, inputs]. Gated, all the gates and then all the ups.
     bias: torch.Tensor | None
-    gated: bool
+    gate: Activation | None
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,15 @@ class Tensor:
 class Launcher:
     """The GPU's `Ops`. Sums and residuals are float32, and a product's inputs are narrowed."""
 
-    def __init__(self, device: Device, step: Step, cache: torch.Tensor) -> None:
-        """The cache is [block][keys, values][layer][head][token][dim]."""
+    def __init__(self, device: Device, step: Step, cache: Cache) -> None:
         self.room = {step.all: 0, step.scored: 0}  # The rows that the next launches allow for.
         self._device, self._step, self._cache = device, step, cache
         self._vectors: dict[int, tuple[Floats, torch.Tensor]] = {}
-        heads, block_size, dim = cache.shape[3:]
-        group = step.group
-        self._paging = {"BLOCK_STRIDE": cache.stride(0), "BLOCK_SIZE": block_size}
-        self._heads = {"HEADS": heads, "GROUP": group, "DIM": dim, "PADDED_DIM": padded(dim)}
-        self._group = {"PADDED_GROUP": next_power_of_2(group)}
+        self._paging = {"BLOCK_STRIDE": cache.blocks.stride(0), "BLOCK_SIZE": cache.block_size}
+        heads = max(own.heads * own.group for own in cache.groups)
+        width = max(own.heads * own.group * own.head_dim for own in cache.groups)
         self._parts = [
-            device.empty(steps.PARTS, heads * group, width, dtype=torch.float32)
-            for width in (2, dim)
+            device.empty(steps.PARTS, size, dtype=torch.float32) for size in (2 * heads, width)
         ]
 
     def embed(self, table: Matrix) -> Tensor:
@@ -69,74 +66,109 @@ class Launcher:
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, plus: Tensor | None = None
     ) -> Tensor:
-        device, (weights, bias, gated) = self._device, matrix
-        if norm:
-            x, raw = self._new(x.rows, x.width), x
-            self._by_row(rows.norm, x, raw.data, self._vector(norm.gain), norm.epsilon)
+        device, (weights, bias, gate) = self._device, matrix
+        if norm or x.data.dtype != device.dtype:
+            x = self.combine(x, norm=norm, out=self._new(x.rows, x.width))
+        gated = gate is not None
         out = self._new(x.rows, len(weights) // (1 + gated), None if gated else torch.float32)
         tile = linear.choose_tile(len(x.data), gated, device.dtype.itemsize, device.shared_bytes)
         launch(
             linear.linear,
             (cdiv(len(x.data), tile.rows), cdiv(out.width, tile.outputs)),
             *(x.rows.count, x.data, weights, bias, plus and plus.data, out.data),
-            *(x.width, out.width, gated, tile.outputs, tile.rows, linear.DEPTH),
+            *(x.width, out.width, gate, tile.outputs, tile.rows, linear.DEPTH),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
         return out
 
-    def store(
+    def combine(
         self,
-        qkv: Tensor,
-        angles: Tensor,
-        layer: int,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        gate: Tensor | None = None,
+        activation: Activation = "sigmoid",
+        plus: Tensor | None = None,
+        scale: float = 1,
+        cap: float = 0,
+        out: Tensor | None = None,
     ) -> Tensor:
-        every, heads = qkv.rows, self._heads["HEADS"]
-        queries = self._new(every, qkv.width - 2 * heads * self._heads["DIM"])
-        gains = (norm and self._vector(norm.gain) for norm in (query_norm, key_norm))
+        """A cap overwrites x. Only logits have one, and a second copy would take gigabytes."""
+        out = out or (x if cap else self._new(x.rows, x.width, torch.float32))
+        chunk = padded(x.width if norm else min(x.width, _CHUNK))
+        launch(
+            rows.combine,
+            (len(x.data), cdiv(x.width, chunk)),
+            *(x.rows.count, x.data, *self._norms(norm), gate and gate.data, plus and plus.data),
+            *(float(scale), float(cap) or None, out.data),
+            *(x.width, chunk, gate and gate.width, activation),
+            num_warps=8,
+        )
+        return out
+
+    def store(self, qkv: Tensor, angles: Tensor, site: Site, norms: HeadNorms) -> Tensor:
+        every, shape = qkv.rows, site.group
+        queries = self._new(every, shape.heads * shape.group * shape.head_dim)
         launch(
             store.store,
-            (len(qkv.data), heads),
+            (len(qkv.data), shape.heads),
             *(every.count, every.positions, every.table_starts, self._step.tables),
-            *(qkv.data, angles.data, *gains, query_norm.epsilon if query_norm else 0.0),
-            *(queries.data, *self._cache[0, :, layer]),
-            **self._paging | self._heads | self._group,
+            *(qkv.data, angles.data, *self._norms(*norms), queries.data, *self._cache.at(site)),
+            **self._paging | _heads(shape),
+            PADDED_GROUP=next_power_of_2(shape.group),
             num_warps=2,
         )
         return queries
 
-    def attend(self, queries: Tensor, layer: int, window: int | None) -> Tensor:
-        own, step, heads = queries.rows, self._step, self._heads["HEADS"]
-        out, dim = self._new(own, queries.width), self._heads["DIM"]
+    def rotate(self, queries: Tensor, angles: Tensor, norm: Norm | None) -> Tensor:
+        out, heads = self._new(queries.rows, queries.width), queries.width // angles.width
+        launch(
+            store.rotate,
+            (len(out.data),),
+            *(out.rows.count, queries.data, angles.data, *self._norms(norm), out.data),
+            *(heads, angles.width, next_power_of_2(heads), padded(angles.width)),
+            num_warps=8,
+        )
+        return out
+
+    def attend(self, queries: Tensor, site: Site) -> Tensor:
+        own, shape, out = queries.rows, site.group, self._new(queries.rows, queries.width)
+        division, tile = own.divisions[shape], self._step.tiles[shape]
         # Each program takes tasks in turn, so the grid need not know how many there are.
-        tasks = cdiv(len(out.data), step.tile.queries // self._heads["GROUP"])
-        programs = max(tasks, self._device.multiprocessors // heads)
+        tasks = cdiv(len(out.data), tile.queries // shape.group)
+        programs = max(tasks, self._device.multiprocessors // shape.heads)
         launch(
             attention.attend,
-            (programs, heads),
-            *(own.task_count, own.tasks, own.positions, own.table_starts, own.first_parts),
-            *(step.tables, queries.data, *self._cache[0, :, layer]),
-            *(min(window or _NO_WINDOW, _NO_WINDOW), math.log2(math.e) / math.sqrt(dim)),
-            *(*self._parts, out.data),
-            **self._paging | self._heads,
+            (programs, shape.heads),
+            *(division.count, division.tasks, own.positions, own.table_starts),
+            *(division.first_parts, self._step.tables, queries.data, *self._cache.at(site)),
+            *(reach(shape), math.log2(math.e) / math.sqrt(shape.head_dim), *self._parts, out.data),
+            **self._paging | _heads(shape),
             SEGMENT=steps.SEGMENT,
-            QUERIES=step.tile.queries,
-            KEYS=step.tile.keys,
+            QUERIES=tile.queries,
+            KEYS=tile.keys,
             num_warps=8,
-            num_stages=step.tile.stages,
+            num_stages=tile.stages,
         )
         launch(
             attention.gather,
-            (len(out.data), heads),
-            *(own.count, own.positions, own.first_parts, *self._parts, out.data),
-            **self._heads | self._group,
+            (len(out.data), shape.heads),
+            *(own.count, own.positions, division.first_parts, reach(shape), *self._parts, out.data),
+            **_heads(shape),
+            PADDED_GROUP=next_power_of_2(shape.group),
             SEGMENT=steps.SEGMENT,
         )
         return out
 
+    def experts(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("See `Backend.mixes_and_recurs`.")
+
+    recur = experts
+
     def scored(self, x: Tensor) -> Tensor:
+        if x.rows is self._step.scored:
+            return x
         out = self._new(self._step.scored, x.width, x.data.dtype)
         self._by_row(rows.select, out, self._step.scored_rows, x.data)
         return out
@@ -144,7 +176,7 @@ class Launcher:
     def draw(self, logits: Tensor) -> None:
         """Into the step's `drawn`."""
         inputs = logits.rows.count, logits.data, self._step.rules, self._step.drawn
-        chunk = min(8192, padded(logits.width))
+        chunk = min(_CHUNK, padded(logits.width))
         launch(draw.draw, (len(logits.data),), *inputs, logits.width, chunk, num_warps=16)
 
     def _new(self, own: DeviceRows, width: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -154,11 +186,21 @@ class Launcher:
         sizes = out.width, padded(out.width)
         launch(kernel, (len(out.data),), out.rows.count, *inputs, out.data, *sizes, num_warps=8)
 
+    def _norms(self, *norms: Norm | None) -> tuple[object, ...]:
+        """Each one's gain, and then the epsilon that they share."""
+        epsilon = next((norm.epsilon for norm in norms if norm), 0.0)
+        return *(norm and self._vector(norm.gain) for norm in norms), epsilon
+
     def _vector(self, values: Floats) -> torch.Tensor:
         """Uploaded at its first use, which comes before any graph is captured."""
         if id(values) not in self._vectors:
             self._vectors[id(values)] = values, torch.tensor(values, device=self._device.place)
         return self._vectors[id(values)][1]
+
+
+def _heads(shape: KvShape) -> dict[str, int]:
+    dim = shape.head_dim
+    return {"HEADS": shape.heads, "GROUP": shape.group, "DIM": dim, "PADDED_DIM": padded(dim)}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:

@@ -8,11 +8,13 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from reprise.backends.base import Batch, Bytes, Export, Floats, Ops, Outcome
+from reprise.backends.base import Batch, Bytes, Export, Extras, Floats, Ops, Outcome
 from reprise.backends.cuda.blocks import Blocks
+from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Launcher, Tensor
 from reprise.backends.cuda.step import Step
+from reprise.cache.hybrid import Layout
 
 # A step of up to so many rows is one graph launch. Longer ones outlast their kernels' launches.
 GRAPH_ROWS = (16, 64, 128, 192, 256)
@@ -20,6 +22,7 @@ GRAPH_ROWS = (16, 64, 128, 192, 256)
 
 class CudaRunner:
     draws = True
+    extras: Extras | None = None
 
     def __init__(
         self,
@@ -27,14 +30,14 @@ class CudaRunner:
         device: Device,
         forward: Callable[[Ops], Tensor],
         step: Step,
-        cache: torch.Tensor,
+        cache: Cache,
     ) -> None:
         self.arithmetic = arithmetic
         self.step_tokens = len(step.tokens)
         self._device, self._forward, self._step = device, forward, step
         self._launcher = Launcher(device, step, cache)
-        self._blocks = Blocks(device, cache)
-        self.block_bytes, self._block_size = self._blocks.size, cache.shape[4]
+        self._blocks = Blocks(device, cache.blocks)
+        self.layout, self._block_size = Layout(self._blocks.size), cache.block_size
         self._graphs = {rows: partial(self._compute, rows, rows) for rows in GRAPH_ROWS}
         if device.is_real:
             self.warm_up()

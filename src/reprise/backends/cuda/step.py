@@ -1,5 +1,7 @@
 """A step's description, at fixed addresses on the device, where CUDA graphs can find it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from triton import next_power_of_2
@@ -7,57 +9,91 @@ from triton import next_power_of_2
 from reprise.backends.base import Batch, KvShape
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.kernels.attention import choose_tile
-from reprise.backends.cuda.tasks import Divider, Rows, runs
+from reprise.backends.cuda.tasks import Divider, Division, Indices, Rows, last_rows, runs
 
 SEGMENT = 512  # Keys. It is part of the arithmetic, as the size of attention's tile is.
 PARTS = 4096
+_NO_WINDOW = 2**30
+
+
+class DeviceDivision:
+    """A `tasks.Division`, and its number of tasks."""
+
+    def __init__(self, device: Device, limit: int, count: torch.Tensor) -> None:
+        self.count = count
+        self.first_parts = device.empty(limit, dtype=torch.int32)
+        self.tasks = device.empty(3 * (limit + PARTS), dtype=torch.int32)
 
 
 class DeviceRows:
-    """`tasks.Rows`, and their numbers."""
+    """`tasks.Rows`, their number, and how each group of layers divides them."""
 
-    def __init__(self, device: Device, limit: int) -> None:
+    def __init__(self, device: Device, limit: int, groups: Sequence[KvShape]) -> None:
         self._device = device
-        self._counts = device.empty(8, dtype=torch.int32).zero_()
-        self.count, self.task_count = self._counts[:4], self._counts[4:]  # Aligned alike.
-        self.positions, self.table_starts, self.first_parts, self.tasks = self._arrays = [
-            device.empty(size, dtype=torch.int32)
-            for size in (limit, limit, limit, 3 * (limit + PARTS))
-        ]
+        self._counts = device.empty(4 * (1 + len(groups)), dtype=torch.int32).zero_()
+        self.count, *task_counts = self._counts.view(-1, 4)  # Aligned alike.
+        self.positions = device.empty(limit, dtype=torch.int32)
+        self.table_starts = device.empty(limit, dtype=torch.int32)
+        self.divisions = {
+            group: DeviceDivision(device, limit, count)
+            for group, count in zip(groups, task_counts, strict=True)
+        }
 
-    def load(self, rows: Rows) -> None:
-        self._device.upload(np.repeat([len(rows.positions), len(rows.tasks)], 4), self._counts)
-        for values, array in zip(rows, self._arrays, strict=True):
-            self._device.upload(values, array)
+    def load(self, rows: Rows, divisions: Sequence[Division]) -> None:
+        upload, task_counts = self._device.upload, [len(own.tasks) for own in divisions]
+        upload(np.repeat([len(rows.positions), *task_counts], 4), self._counts)
+        upload(rows.positions, self.positions)
+        upload(rows.table_starts, self.table_starts)
+        for source, target in zip(divisions, self.divisions.values(), strict=True):
+            upload(source.first_parts, target.first_parts)
+            upload(source.tasks, target.tasks)
 
 
 class Step:
     def __init__(
-        self, device: Device, limit: int, table_entries: int, block_size: int, shape: KvShape
+        self,
+        device: Device,
+        limit: int,
+        table_entries: int,
+        block_size: int,
+        groups: Sequence[KvShape],
     ) -> None:
         """At most `limit` rows."""
-        self._device, self.group = device, shape.group
-        width, dim = device.dtype.itemsize, padded(shape.head_dim)
-        self.tile = choose_tile(shape.group, dim, width, device.shared_bytes)
-        self._divider = Divider(block_size, SEGMENT, self.tile.queries // shape.group, PARTS)
-        self.all, self.scored = DeviceRows(device, limit), DeviceRows(device, limit)
+        self._device, width = device, device.dtype.itemsize
+        self.tiles = {
+            shape: choose_tile(shape.group, padded(shape.head_dim), width, device.shared_bytes)
+            for shape in groups
+        }
+        self._dividers = [
+            Divider(block_size, SEGMENT, reach(shape), tile.queries // shape.group, PARTS)
+            for shape, tile in self.tiles.items()
+        ]
+        self.all, self.scored = DeviceRows(device, limit, groups), DeviceRows(device, limit, groups)
         self.tokens, self.scored_rows, self.drawn, self.tables = (
             device.empty(size, dtype=torch.int32) for size in (limit, limit, limit, table_entries)
         )
         self.rules = device.empty(5 * limit, dtype=torch.float32)
 
     def load(self, batch: Batch) -> None:
-        upload, divide = self._device.upload, self._divider.divide
+        upload = self._device.upload
         lists = batch.starts, batch.counts, batch.scored, batch.table_sizes, batch.tables
         starts, counts, scored, sizes, tables = map(np.asarray, lists)
-        stops, table_starts = starts + counts, np.cumsum(sizes) - sizes
-        self.all.load(rows := divide(stops, counts, table_starts, tables))
-        same = np.array_equal(counts, scored)
-        self.scored.load(rows if same else divide(stops, scored, table_starts, tables))
+
+        def divided(last: Indices) -> tuple[Rows, list[Division]]:
+            rows = last_rows(starts + counts, last, np.cumsum(sizes) - sizes)
+            return rows, [divider.divide(rows, tables) for divider in self._dividers]
+
+        self.all.load(*(every := divided(counts)))
+        self.scored.load(*(every if np.array_equal(counts, scored) else divided(scored)))
         upload(np.asarray(batch.tokens), self.tokens)
         upload(tables, self.tables)
         upload(runs(np.cumsum(counts) - scored, scored), self.scored_rows)
         upload(np.array([draw[:5] for draw in batch.draws], np.float32), self.rules)
+
+
+def reach(shape: KvShape) -> int:
+    """The most keys that a row attends to."""
+    return shape.window or _NO_WINDOW
 
 
 def padded(width: int) -> int:

@@ -14,33 +14,42 @@ _FEW_ROWS = 128
 class Rows(NamedTuple):
     """A step's rows, or just its scored ones."""
 
+    sequences: Indices
     positions: Indices
     table_starts: Indices
+
+
+class Division(NamedTuple):
     first_parts: Indices  # Where the results of a row's segments go, or -1 if it is not split.
     tasks: Indices  # As the kernel takes them.
+
+
+def last_rows(stops: Indices, counts: Indices, table_starts: Indices) -> Rows:
+    """The last `counts[i]` positions before `stops[i]` of each sequence i."""
+    sequences = np.repeat(np.arange(len(counts)), counts)
+    return Rows(sequences, runs(stops - counts, counts), table_starts[sequences])
 
 
 @dataclass(frozen=True)
 class Divider:
     block_size: int
     segment: int  # Keys.
+    window: int
     task_rows: int
     parts: int  # How many segments' results there is room for.
 
-    def divide(
-        self, stops: Indices, counts: Indices, table_starts: Indices, tables: Indices
-    ) -> Rows:
-        """For the last `counts[i]` positions before `stops[i]` of each sequence i."""
-        sequence = np.repeat(np.arange(len(counts)), counts)
-        positions, table_starts = runs(stops - counts, counts), table_starts[sequence]
-        segments = positions // self.segment + 1
-        split = (counts[sequence] <= _FEW_ROWS) & (segments > 1)
+    def divide(self, rows: Rows, tables: Indices) -> Division:
+        sequences, positions, table_starts = rows
+        earliest = np.maximum(positions - self.window + 1, 0) // self.segment
+        segments = positions // self.segment + 1 - earliest
+        split = (np.bincount(sequences)[sequences] <= _FEW_ROWS) & (segments > 1)
         ends = np.cumsum(segments * split)
         split &= ends <= self.parts
 
         # One entry for each whole row and each segment of a split one, by segment and then by row.
         entries = np.where(split, segments, 1)
-        row, segment = np.repeat(np.arange(len(split)), entries), runs(split - 1, entries)
+        row = np.repeat(np.arange(len(split)), entries)
+        segment = runs(np.where(split, earliest, -1), entries)
         order = np.argsort(segment, kind="stable")
         row, segment = row[order], segment[order]
         # Neighbours go together if they read the same keys. Sequences that share a segment's last
@@ -48,7 +57,7 @@ class Divider:
         last = (segment + 1) * self.segment - 1
         whole = (segment >= 0) & (last <= positions[row])
         block = tables[table_starts[row] + np.where(whole, last // self.block_size, 0)]
-        keys = np.where(whole, block, ~sequence[row])
+        keys = np.where(whole, block, ~sequences[row])
         apart = np.ones(len(row), bool)
         apart[1:] = (np.diff(keys) != 0) | (np.diff(row) != 1) | (np.diff(segment) != 0)
         entry = np.arange(len(row))
@@ -56,7 +65,7 @@ class Divider:
         first = np.flatnonzero(within % self.task_rows == 0)
         tasks = np.stack([row[first], np.diff(first, append=len(row)), segment[first]], axis=1)
         # A prompt's last rows take longest, so they start first.
-        return Rows(positions, table_starts, np.where(split, ends - segments, -1), tasks[::-1])
+        return Division(np.where(split, ends - segments, -1), tasks[::-1])
 
 
 def runs(starts: Indices, counts: Indices) -> Indices:

@@ -3,7 +3,8 @@
 Keys are cut into segments at fixed positions. Each segment gets a softmax of its own, and the
 segments are folded together from first to last. One program may do all that for a tile of prefill
 rows. Or each segment of a long decode has a program, and `gather` does the folding. Either way the
-same code does the same sums, and a key that a row may not see adds an exact zero.
+same code does the same sums, and a key that a row may not see adds an exact zero. So the tiles and
+segments before a window can be skipped.
 """
 
 from typing import NamedTuple
@@ -24,7 +25,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(group: int, padded_dim: int, width: int, shared_bytes: int) -> Tile:
-    """One for all of a model's steps, since it decides the order of a row's sums."""
+    """One for all steps of a group of layers, since it decides the order of a row's sums."""
     queries, keys = (128, 64) if width == 2 and padded_dim <= 128 else (64, 32)
     if padded_dim * width > 512:
         queries, keys = 16, 16
@@ -52,6 +53,12 @@ def _fold(
     highest = tl.maximum(peak, next_peak)
     old, new = tl.exp2(peak - highest), tl.exp2(next_peak - highest)
     return highest, mass * old + next_mass * new, blend * old[:, None] + next_blend * new[:, None]
+
+
+@triton.jit
+def _earliest(position: tl.tensor, window: int) -> tl.tensor:
+    """The first key that a row attends to."""
+    return tl.maximum(position - window + 1, 0)
 
 
 @triton.jit
@@ -91,7 +98,7 @@ def attend(
         at = (row.to(tl.int64) * HEADS * GROUP + query_head)[:, None] * DIM + column[None, :]
         query, last = tl.load(queries + at, inside, 0), tl.load(positions + row)
         table = tables + tl.load(table_starts + first)
-        begin, end = tl.maximum(tl.min(last) - window + 1, 0) // KEYS * KEYS, tl.max(last) + 1
+        begin, end = _earliest(tl.min(last), window) // KEYS * KEYS, tl.max(last) + 1
         if segment >= 0:
             begin = tl.maximum(begin, segment * SEGMENT)
             end = tl.minimum(end, (segment + 1) * SEGMENT)
@@ -121,7 +128,8 @@ def attend(
         if segment < 0:
             tl.store(out + at, blend / mass[:, None], real[:, None] & inside)
         else:
-            part = (tl.load(first_parts + row) + segment) * HEADS * GROUP + query_head
+            nth = segment - _earliest(last, window) // SEGMENT
+            part = (tl.load(first_parts + row) + nth) * HEADS * GROUP + query_head
             tl.store(part_sums + 2 * part, peak, real)
             tl.store(part_sums + 2 * part + 1, mass, real)
             where = part.to(tl.int64)[:, None] * DIM + column[None, :]
@@ -133,6 +141,7 @@ def gather(
     count: tl.tensor,
     positions: tl.tensor,
     first_parts: tl.tensor,
+    window: int,
     part_sums: tl.tensor,
     part_blends: tl.tensor,
     out: tl.tensor,
@@ -150,8 +159,10 @@ def gather(
         member, column = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM)[None, :]
         query_head = head * GROUP + tl.minimum(member, GROUP - 1)
         peak, mass, blend = _empty(PADDED_GROUP, PADDED_DIM)
-        for segment in tl.range(tl.load(positions + row) // SEGMENT + 1, num_stages=4):
-            part = (first + segment).to(tl.int64) * HEADS * GROUP + query_head
+        position = tl.load(positions + row)
+        segments = position // SEGMENT + 1 - _earliest(position, window) // SEGMENT
+        for nth in tl.range(segments, num_stages=4):
+            part = (first + nth).to(tl.int64) * HEADS * GROUP + query_head
             own_peak, own_mass = tl.load(part_sums + 2 * part), tl.load(part_sums + 2 * part + 1)
             own_blend = tl.load(part_blends + part[:, None] * DIM + column, column < DIM, 0)
             peak, mass, blend = _fold(peak, mass, blend, own_peak, own_mass, own_blend)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from reprise.backends.cuda.kernels.activations import activate
 from reprise.backends.cuda.kernels.dot import dot
 
 DEPTH = 64  # Inputs in one round.
@@ -48,7 +49,7 @@ def linear(
     out: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -71,14 +72,14 @@ def linear(
             inside = (column < INPUTS - done) | (INPUTS % DEPTH == 0)
             inputs = tl.load(right + done, inside[:, None], 0)
             y = dot(tl.load(left + done, inside[None, :], 0), inputs, y)
-            if GATED:
+            if GATE is not None:
                 up = dot(tl.load(ups + done, inside[None, :], 0), inputs, up)
         if bias is not None:
             y += tl.load(bias + neuron)
-            if GATED:
+            if GATE is not None:
                 up += tl.load(bias + OUTPUTS + neuron)
-        if GATED:
-            y = y * tl.sigmoid(y) * up
+        if GATE is not None:
+            y = activate(y, GATE) * up
         corner = first.to(tl.int64) * OUTPUTS
         at = tl.arange(0, TILE_ROWS)[None, :] * OUTPUTS + output.to(tl.int32)[:, None]
         real = (row < rows)[None, :] & ((output < OUTPUTS) | (OUTPUTS % TILE_OUTPUTS == 0))[:, None]

@@ -1,7 +1,9 @@
-"""Kernels that give one program to each row: lookups, norms and angles."""
+"""Kernels that go row by row: lookups, angles, and the arithmetic between products."""
 
 import triton
 import triton.language as tl
+
+from reprise.backends.cuda.kernels.activations import activate, capped
 
 
 @triton.jit
@@ -40,21 +42,38 @@ def select(
 
 
 @triton.jit
-def norm(
+def combine(
     count: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
     epsilon: float,
+    gate: tl.tensor,
+    plus: tl.tensor,
+    scale: float,
+    cap: float | None,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    CHUNK: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    """A program takes a chunk of a row, which for a norm must be all of it."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     if row < tl.load(count):
-        values = tl.load(x + row * WIDTH + column, column < WIDTH, 0)
-        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
-        values *= tl.load(gain + column, column < WIDTH, 0)
-        tl.store(out + row * WIDTH + column, values, column < WIDTH)
+        at, inside = row * WIDTH + column, column < WIDTH
+        y = tl.load(x + at, inside, 0).to(tl.float32)
+        if gain is not None:
+            y *= tl.rsqrt(tl.sum(y * y) / WIDTH + epsilon)
+            y *= tl.load(gain + column, inside, 0)
+        if gate is not None:
+            gates = tl.load(gate + row * GATE_WIDTH + column % GATE_WIDTH, inside, 0)
+            y *= activate(gates.to(tl.float32), ACTIVATION)
+        if plus is not None:
+            y += tl.load(plus + at, inside, 0)
+        y *= scale
+        if cap is not None:
+            y = capped(y, cap)
+        tl.store(out + at, y, inside)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Writing a token into the KV cache, where a layer's share of a block is [head][token][dim]."""
+"""Turning heads, and caching them. A layer's share of a block is [head][token][dim]."""
 
 import triton
 import triton.language as tl
@@ -25,6 +25,29 @@ def _rotated(
 
 
 @triton.jit
+def rotate(
+    count: tl.tensor,
+    queries: tl.tensor,
+    angles: tl.tensor,
+    gain: tl.tensor,
+    epsilon: float,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(count):
+        HALF: tl.constexpr = DIM // 2
+        pair, head = tl.arange(0, PADDED_DIM // 2)[None, :], tl.arange(0, PADDED_HEADS)[:, None]
+        at, real = (row * HEADS + head) * DIM, (head < HEADS) & (pair < HALF)
+        x, y = _rotated(queries + at, real, gain, epsilon, angles + row * DIM, pair, HALF)
+        tl.store(out + at + pair, x, real)
+        tl.store(out + at + HALF + pair, y, real)
+
+
+@triton.jit
 def store(
     count: tl.tensor,
     positions: tl.tensor,
@@ -34,6 +57,7 @@ def store(
     angles: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
+    value_gain: tl.tensor,
     epsilon: float,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -64,6 +88,9 @@ def store(
         slot = block.to(tl.int64) * BLOCK_STRIDE + (head * BLOCK_SIZE + position % BLOCK_SIZE) * DIM
         column = tl.arange(0, PADDED_DIM)
         value = tl.load(own + (HEADS * (GROUP + 1) + head) * DIM + column, column < DIM, 0)
+        if value_gain is not None:
+            value *= tl.rsqrt(tl.sum(value * value) / DIM + epsilon)
+            value *= tl.load(value_gain + column, column < DIM, 0)
         # Earlier rows multiply this value by zero, so it must be finite. The key takes the blame
         # instead, and spoils only the rows that really attend to it.
         finite = tl.sum(value * value) < float("inf")
