@@ -84,7 +84,8 @@ def whole_blocks(llm):
     return {sha256(label).digest() for label in labels if len(label) == KEY_BYTES + 64}
 
 
-def test_a_subscriber_rebuilds_the_pool_also_after_a_gap(tiny, subscriber):
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_subscriber_rebuilds_the_pool_also_after_a_gap(tiny_family, family, subscriber):
     def work(seeds):
         prompts = [tokens(40, seed % 3) + tokens(seed * 7 % 90, seed) for seed in seeds]
         ask(llm, prompts, greedy(30, n=2, temperature=1))
@@ -93,7 +94,8 @@ def test_a_subscriber_rebuilds_the_pool_also_after_a_gap(tiny, subscriber):
         while subscriber.keys() != whole_blocks(llm):
             subscriber.hear(*socket.recv_multipart())
 
-    llm = LLM(tiny, num_gpu_blocks_override=30, kv_events_config=subscriber.settings)
+    model, blocks = tiny_family(family), 120 if family == "qwen3_5_text" else 30
+    llm = LLM(model, num_gpu_blocks_override=blocks, kv_events_config=subscriber.settings)
     for first in (0, 100):
         work(range(first, first + 12))  # Nobody listens.
         with subscriber.listen() as socket:

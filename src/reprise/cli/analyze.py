@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from io import BufferedReader
 from itertools import chain, islice
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 
 from cyclopts import Parameter
 
+from reprise.backends.base import CacheShape
+from reprise.cache.hybrid import Layout
 from reprise.cli.cache import Json
 from reprise.config import EngineConfig, EvictionPolicy, parse_size
 from reprise.engine.intake import Intake
@@ -21,7 +24,7 @@ from reprise.insight.analysis import Analysis
 from reprise.insight.caveats import caveats
 from reprise.insight.findings import Investigation, play
 from reprise.insight.playback import Cache
-from reprise.models.generation import GenerationDefaults
+from reprise.models.generation import GenerationDefaults, read_generation_defaults
 from reprise.models.hub import locate
 from reprise.models.spec import read_outline
 from reprise.records import Record, scan_records
@@ -112,25 +115,26 @@ def analyze(
         "default_chat_template_kwargs": default_chat_template_kwargs,
         "sort_tools": sort_tools,
     }
-    intake = _intake(Tokenizer(folder, chat_template), setup, positions, chosen)
     block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
+    layout = _layout(shape, setup, block_size)
+    hybrid = bool(layout and layout.is_hybrid and not whole_blocks)
+    intake = _intake(folder, Tokenizer(folder, chat_template), setup, positions, chosen, hybrid)
     blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
-    token_bytes = sum(group.token_bytes for group in shape.groups) if shape else None
-    if setup:
-        token_bytes = -(-setup.block_bytes // setup.block_size)
     if size:
-        if not token_bytes:
+        if not layout:
             raise InvalidValue(
                 f"The config of {model} has no sizes. Use --num-gpu-blocks-override."
             )
-        blocks = max(1, size // (token_bytes * block_size))
+        blocks = max(1, size // layout.whole)
     usual = setup.eviction_policy if setup else EngineConfig.eviction_policy
     cache = Cache(
         block_size=block_size,
         whole_blocks=whole_blocks,
         blocks=num_gpu_blocks_override or blocks,
         eviction_policy=eviction_policy or ("lru" if whole_blocks else usual),
-        token_bytes=token_bytes,
+        layout=layout,
+        punctuation=intake.punctuation,
+        step_tokens=setup.step_tokens if setup else Cache.step_tokens,
         tiered=bool(setup and setup.tiered and not whole_blocks),
     )
 
@@ -169,16 +173,38 @@ def _with_setup(records: Iterable[Record]) -> tuple["Setup | None", Iterable[Rec
     return setup, chain(first, records)
 
 
+def _layout(shape: CacheShape | None, setup: "Setup | None", size: int) -> Layout | None:
+    """The server's own for blocks of this size, or else with keys in 16 bits and states in 32."""
+    if setup:
+        own = setup.layout
+        block, sliding = (-(-n * size // setup.block_size) for n in (own.block, own.window_block))
+        return replace(own, block=block, window_block=sliding)
+    if not shape:
+        return None
+    numbers = 0
+    if delta := shape.delta:
+        numbers = delta.key_dim * delta.values + (delta.taps - 1) * delta.channels
+    return shape.layout(lambda group: group.token_bytes * size, 4 * numbers * shape.delta_layers)
+
+
 def _intake(
-    tokenizer: Tokenizer, setup: "Setup | None", positions: int | None, chosen: dict[str, Any]
+    folder: Path,
+    tokenizer: Tokenizer,
+    setup: "Setup | None",
+    positions: int | None,
+    chosen: dict[str, Any],
+    hybrid: bool,
 ) -> Intake:
     logged = (
         setup.model_dump(include={*chosen, "tool_call_parser", "reasoning_parser"}) if setup else {}
     )
     config = EngineConfig(**logged | {name: v for name, v in chosen.items() if v is not None})
     context = setup.max_model_len if setup else positions or 2**31
+    defaults = GenerationDefaults({}, None, frozenset())
+    if hybrid:  # Its stops are at the ends of turns.
+        defaults = read_generation_defaults(folder, "vllm", {})
     # A model may have more tokens than its tokenizer, and those decode to nothing.
-    return Intake(config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**32, context)
+    return Intake(config, tokenizer, defaults, 2**32, context, hybrid=hybrid)
 
 
 def _progress(items: Iterable[_T], name: str, total: int | None) -> Iterable[_T]:

@@ -2,7 +2,6 @@
 
 import gc
 import socket
-import sys
 import threading
 from importlib import import_module
 from typing import Annotated
@@ -14,6 +13,7 @@ from reprise.engine.loader import load
 from reprise.errors import InvalidValue
 from reprise.fleet.settings import Blueprint, FleetSettings
 from reprise.models.hub import locate
+from reprise.server.gil import switch_threads_quickly
 from reprise.server.settings import ServerSettings
 
 EngineFlags = Annotated[EngineConfig | None, Parameter(name="*", group="Engine")]
@@ -38,8 +38,7 @@ def serve(
     """
     settings = server or ServerSettings()
     listener = _bind(settings)
-    # The engine's thread asks for the GIL once a step, and should not wait 5 ms to get it.
-    sys.setswitchinterval(0.0005)
+    switch_threads_quickly()
     config = engine or EngineConfig()
     if fleet and fleet.replicas:
         from reprise.fleet.launch import serve_fleet

@@ -29,7 +29,7 @@ class Witness:
         """Some or all of a tenant's cache, or of everybody's, was dropped on purpose."""
 
     def changed(self, changes: abc.Sequence[tuple[bytes, bool]]) -> None:
-        """Blocks have come and gone, by label. See `Engine.follow_changes`."""
+        """Blocks, by label, and a hybrid's `EXTRA` flags. See `Engine.follow_changes`."""
 
 
 class Witnesses(list[Witness]):

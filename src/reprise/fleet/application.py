@@ -1,7 +1,6 @@
 """The Ray Serve deployments."""
 
 import logging
-import sys
 from typing import Any
 
 import ray
@@ -14,6 +13,7 @@ from reprise.fleet.gateway import create_gateway
 from reprise.fleet.quiet import keep_replica_on_loopback
 from reprise.fleet.replica import Replica
 from reprise.fleet.settings import Blueprint
+from reprise.server.gil import switch_threads_quickly
 
 # Engines queue for themselves, so Ray never holds a request back.
 _UNBOUNDED = 1_000_000
@@ -37,7 +37,7 @@ class ServedReplica(Replica):
         context = serve.get_replica_context()
         logging.basicConfig(format="%(levelname)s %(message)s")
         logging.getLogger("reprise").setLevel(logging.INFO)
-        sys.setswitchinterval(0.0005)
+        switch_threads_quickly()
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         if ray.util.get_node_ip_address() == "127.0.0.1":
             keep_replica_on_loopback()

@@ -29,8 +29,9 @@ def create_gateway(blueprint: Blueprint, replicas: DeploymentHandle[Any], card: 
     model, config, settings, fleet = blueprint
     folder = locate(model, config.revision, config.download_dir, weights=False)
     limits = card.defaults, card.vocab_size, card.max_model_len
-    intake = Intake(config, load_tokenizer(folder, config), *limits)
-    dispatcher = FleetDispatcher(Roster(replicas), Router(fleet.routing, config.block_size))
+    intake = Intake(config, load_tokenizer(folder, config), *limits, hybrid=card.layout.is_hybrid)
+    router = Router(fleet.routing, config.block_size, card.layout)
+    dispatcher = FleetDispatcher(Roster(replicas), router)
     gateway = Gateway(model=model, settings=settings, intake=intake, driver=dispatcher)
     return assemble(gateway, _polling(gateway), [routes.router])
 

@@ -50,7 +50,9 @@ class Replica:
         self._service = host(model, settings, intake, engine, rank)
         place = f"process {os.getpid()} of {socket.gethostname()}"
         limits = intake.defaults, intake.vocab_size, intake.max_model_len
-        self._card = Card(name, rank, place, engine.runner.arithmetic, *limits)
+        self._card = Card(
+            name, rank, place, engine.runner.arithmetic, *limits, engine.runner.layout
+        )
         await self._running.enter_async_context(running(self._service))
 
     async def stop(self) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from reprise.cache.chain import Chain, whole_label_bytes
+from reprise.cache.chain import KEY_BYTES, Chain, whole_label_bytes
+from reprise.cache.hybrid import EXTRA, Layout
+from reprise.fleet.resumption import Resumption, flag
 from reprise.fleet.rule import Routing, Standing, choose
 
 _RECENT = 64  # Requests for each replica.
@@ -14,17 +16,21 @@ _RECENT = 64  # Requests for each replica.
 
 def marks_of(chain: Chain) -> list[int]:
     """A block's *mark* is the start of its key. A collision could cost a miss, and no more."""
-    return [int.from_bytes(key[:8]) for key in chain.keys(len(chain.tokens) // chain.block_size)]
+    return list(map(_mark, chain.keys(len(chain.tokens) // chain.block_size)))
 
 
 def changed_marks(changes: Iterable[tuple[bytes, bool]], size: int) -> list[tuple[int, bool]]:
-    """Those of a pool's changes that concern whole blocks."""
+    """Those of a pool's changes that concern whole blocks, or a hybrid's flags."""
     whole = whole_label_bytes(size)
     return [
-        (int.from_bytes(sha256(label).digest()[:8]), held)
+        (_mark(sha256(label).digest()) if len(label) == whole else flag(_mark(label)), held)
         for label, held in changes
-        if len(label) == whole
+        if len(label) == whole or label[KEY_BYTES:] == EXTRA
     ]
+
+
+def _mark(key: bytes) -> int:
+    return int.from_bytes(key[:8])
 
 
 @dataclass(eq=False)
@@ -50,16 +56,20 @@ class Member:
 class Ticket:
     """A request's part in its replica's standing, from the moment that it is routed."""
 
-    def __init__(self, name: str, member: Member, marks: Sequence[int], uncached: int) -> None:
+    def __init__(
+        self, name: str, member: Member, marks: Sequence[int], uncached: int, passing: Sequence[int]
+    ) -> None:
+        """It promises `marks` until they are reported, and `passing` ones until it answers."""
         self.name = name
-        self._member, self._marks, self._queued = member, marks, uncached
-        member.promised.update(marks)
+        self._member, self._marks, self._queued, self._passing = member, marks, uncached, passing
+        member.promised.update([*marks, *passing])
         member.queued += uncached
         member.running += 1
 
     def answering(self) -> None:
         self._member.queued -= self._queued
-        self._queued = 0
+        self._withdraw(self._passing)
+        self._queued, self._passing = 0, ()
 
     def ended(self) -> None:
         self.answering()
@@ -67,22 +77,40 @@ class Ticket:
 
     def reported(self) -> None:
         """The replica's own word on these blocks is in."""
+        self._withdraw(self._marks)
+
+    def _withdraw(self, marks: Iterable[int]) -> None:
         promised = self._member.promised
-        for mark in self._marks:
+        for mark in marks:
             if others := promised.pop(mark) - 1:
                 promised[mark] = others
 
 
 class Router:
-    def __init__(self, routing: Routing, block_size: int) -> None:
+    def __init__(self, routing: Routing, block_size: int, layout: Layout | None = None) -> None:
         self._routing: Routing = routing
+        self._hybrid = Resumption(layout, block_size) if layout and layout.is_hybrid else None
         self._block_size = block_size
         self._routed = 0
         self._recent: deque[tuple[Member, int]] = deque()  # With the mark where each one parted.
         self._crowds: Counter[int] = Counter()
 
-    def route(self, marks: Sequence[int], prompt: int, members: Mapping[str, Member]) -> Ticket:
-        matches = [member.matched(marks) for member in members.values()]
+    def matched(self, marks: Sequence[int], member: Member) -> int:
+        """The blocks after which the replica can resume."""
+        blocks = member.matched(marks)
+        if self._hybrid:
+            return self._hybrid.blocks(marks[:blocks], member.held, member.promised)
+        return blocks
+
+    def route(
+        self,
+        marks: Sequence[int],
+        prompt: int,
+        members: Mapping[str, Member],
+        stops: Iterable[int] = (),
+    ) -> Ticket:
+        """`stops` are where a hybrid's replica will be able to resume once it has the prompt."""
+        matches = [self.matched(marks, member) for member in members.values()]
         fork = marks[max(matches) - 1] if any(matches) else 0
         standings = [
             Standing(blocks * self._block_size, m.queued, m.running, m.recent, m.chosen)
@@ -91,7 +119,13 @@ class Router:
         index = choose(self._routing, prompt, self._crowds[fork] if fork else 0, standings)
         name = list(members)[index]
         self._remember(members[name], fork, _RECENT * len(members))
-        return Ticket(name, members[name], marks, prompt - standings[index].matched)
+        hit, passing = standings[index].matched, []
+        if self._hybrid:
+            # A prompt that is still being computed stops wherever another parts from it.
+            passing = list(map(flag, marks[matches[index] :]))
+            kept = {depth for stop in stops if stop >= hit for depth in self._hybrid.needs(stop)}
+            marks = [*marks, *(flag(marks[depth]) for depth in kept)]
+        return Ticket(name, members[name], marks, prompt - hit, passing)
 
     def _remember(self, member: Member, fork: int, window: int) -> None:
         member.chosen = self._routed = self._routed + 1

@@ -20,7 +20,7 @@ HOT_SHARE = 1.5
 class Standing(NamedTuple):
     """A replica, as one request sees it."""
 
-    matched: int  # Tokens of the prompt that it has, or is about to have.
+    matched: int  # Tokens of the prompt that it can reuse, or is about to.
     queued: int  # Tokens of other prompts that it has yet to compute.
     running: int  # Requests that it has not finished.
     recent: int  # How many of the fleet's recent requests it got.

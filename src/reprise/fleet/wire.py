@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+from reprise.cache.hybrid import Layout
 from reprise.engine.intake import Intake
 from reprise.engine.request import Delta, Request, Terms
 from reprise.models.generation import GenerationDefaults
@@ -22,6 +23,7 @@ class Card(NamedTuple):
     defaults: GenerationDefaults
     vocab_size: int
     max_model_len: int
+    layout: Layout
 
 
 class Order(NamedTuple):

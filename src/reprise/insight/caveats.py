@@ -19,6 +19,7 @@ def caveats(playback: Playback, models: Counter[str], context: int) -> Iterator[
         )
     if too_long := sum(prompt >= context for prompt in playback.prompt):
         yield f"{too_long:,} prompts are too long for a context of {context:,}, but are counted."
+    yield from _of_a_hybrid(playback)
     if tally["respelled"]:
         yield (
             f"{tally['respelled']:,} prompts have another length than the server logged. Give "
@@ -29,3 +30,23 @@ def caveats(playback: Playback, models: Counter[str], context: int) -> Iterator[
             f"The replay has the server's own cached_tokens for {tally['agreed']:,} of "
             f"{tally['reported']:,} requests."
         )
+
+
+def _of_a_hybrid(playback: Playback) -> Iterator[str]:
+    cache = playback.cache
+    if not (cache.layout and cache.layout.is_hybrid):
+        return
+    if not cache.punctuation:
+        yield "With --whole-blocks, the model is replayed as if a hit could end after any block."
+    elif cache.has_states:
+        if lost := sum(playback.reach) - sum(playback.resumable):
+            yield (
+                f"{lost:,} tokens miss in a cache of any size, though they were computed before: "
+                "no recurrent state had been saved where their prompts part."
+            )
+        yield (
+            "The cache sizes leave out the recurrent states, which make the cache about "
+            f"{playback.bulk:.1f} times as large. The block sizes ignore where states are saved."
+        )
+    else:
+        yield "The cache sizes count every block with its sliding window, so less may be enough."

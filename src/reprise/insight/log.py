@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     reads: bool = True
     kept: int | None = None  # How many of its tokens stayed cached, if not all.
     replies: "tuple[array[int], ...]" = ()
+    stops: tuple[int, ...] = ()  # Where the server kept a hybrid model resumable.
     time: float | None = None
     restarted: bool = False  # The server, just before it.
     cleared: bool = False  # The tenant's cache, just before it.
@@ -50,7 +51,8 @@ class Entry(NamedTuple):
 
     def changed(self, **changes: Any) -> "Entry":
         """With these fields of its conversation replaced, and so yet to be rendered."""
-        return self._replace(conversation=replace(self.conversation, **changes), tokens=None)
+        conversation = replace(self.conversation, **changes)
+        return self._replace(conversation=conversation, tokens=None, stops=())
 
 
 class Spool:

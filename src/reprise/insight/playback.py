@@ -1,20 +1,23 @@
 """Playing a log to a cache, one request after another."""
 
 from array import array
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reprise.cache.chain import Chain, root_key
 from reprise.cache.factory import new_pool
-from reprise.cache.hybrid import Layout
+from reprise.cache.hybrid import HybridPool, Layout, Worth
 from reprise.cache.pool import BlockPool
+from reprise.cache.stops import Punctuation
 from reprise.insight.history import History
 from reprise.insight.log import Entry, Spool
+from reprise.insight.rehearsal import Rehearsal
 
 NOBODY = -1
+_ENDLESS = 2**40  # Blocks.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,14 +26,26 @@ class Cache:
     whole_blocks: bool  # As vLLM's is: hits end at a block.
     blocks: int | None  # Unless it never evicts.
     eviction_policy: str
-    token_bytes: int | None  # Where the model's config says.
+    layout: Layout | None  # Where the model's config says.
+    punctuation: Punctuation | None = None  # If it is replayed as a hybrid's.
+    step_tokens: int = 512
     tiered: bool = False  # Whole blocks outlast evictions and restarts.
 
+    @property
+    def token_bytes(self) -> int | None:
+        return -(-self.layout.whole // self.block_size) if self.layout else None
+
+    @property
+    def has_states(self) -> bool:
+        return bool(self.punctuation and self.layout and self.layout.state)
+
     def new_pool(self) -> BlockPool | None:
-        if self.blocks is None:
+        """None if the history tells all that it would."""
+        if self.blocks is None and not self.has_states:
             return None
-        layout = Layout(self.token_bytes * self.block_size) if self.token_bytes else None
-        return new_pool(self.eviction_policy, self.blocks, layout)
+        layout = self.layout if self.punctuation else self.layout and Layout(self.layout.whole)
+        policy = self.eviction_policy if self.blocks else "lru"
+        return new_pool(policy, self.blocks or _ENDLESS, layout, self.block_size, self.tiered)
 
 
 class Playback:
@@ -43,12 +58,15 @@ class Playback:
         self.hit = array("q")
         self.reach = array("q")  # What would hit, to the token, if nothing were ever evicted.
         self.matched = array("q")  # Likewise, but on into its reply.
+        self.resumable = array("q")  # Its reach, back to where a recurrent state would be saved.
+        self.bulk = 1.0  # The memory that all blocks and states take, over that of the blocks.
         self.length = array("q")  # What it leaves in the cache, its reply included.
         self.neighbour = array("q")  # An earlier request that has the matched tokens.
         self.sources: dict[int, tuple[int, ...]] = {}  # Earlier ones that have its missed tokens.
         self.tally: Counter[str] = Counter()  # Requests of which the log tells more.
         self._history = History()
-        self._pool = cache.new_pool()
+        self._stored: defaultdict[int | None, set[bytes]] = defaultdict(set)  # By pool size.
+        self._start()
         self._eras: Counter[str | None] = Counter()  # How often all was lost, or a tenant's part.
 
     @property
@@ -74,13 +92,18 @@ class Playback:
         reusable = len(prompt) - 1 if entry.reads else 0
 
         seen = self._history.visit(root, first, len(prompt), kept, number)
-        hit = reach = min(seen.matched, reusable)
-        if self._pool:
+        hit = reach = resumable = min(seen.matched, reusable)
+        if self._rehearsals:
+            hits = self._rehearse(entry, Chain(root, first, size), reach, kept)
+            hit, resumable = hits[0], hits[-1] if self.cache.has_states else reach
+        elif self._pool:
             hit = self._serve(Chain(root, first, size), len(prompt), reusable, kept, entry.tenant)
             hit = max(hit, reach - reach % size) if self.cache.tiered else hit
         for other in others if kept else ():
             self._history.visit(root, other, 0, len(other), number)
-            if self._pool:
+            if self._rehearsals:
+                self._rehearse(entry._replace(reads=True), Chain(root, other, size), 0, len(other))
+            elif self._pool:
                 self._serve(
                     Chain(root, other, size), len(prompt), reusable, len(other), entry.tenant
                 )
@@ -89,6 +112,7 @@ class Playback:
         self.prompt.append(len(prompt))
         self.hit.append(hit - hit % size if self.cache.whole_blocks else hit)
         self.reach.append(reach)
+        self.resumable.append(resumable)
         self.matched.append(min(seen.matched, kept or reach))
         self.length.append(kept or reach)
         self.neighbour.append(NOBODY if seen.neighbour is None else seen.neighbour)
@@ -103,16 +127,49 @@ class Playback:
 
     def finish(self) -> None:
         """Let go of the caches."""
-        del self._history, self._pool
+        if self.cache.has_states and (endless := self._rehearsals[-1].pool).cached:
+            self.bulk = endless.filled / endless.cached
+        del self._history, self._pool, self._rehearsals, self._stored
+
+    def _start(self) -> None:
+        """Only a second pool that never evicts can tell which states a larger one would have."""
+        cache, self._pool = self.cache, self.cache.new_pool()
+        pools = {cache.blocks: self._pool}
+        if cache.has_states and cache.blocks:
+            pools[None] = replace(cache, blocks=None).new_pool()
+        self._rehearsals = [
+            Rehearsal(pool, cache.step_tokens, self._stored[blocks] if cache.tiered else None)
+            for blocks, pool in pools.items()
+            if isinstance(pool, HybridPool)
+        ]
 
     def _forget(self, entry: Entry) -> None:
         if entry.restarted:
-            self._pool = self.cache.new_pool()
+            self._start()
             self._eras[None] += not self.cache.tiered
         if entry.cleared:
             self._eras[entry.tenant] += 1
             if self._pool:
                 self._pool.forget(self._pool.labels(entry.tenant))
+
+    def _rehearse(self, entry: Entry, chain: Chain, seen: int, kept: int) -> list[int]:
+        """The hit in each of a hybrid's pools."""
+        prompt, punctuation = entry.tokens, self.cache.punctuation
+        assert prompt is not None
+        assert punctuation
+        stops = punctuation.stops(prompt) | dict.fromkeys(entry.stops, Worth.LASTING)
+        return [
+            rehearsal.serve(
+                chain,
+                len(prompt),
+                stops,
+                tenant=entry.tenant,
+                reads=entry.reads,
+                seen=seen,
+                kept=kept,
+            )
+            for rehearsal in self._rehearsals
+        ]
 
     def _serve(self, chain: Chain, prompt: int, reusable: int, stop: int, tenant: str) -> int:
         """Use the pool as the scheduler does for a sequence that runs alone."""

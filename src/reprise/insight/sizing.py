@@ -17,7 +17,7 @@ class Sizes:
         size, whole = playback.cache.block_size, playback.cache.whole_blocks
         tree, recent = _Tree(), _Suffixes(len(playback.log))
         ahead, tokens = array("q"), array("q")  # For each run that is reused.
-        for number, reach in enumerate(playback.reach):
+        for number, reach in enumerate(playback.resumable):
             length, shared = playback.length[number], playback.matched[number] // size
             blocks = length // size if whole else -(-length // size)
             runs = tree.use(playback.neighbour[number], shared, blocks)

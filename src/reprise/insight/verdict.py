@@ -1,7 +1,7 @@
 """Why one request misses, by what its tenant has sent before."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from reprise.insight.places import Place, locate
 from reprise.text.compare import common_start
 from reprise.text.tokenizer import Tokenizer
 
-REASONS = ("first_seen", "diverged", "evicted", "not_read", "last_token")
+REASONS = ("first_seen", "diverged", "evicted", "not_resumable", "not_read", "last_token")
 _COMPARED = 256  # Tokens after a difference. Landmarks tell of those beyond.
 _LEAST_WINDOWS = 4  # Fewer are the template's own words.
 _LEAST_REPEATED = 32
@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Where a hit ends, with the text around there."""
+    """Where the cached tokens end, with the text around there."""
 
     place: Place | None = None
     before: str | None = None
@@ -34,10 +34,31 @@ class Stop(NamedTuple):
     earlier: str | None = None
 
 
-def judge(request: Request, hit: int, reads: bool, history: History) -> Verdict:
-    root, tokens = request.chain.key(0), request.chain.tokens
+def holders(request: Request, start: int) -> Iterator[tuple[int, str]]:
+    """The reusable blocks that the tiers have from a token on: each one's count, and its tier."""
+    chain, size = request.chain, request.chain.block_size
+    for blocks in range(start // size + 1, (len(chain.tokens) - 1) // size + 1):
+        tiers = (tier for tier, held in request.found.keys.items() if chain.key(blocks) in held)
+        if (tier := next(tiers, None)) is None:
+            return
+        yield blocks, tier.name
+
+
+def judge(request: Request, hit: int, reach: int, reads: bool, history: History) -> Verdict:
+    """`reach` is how far the prompt is cached. A hybrid model's hit may fall short of that."""
     if not reads:
-        return Verdict("not_read", {"not_read": len(tokens)})
+        return Verdict("not_read", {"not_read": len(request.chain.tokens)})
+    beyond = _judge_uncached(request, max(hit, reach), history)
+    if (short := reach - hit) <= 0:
+        return beyond
+    # A few tokens are lost wherever prompts part, and must not hide why they part.
+    matters = short >= min(request.chain.block_size, sum(beyond.missed.values()))
+    reason = "not_resumable" if matters else beyond.reason
+    return Verdict(reason, {"not_resumable": short, **beyond.missed}, beyond.earlier)
+
+
+def _judge_uncached(request: Request, hit: int, history: History) -> Verdict:
+    root, tokens = request.chain.key(0), request.chain.tokens
     seen = history.recall(root, tokens)
     known = max(hit, min(seen.matched, len(tokens) - 1))
     rest, earlier = len(tokens) - known, None
@@ -65,6 +86,7 @@ def stop_of(request: Request, hit: int, verdict: Verdict, tokenizer: Tokenizer |
     if tokenizer is None or verdict.reason in ("not_read", "last_token"):
         return Stop()
     tokens, prompt, origin = request.chain.tokens, request.result.prompt, request.terms.origin
+    hit += verdict.missed.get("not_resumable", 0)
     lead = tokens[max(0, hit - _BEFORE) : hit]
 
     def after(following: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from reprise.engine.sequence import Sequence
 from reprise.engine.witness import Witness
 from reprise.insight.history import History
 from reprise.insight.ledger import Ledger, Miss
-from reprise.insight.verdict import REASONS, Stop, Verdict, judge, stop_of
+from reprise.insight.verdict import REASONS, Stop, Verdict, holders, judge, stop_of
 from reprise.text.tokenizer import Tokenizer
 
 # For each tenant. A token takes about 15 bytes here, and tens of kilobytes in the pool.
@@ -26,21 +26,27 @@ class Watch(Witness):
         self.missed = Counter(dict.fromkeys(REASONS, 0))
         self.ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
         self.tokenizer = tokenizer
+        self._stores_states = bool(engine.tiers and engine.tiers.has_states)
         self._histories: defaultdict[str, History] = defaultdict(lambda: History(remembered))
 
-    def explain(self, request: Request, hit: int, reads: bool) -> Verdict:
-        return judge(request, hit, reads, self._histories[request.terms.tenant])
+    def explain(self, request: Request, hit: int, reach: int, reads: bool) -> Verdict:
+        """`reach` is how far the pool has the prompt's blocks."""
+        if self._stores_states:
+            size = request.chain.block_size
+            reach = max((blocks * size for blocks, _ in holders(request, reach)), default=reach)
+        return judge(request, hit, reach, reads, self._histories[request.terms.tenant])
 
     def admitted(self, request: Request, sequence: Sequence, restored: Counter[str]) -> None:
         chain, hit, now = request.chain, request.result.num_cached_tokens, time.time()
-        verdict = self.explain(request, hit, sequence.reads_cache and _may_read(request))
+        reads = sequence.reads_cache and _may_read(request)
+        verdict = self.explain(request, hit, sequence.reach, reads)
         self.missed.update(verdict.missed)
         ledger = self.ledgers[request.terms.tenant]
         ledger.count(now, "asked", {"requests": 1, "tokens": len(chain.tokens)})
         ledger.count(now, "reused", {"memory": hit - restored.total(), **restored})
         ledger.count(now, "missed", verdict.missed)
         ledger.count_hit(now, chain, hit)
-        if verdict.reason in ("diverged", "evicted") or not _is_hit(request):
+        if verdict.reason in ("diverged", "evicted", "not_resumable") or not _is_hit(request):
             # The text of a request that asks not to be stored is not kept here either.
             kept = sequence.writes_cache
             stop = stop_of(request, hit, verdict, self.tokenizer) if kept else Stop()

@@ -49,7 +49,8 @@ def cache_name(cache: Cache) -> str:
         tokens = cache.blocks * cache.block_size
         size = size_name(tokens, cache.token_bytes and tokens * cache.token_bytes / 1e9)
         name = f"a cache of {size} under {cache.eviction_policy}{', and a tier' * cache.tiered}"
-    unit = f"a block of {cache.block_size}" if cache.whole_blocks else "a token"
+    unit = "a saved state" if cache.has_states else "a token"
+    unit = f"a block of {cache.block_size}" if cache.whole_blocks else unit
     return f"{name}, whose hits end at {unit}"
 
 

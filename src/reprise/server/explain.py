@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.insight.verdict import Stop, Verdict, stop_of
+from reprise.insight.verdict import Stop, Verdict, holders, stop_of
 from reprise.sampling_params import SamplingParams
 from reprise.server.bodies import AnyBody, reads_cache, recognise
 from reprise.server.body import Object
@@ -29,8 +29,10 @@ async def explain(fields: Object, service: Hosted) -> dict[str, Any]:
     reads = reads_cache(body) and service.engine.config.enable_prefix_caching
 
     def look(engine: Engine) -> tuple[Counter[str], Verdict]:
-        tiers = _sources(engine, request) if reads else Counter()
-        return tiers, service.watch.explain(request, tiers.total(), reads)
+        chain = request.chain
+        hit = engine.scheduler.pool.match(chain, len(chain.tokens) - 1 if reads else 0)
+        tiers = _sources(request, hit.tokens) if reads else Counter()
+        return tiers, service.watch.explain(request, tiers.total(), hit.reach, reads)
 
     tiers, verdict = await service.driver.call(look)
     tokenizer = service.watch.tokenizer
@@ -59,14 +61,10 @@ def _request(body: AnyBody, service: Host) -> Request:
     return service.intake.request(body.prompts[0], params, terms, add_special_tokens=special)
 
 
-def _sources(engine: Engine, request: Request) -> Counter[str]:
+def _sources(request: Request, pooled: int) -> Counter[str]:
     """The tokens that each tier would give, the pool first."""
-    chain, size = request.chain, request.chain.block_size
-    reusable = len(chain.tokens) - 1
-    sources = Counter(memory=engine.scheduler.pool.match(chain, reusable).tokens)
-    for block in range(sources.total() // size + 1, reusable // size + 1):
-        holders = (tier for tier, held in request.found.keys.items() if chain.key(block) in held)
-        if (tier := next(holders, None)) is None:
-            break
-        sources[tier.name] += block * size - sources.total()
+    sources, size = Counter(memory=pooled), request.chain.block_size
+    for blocks, tier in holders(request, pooled):
+        if blocks <= request.found.blocks:
+            sources[tier] += blocks * size - sources.total()
     return sources

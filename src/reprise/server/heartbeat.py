@@ -28,7 +28,7 @@ async def log_recent_work(engine: Engine, period: float = PERIOD_SECONDS) -> Non
             (counts.generated - before.generated) / period,
             len(scheduler.running),
             scheduler.num_waiting,
-            100 * scheduler.pool.in_use / scheduler.pool.capacity,
+            100 * scheduler.pool.usage,
         )
 
 

@@ -153,7 +153,7 @@ class Metrics(Collector):
         ):
             yield self._counter_by(f"tier_{name}", text, "tier", totals, prefix="reprise")
         gauges = {
-            "cached_blocks": ("Blocks of the pool that can be hit.", pool.cached),
+            "cached_blocks": ("Blocks of the pool that are cached.", pool.cached),
             "pinned_blocks": ("Blocks that are pinned.", pool.pinned),
         }
         if engine.tiers and engine.tiers.disk:
@@ -175,11 +175,11 @@ class Metrics(Collector):
     def _gauges(self) -> Iterator[Metric]:
         scheduler, config = self._engine.scheduler, self._engine.config
         pool = scheduler.pool
-        usage = pool.in_use / pool.capacity
+        usage = pool.usage
         for name, text, value in (
             ("num_requests_running", "Sequences running.", len(scheduler.running)),
             ("num_requests_waiting", "Sequences waiting.", scheduler.num_waiting),
-            ("kv_cache_usage_perc", "Share of blocks in use, 0 to 1.", usage),
+            ("kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", usage),
             ("gpu_cache_usage_perc", "The same, under the name that older routers read.", usage),
         ):
             yield _gauge(name, text, value, self._labels)

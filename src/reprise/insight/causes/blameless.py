@@ -43,7 +43,7 @@ class Evicted(Suspect):
     cause = "evicted"
 
     def examine(self, playback: Playback, number: int) -> None:
-        lost = playback.reach[number] - playback.hit[number]
+        lost = playback.resumable[number] - playback.hit[number]
         if lost >= playback.cache.block_size:
             other = playback.neighbour[number]
             told = (
@@ -55,7 +55,8 @@ class Evicted(Suspect):
     def fixes(self, playback: Playback) -> list[Fix]:
         cache = playback.cache
         assert cache.blocks
-        blocks = max(Sizes(playback).blocks_for(0.99), cache.blocks) * 9 // 8 + 1
+        needed = round(Sizes(playback).blocks_for(0.99) * playback.bulk)
+        blocks = max(needed, cache.blocks) * 9 // 8 + 1
         flag, blocks = size_flag(blocks, cache)
         advice = f"Enlarge the cache with {flag}. Pins or a --cache-dir keep prefixes too."
         return [Fix(advice, cache=replace(cache, blocks=blocks))]

@@ -64,7 +64,7 @@ function show(data) {
   fill("reasons", ["Reason", "Tokens"], Object.entries(data.missed_tokens).map(
     ([reason, tokens]) => [words(reason), number(tokens)]));
   fill("stores", ["Tier", "Reused", "Holds"], Object.entries(data.stores).map(([name, store]) => {
-    const share = store.capacity ? ` (${percent(store.tokens / store.capacity)} full)` : "";
+    const share = store.capacity ? ` (${percent(store.filled / store.capacity)} full)` : "";
     return [name, number(data.tiers[name] ?? 0), "tokens" in store ? number(store.tokens) + share : "–"];
   }));
   fill("misses", ["Time", "Reused", "Reason", "Where", "Earlier text, then the request's"], data.misses.map((miss) => [

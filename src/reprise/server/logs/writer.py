@@ -5,11 +5,13 @@ import os
 import time
 import uuid
 from collections import Counter, OrderedDict
+from dataclasses import astuple
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
+from reprise.cache.hybrid import Layout, Worth
 from reprise.config import EvictionPolicy, ReasoningParser, ToolParser
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request
@@ -23,6 +25,12 @@ log = logging.getLogger(__name__)
 MOST_HELD = 256
 
 
+def _possible(layout: Layout) -> Layout:
+    if min(astuple(layout)) < 0 or layout.least < 1 or (layout.window_block and not layout.window):
+        raise ValueError("no model has this layout")
+    return layout
+
+
 class Setup(BaseModel, frozen=True):
     """What a replay must know of the server. Each line has it, so that a log can be cut up."""
 
@@ -30,7 +38,8 @@ class Setup(BaseModel, frozen=True):
     run: str
     block_size: Annotated[int, Field(gt=0)]
     blocks: Annotated[int, Field(gt=0)]
-    block_bytes: Annotated[int, Field(gt=0)]
+    layout: Annotated[Layout, AfterValidator(_possible)]
+    step_tokens: Annotated[int, Field(gt=0)]
     eviction_policy: EvictionPolicy
     tiered: bool
     caching: bool
@@ -56,7 +65,8 @@ class RequestLog(Witness):
         self._setup = Setup(
             run=uuid.uuid4().hex[:12],
             blocks=engine.scheduler.pool.capacity,
-            block_bytes=engine.runner.layout.whole,
+            layout=engine.runner.layout,
+            step_tokens=engine.runner.step_tokens,
             tiered=engine.tiers is not None,
             caching=config.enable_prefix_caching,
             max_model_len=max_model_len,
@@ -77,6 +87,10 @@ class RequestLog(Witness):
             "prompt_tokens": len(request.chain.tokens),
             "cached_tokens": request.result.num_cached_tokens,
         }
+        # Those of a pin or a warmed prefix end a block, and the body may not show them.
+        lasting = (stop for stop, worth in request.stops.items() if worth is Worth.LASTING)
+        if stops := sorted(stop for stop in lasting if not stop % request.chain.block_size):
+            self._lines[request]["stops"] = stops
 
     def leaving(self, request: Request, sequence: Sequence) -> None:
         if request in self._lines and not request.result.metrics.first_token_ts:
