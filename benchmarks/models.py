@@ -78,8 +78,8 @@ def theirs(model, prompt, count):
     """A bare loop, which is quicker than `generate`."""
     ids, cache, times = torch.tensor([prompt]), None, [time.monotonic()]
     for _ in range(count):
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = output.logits.argmax(-1), output.past_key_values
+        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        ids, cache = output.logits.argmax(-1), output.cache
         times.append(time.monotonic())
     return times[1] - times[0], times[-1] - times[1]
 

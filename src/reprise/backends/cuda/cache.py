@@ -25,4 +25,4 @@ class Cache:
 
     def at(self, site: Site) -> tuple[torch.Tensor, ...]:
         """A layer's keys and values in the first block, from which kernels find the others."""
-        return self._first[site.group][:, site.layer].unbind()
+        return tuple(self._first[site.group][:, site.layer])
