@@ -131,7 +131,7 @@ class EngineConfig:
     skip_tokenizer_init: bool = False
     """Load no tokenizer. Prompts and answers are then token ids."""
     seed: int | None = None
-    """Seeds the seeds of requests that bring none."""
+    """Makes runs repeatable, by seeding the requests that bring no seed of their own."""
 
     chat_template: str | None = None
     """A Jinja template, or a file that holds one, to use instead of the model's."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
+from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
 from reprise.errors import InvalidValue
@@ -39,6 +39,11 @@ class Connection:
             detail = error.read(1000).decode(errors="replace")
             with suppress(ValueError, LookupError, TypeError):
                 detail = json.loads(detail)["error"]["message"]
-            raise InvalidValue(f"{url} answered {error.code}: {detail!r}") from error
+            hint = " Give the key with --api-key." if error.code == 401 else ""
+            raise InvalidValue(f"{url} answered {error.code}: {detail!r}{hint}") from error
         except (OSError, HTTPException, ValueError) as error:
-            raise InvalidValue(f"Cannot reach {url}: {error}. Is the server running?") from error
+            cause = error.reason if isinstance(error, URLError) else error
+            raise InvalidValue(
+                f"Cannot reach {url}: {getattr(cause, 'strerror', None) or cause}. "
+                "Is the server running? Start it, or give its URL."
+            ) from error

@@ -48,6 +48,22 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag):
         read(f"model {flag}")
 
 
+@pytest.mark.parametrize(
+    ("line", "ending"),
+    [
+        ("model --prot 80", "The nearest flag is --port."),
+        ("model --enable-prefix-cashing", "The nearest flag is --enable-prefix-caching."),
+        ("model --enable-lora", "leave it out."),
+        ("model --kv-offloading-backend lmcache", "leave it out."),
+        ("--port 80", "SmolLM2-360M-Instruct`."),
+    ],
+)
+def test_a_slip_gets_a_hint(line, ending):
+    with pytest.raises(InvalidValue) as raised:
+        read(line)
+    assert str(raised.value).endswith(ending)
+
+
 YAML = """# A vLLM config.
 model: team/model
 port: 9

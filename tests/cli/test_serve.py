@@ -49,6 +49,11 @@ def test_a_bad_flag_is_named(tiny, flags):
     assert flags[0] in refusal(tiny, *flags)
 
 
+def test_a_missing_file_is_named_before_the_model_loads(tiny):
+    said = refusal(tiny, "--port", 0, "--warm", "absent.txt")
+    assert said == "reprise: There is no file absent.txt. Check its path.\n"
+
+
 def test_a_port_that_is_taken(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another --host or --port" in refusal(tiny, "--port", taken.getsockname()[1])

@@ -19,7 +19,9 @@ from reprise.version import __version__
 
 app = App(
     name="reprise",
-    help="An LLM server that never computes the same prefix twice.",
+    help="""An LLM server that never computes the same prefix twice.
+
+Start with `reprise serve HuggingFaceTB/SmolLM2-360M-Instruct`. Every command has a `--help`.""",
     version=__version__,
 )
 app.command(serve)

@@ -79,7 +79,15 @@ def analyze(
     num_gpu_blocks_override
         The cache's size in blocks.
     eviction_policy
-        As for `reprise serve`, like the next four.
+        What a cache with a size evicts. By default hit-density.
+    revision
+        The model's branch, tag or commit on Hugging Face.
+    chat_template
+        A Jinja template, or a file that holds one, to use instead of the model's.
+    default_chat_template_kwargs
+        Variables for the chat template, as JSON: {"enable_thinking": false}.
+    sort_tools
+        Sort tools and the keys of their schemas, as `reprise serve --sort-tools` does.
     fail_under
         Exit with status 1 if the hit rate is lower, such as 0.8.
     html

@@ -20,7 +20,7 @@ WorkloadName = Literal["system-prompt", "document-qa", "multi-turn", "no-reuse"]
 def bench(
     *targets: str,
     workloads: Annotated[
-        tuple[WorkloadName, ...], Parameter(consume_multiple=True, negative="")
+        tuple[WorkloadName, ...], Parameter(consume_multiple=True, negative="", show_default="all")
     ] = get_args(WorkloadName),
     model: str | None = None,
     rounds: int = 1,
@@ -93,7 +93,9 @@ def _servers(targets: tuple[str, ...], stack: ExitStack) -> dict[str, str]:
     if targets and all(found):
         return {match[1] or match[2]: match[2] for match in found if match}
     if len(targets) != 1:
-        raise InvalidValue("Give one model, or any number of URLs that start with http.")
+        raise InvalidValue(
+            "Give one model, or the URLs of running servers, such as http://127.0.0.1:8000."
+        )
     folder = str(locate(targets[0]))
     return {
         "caching on": stack.enter_context(launch(folder)).url,

@@ -24,7 +24,7 @@ Json = Annotated[bool, Parameter(name="--json", negative="")]
 @dataclass(frozen=True, kw_only=True)
 class Server:
     url: str = "http://127.0.0.1:8000"
-    """The server."""
+    """The running server's address."""
     api_key: Annotated[str | None, Parameter(env_var="VLLM_API_KEY")] = None
     """The key whose cache it is."""
 
@@ -60,7 +60,7 @@ def pin(file: Path, *, ttl: str | None = None, server: Server = _LOCAL) -> None:
     Parameters
     ----------
     file
-        As for warm.
+        A system prompt as text or, if named .json or .jsonl, bodies with messages and tools.
     ttl
         How long, such as 30m, 12h or 7d. By default, an hour.
     """
@@ -70,7 +70,13 @@ def pin(file: Path, *, ttl: str | None = None, server: Server = _LOCAL) -> None:
 
 @cache.command
 def unpin(*ids: str, server: Server = _LOCAL) -> None:
-    """Let prefixes be evicted again. `ls` gives their ids."""
+    """Let pinned prefixes be evicted again.
+
+    Parameters
+    ----------
+    ids
+        The prefixes, as `reprise cache ls` names them.
+    """
     if not ids:
         raise InvalidValue("Give the ids to unpin. `reprise cache ls` shows them.")
     for id_ in ids:
@@ -110,6 +116,8 @@ def clear(*ids: str, cache_dir: Path | None = None, server: Server = _LOCAL) -> 
 
     Parameters
     ----------
+    ids
+        The prefixes, as `reprise cache ls` names them. Without any, all are dropped.
     cache_dir
         Empty this folder instead, for all models and keys. It needs no server.
     """
@@ -126,12 +134,14 @@ def clear(*ids: str, cache_dir: Path | None = None, server: Server = _LOCAL) -> 
 
 @cache.command
 def migrate(model: str, *, engine: EngineFlags = None) -> None:
-    """Recompute what a --cache-dir holds for a model in another arithmetic, pins included.
+    """Make a --cache-dir usable after an upgrade, or on another processor.
+
+    It recomputes the prefixes that the model stored in another arithmetic, and keeps their pins.
 
     Parameters
     ----------
     model
-        As for `reprise serve`. Give the server's engine flags too.
+        A Hugging Face name or a folder. Give the server's engine flags too.
     """
     from tqdm import tqdm
 

@@ -26,7 +26,9 @@ def chat(
     max_tokens: int | None = None,
     engine: EngineFlags = None,
 ) -> None:
-    """Chat in the terminal, and see what each turn reuses. Ctrl-C ends an answer, Ctrl-D the chat.
+    """Chat in the terminal, and see what each turn reuses.
+
+    It needs no server. Ctrl-C ends an answer, and Ctrl-D the chat.
 
     Parameters
     ----------
@@ -35,7 +37,7 @@ def chat(
     system_prompt
         Instructions that start the conversation.
     temperature
-        By default, the model's own.
+        How random answers are. 0 is greedy. By default, the model's own.
     max_tokens
         The longest answer. By default, as long as the context allows.
     """

@@ -5,10 +5,11 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from reprise.compat import SWITCHES, check_foreign_options
+from reprise.compat import FIXED, SWITCHES, check_foreign_options
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.files import read_text
@@ -51,8 +52,22 @@ def translate(arguments: list[str]) -> list[str]:
     foreign = {
         name: options.pop(name) for name in list(options) if name not in {*_DEFAULTS, "model"}
     }
-    check_foreign_options(foreign, options.get("model"), flags=True)
+    _check_foreign(foreign, options.get("model"))
+    if "model" not in options:
+        raise InvalidValue(
+            "Name a model, as in `reprise serve HuggingFaceTB/SmolLM2-360M-Instruct`."
+        )
     return [flag for name, value in options.items() for flag in _spell(name, value)]
+
+
+def _check_foreign(options: dict[str, Any], model: object) -> None:
+    try:
+        check_foreign_options(options, model, flags=True)
+    except InvalidValue as error:
+        close = get_close_matches(error.field or "", [*_DEFAULTS, "config", "model"], 1, 0.75)
+        if not close or error.field in FIXED:
+            raise
+        raise InvalidValue(f"{error} The nearest flag is --{close[0].replace('_', '-')}.") from None
 
 
 def _read_line(arguments: list[str]) -> dict[str, Any]:

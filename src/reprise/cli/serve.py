@@ -1,12 +1,14 @@
 """`reprise serve`"""
 
 import gc
+import logging
+import os
 import socket
 import threading
 from importlib import import_module
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
@@ -16,20 +18,24 @@ from reprise.models.hub import locate
 from reprise.server.gil import switch_threads_quickly
 from reprise.server.settings import ServerSettings
 
-EngineFlags = Annotated[EngineConfig | None, Parameter(name="*", group="Engine")]
+log = logging.getLogger(__name__)
+
+_SERVER, _ENGINE, _FLEET = map(Group.create_ordered, ("Server", "Engine", "Fleet"))
 ServerFlags = Annotated[
     ServerSettings | None,
-    Parameter(name="*", group="Server", consume_multiple=True, negative_iterable=""),
+    Parameter(name="*", group=_SERVER, consume_multiple=True, negative_iterable=""),
 ]
-FleetFlags = Annotated[FleetSettings | None, Parameter(name="*", group="Fleet")]
+EngineFlags = Annotated[EngineConfig | None, Parameter(name="*", group=_ENGINE)]
+FleetFlags = Annotated[FleetSettings | None, Parameter(name="*", group=_FLEET)]
 
 
 def serve(
     model: str, *, server: ServerFlags = None, engine: EngineFlags = None, fleet: FleetFlags = None
 ) -> None:
-    """Serve a model over HTTP.
+    """Serve a model over HTTP, in OpenAI's and Anthropic's protocols.
 
-    A launch line for vLLM works as it is, and so does its --config file.yaml.
+    The API is under /v1, and /dashboard shows what hits. `--config file.yaml` reads flags from a
+    file. Those of vLLM's other flags that change no answer are accepted too.
 
     Parameters
     ----------
@@ -44,6 +50,8 @@ def serve(
         from reprise.fleet.launch import serve_fleet
 
         return serve_fleet(Blueprint(model, config, settings, fleet), listener)
+    _require_files(settings)
+    log.info("Loading %s.", model)
     # Starting makes many objects and little garbage.
     gc.disable()
     folder = locate(model, config.revision, config.download_dir)
@@ -59,6 +67,13 @@ def serve(
     gc.freeze()
     gc.enable()
     return run(app, settings, listener)
+
+
+def _require_files(settings: ServerSettings) -> None:
+    """These are read once the model has loaded, which can take minutes."""
+    for name in filter(None, (*settings.warm, settings.ssl_certfile, settings.ssl_keyfile)):
+        if not os.path.exists(os.path.expanduser(name)):
+            raise InvalidValue(f"There is no file {name}. Check its path.")
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

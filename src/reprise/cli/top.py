@@ -31,7 +31,7 @@ def top(
     Parameters
     ----------
     url
-        The server.
+        The running server's address.
     window
         How far back the rate looks, such as 30s or 5m.
     interval

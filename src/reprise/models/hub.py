@@ -53,7 +53,8 @@ def locate(
         ) from error
     except (OSError, errors.HfHubHTTPError) as error:
         raise ModelError(
-            f"{model} is not on this machine, and the download failed: {error}"
+            f"{model} is not on this machine, and could not be downloaded. Check the name and the "
+            f"network. Hugging Face's client says: {error}"
         ) from error
 
 
