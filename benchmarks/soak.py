@@ -1,0 +1,283 @@
+"""One server with everything on, under mixed traffic, hang-ups and kill -9.
+
+    python benchmarks/soak.py [MODEL] [--minutes 20] [-- FLAGS OF THE SERVER]
+
+Each round is a burst of calls. Once the server is quiet, its counters must agree with its request
+log, and each answer with that of a second server, which runs one sequence and caches nothing.
+The server or Valkey is killed in mid-burst during the first third. The last process lives through
+the rest, and its memory and open files must stay flat. It needs valkey-server or redis-server.
+"""
+
+import argparse
+import http.client
+import json
+import random
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from soak_traffic import KEYS, Call, Traffic
+
+from reprise.bench.launch import launch
+from reprise.config import parse_size
+
+CLIENTS, BURST = 8, 40
+COMMON = ("--max-model-len", "768", "--scheduling-policy", "priority", "--api-key", *KEYS)
+SOLO = ("--no-enable-prefix-caching", "--max-num-seqs", "1")
+TIGHT = ("--num-gpu-blocks-override", "64", "--max-num-batched-tokens", "96")
+SPECULATION = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}')
+VOLATILE = {"id", "item_id", "call_id", "created", "created_at", "usage"}
+# What shows that the run has reached every part.
+EXERCISED = {
+    "preemptions": ("vllm:num_preemptions_total",),
+    "accepted drafts": ("vllm:spec_decode_num_accepted_tokens_total",),
+    "aborts": ("vllm:request_success_total", "abort"),
+    **{f"{t} hits": ("reprise:tier_hit_tokens_total", t) for t in ("memory", "disk", "valkey")},
+    **{f"{t} evictions": ("reprise:tier_evicted_blocks_total", t) for t in ("memory", "disk")},
+}
+
+
+@dataclass
+class Reply:
+    status: int | None = None
+    events: list = field(default_factory=list)  # Or the one body.
+    whole: bool = False
+
+    @property
+    def is_error(self):
+        return bool(self.events[-1].get("error"))
+
+    def lanes(self):
+        """What law 1 holds fixed: the events of each choice, without ids, times and counts."""
+        lanes = defaultdict(list)
+        for event in self.events:
+            lanes[(event.get("choices") or [{}])[0].get("index")].append(steady(event))
+        return lanes
+
+    def follows(self, solo):
+        """Whether it equals the solo run's, as far as it got."""
+        own, expected = self.lanes(), solo.lanes()
+        if not self.whole:
+            expected = {lane: expected[lane][: len(events)] for lane, events in own.items()}
+        return self.status in (None, solo.status) and own == expected
+
+    def cached_tokens(self):
+        last = self.events[-1 - (self.events[-1].get("type") == "message_stop")]
+        usage = last.get("response", last)["usage"]
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
+
+
+def steady(value):
+    if isinstance(value, dict):
+        return {name: steady(item) for name, item in value.items() if name not in VOLATILE}
+    return list(map(steady, value)) if isinstance(value, list) else value
+
+
+@contextmanager
+def asking(url, call):
+    headers = {"Authorization": f"Bearer {call.key}", "Content-Type": "application/json"}
+    address = url.removeprefix("http://")
+    with closing(http.client.HTTPConnection(address, timeout=call.patience or 300)) as connection:
+        connection.request("POST" if call.body else "GET", call.path, call.body, headers)
+        with connection.getresponse() as response:
+            yield response
+
+
+def send(url, call):
+    reply = Reply()
+    with suppress(OSError, http.client.HTTPException), asking(url, call) as response:
+        reply.status = response.status
+        if "event-stream" not in response.headers["content-type"]:
+            return Reply(response.status, [json.loads(response.read())], whole=True)
+        for line in response:
+            if line.startswith(b"data: {") and line.endswith(b"\n"):
+                reply.events.append(json.loads(line[6:]))
+                if len(reply.events) == call.events:
+                    return reply
+        reply.whole = True
+    return reply
+
+
+@contextmanager
+def valkey(port, size):
+    program = shutil.which("valkey-server") or "redis-server"
+    options = f"--bind 127.0.0.1 --port {port} --maxmemory {size} --maxmemory-policy allkeys-lru"
+    command = [program, *options.split(), "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stdout if "Ready to accept" in line)
+            yield
+        finally:
+            process.kill()
+
+
+class Life:
+    """One process of the server, and its part of the request log."""
+
+    def __init__(self, server, log):
+        self.server, self._log = server, log
+        log.seek(0, 2)
+        self.logged, self.metrics, self.footprints = Counter(), Counter(), []
+        self.cached = Counter()  # By the name of the call, in the latest round.
+
+    def settle(self):
+        """What still disagrees after a minute. Hang-ups reach the engine a little late."""
+        deadline = time.monotonic() + 60
+        self.cached.clear()
+        while (wrong := self._disagreements()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        process = psutil.Process(self.server.process.pid)
+        self.footprints.append((process.memory_info().rss / 1e6, process.num_fds()))
+        return wrong
+
+    def _disagreements(self):
+        self.metrics = Counter()
+        with asking(self.server.url, Call(KEYS[0], "/metrics", None)) as response:
+            for family in text_string_to_metric_families(response.read().decode()):
+                for sample in family.samples:
+                    for label in ((), *zip(sample.labels.values())):
+                        self.metrics[sample.name, *label] += sample.value
+        for line in map(json.loads, filter(bytes.strip, self._log)):
+            self.logged.update(prompt=line["prompt_tokens"], cached=line["cached_tokens"])
+            self.logged["generated"] += sum(map(len, line["output_token_ids"]))
+            self.cached[line["body"].get("user")] += line["cached_tokens"]
+        logged, hits = self.logged, ("prefix_cache_hits", "external_prefix_cache_hits")
+        expected = {
+            ("vllm:prompt_tokens_total",): logged["prompt"],
+            ("vllm:prompt_tokens_cached_total",): logged["cached"],
+            tuple(f"vllm:{name}_total" for name in hits): logged["cached"],
+            ("vllm:generation_tokens_total",): logged["generated"],
+            ("reprise:missed_tokens_total",): logged["prompt"] - logged["cached"],
+            ("reprise:tier_damaged_total",): 0,
+            ("vllm:num_requests_running", "vllm:num_requests_waiting"): 0,
+            ("vllm:kv_cache_usage_perc",): 0,
+        }
+        return [
+            f"{' + '.join(names)} is {total}, not {wanted}."
+            for names, wanted in expected.items()
+            if (total := sum(self.metrics[name,] for name in names)) != wanted
+        ]
+
+
+class Soak:
+    def __init__(self, stack, model, flags, tier_bytes, seed):
+        self.counts, self.faults = Counter(), []
+        self._traffic, self._draw = Traffic(seed), random.Random(seed)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._store_settings = probe.getsockname()[1], 2 * tier_bytes + 2**21
+        self._log = stack.enter_context(open(folder / "log", "ab+"))  # noqa: SIM115
+        self._command = [model, *COMMON, *TIGHT, *SPECULATION, "--request-log", self._log.name]
+        self._command += ["--cache-dir", str(folder / "cache"), "--cache-dir-size", str(tier_bytes)]
+        self._command += ["--cache-url", f"valkey://127.0.0.1:{self._store_settings[0]}", *flags]
+        self._solo = stack.enter_context(launch(model, *COMMON, *SOLO, *flags)).url
+        self._store, self._server = (stack.enter_context(ExitStack()) for _ in range(2))
+        self._store.enter_context(valkey(*self._store_settings))
+        self._start()
+
+    def round(self, victim):
+        calls = [self._traffic.call() for _ in range(BURST)]
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            pending = [clients.submit(send, self.life.server.url, call) for call in calls]
+            pending[self._draw.randrange(BURST // 2)].result()
+            if victim == "server":
+                self.life.server.process.kill()
+            elif victim == "Valkey":
+                self._store.close()
+                self._store.enter_context(valkey(*self._store_settings))
+        self.counts[f"kills of {victim}" if victim else "calm rounds"] += 1
+        if victim != "server":
+            self.faults += self.life.settle()
+        for call, reply in zip(calls, pending, strict=True):
+            if fault := self._judge(call, reply.result(), victim == "server"):
+                self.faults.append(f"{fault}: {call}")
+        if victim == "server":
+            self._bury()
+            self._start()
+
+    def end(self):
+        self.life.server.process.terminate()
+        if status := self.life.server.process.wait(120):
+            self.faults.append(f"SIGTERM ended the server with status {status}.")
+        self._bury()
+
+    def _start(self):
+        self.life = Life(self._server.enter_context(launch(*self._command)), self._log)
+
+    def _bury(self):
+        self._server.close()
+        self.counts.update({name: int(self.life.metrics[key]) for name, key in EXERCISED.items()})
+        if "Traceback" in (said := "".join(self.life.server.log)):
+            self.faults.append(said)
+
+    def _judge(self, call, reply, killed):
+        reply.whole &= not killed  # A stream may seem to end.
+        if (reply.status or 0) >= 500 or not (
+            reply.whole or killed or call.patience or call.events
+        ):
+            return f"It failed with {reply}"
+        if not call.name:
+            self.counts["chores"] += 1
+            self._traffic.learn(call, reply.events[0] if reply.whole else {})
+            return None
+        solo = send(self._solo, call._replace(patience=None, events=None))
+        if not solo.whole or not reply.follows(solo):
+            return f"{reply} differs from the solo run's {solo}"
+        self._traffic.learn(call, solo.events[0])
+        kind = "refusals" if solo.is_error else "answers" if reply.whole else "cut answers"
+        self.counts[kind] += 1
+        if kind == "answers" and reply.cached_tokens() != self.life.cached[call.name]:
+            return f"The log does not have its {reply.cached_tokens()} cached tokens"
+        return None
+
+
+def growth(footprints):
+    """From the second quarter of a life, when its caches have filled, to the last."""
+    quarter = len(footprints) // 4
+    names, allowances = ("MB of memory", "open files"), (0.02, 0.1)
+    for name, allowed, values in zip(names, allowances, zip(*footprints, strict=True), strict=True):
+        early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
+        print(f"{early:9.0f} {name}, and {late:.0f} at the end")
+        if late > early * (1 + allowed):
+            yield f"The {name} have grown."
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("flags", nargs="*")
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--rounds", type=int, help="instead of a time, and without judging memory")
+    parser.add_argument("--tier-size", default="100M", help="the disk's; Valkey gets twice that")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_intermixed_args()
+    tier_bytes = parse_size("--tier-size", options.tier_size)
+    with ExitStack() as stack:
+        soak = Soak(stack, options.model, options.flags, tier_bytes, options.seed)
+        start, rounds, progress = time.monotonic(), 0, 0
+        while progress < 1 and not soak.faults:
+            soak.round((None, "server", "Valkey")[rounds % 3] if progress < 1 / 3 else None)
+            rounds, minutes = rounds + 1, (time.monotonic() - start) / 60
+            progress = rounds / options.rounds if options.rounds else minutes / options.minutes
+        soak.end()
+    for name, count in sorted(soak.counts.items()):
+        print(f"{count:9} {name}")
+    if not options.rounds and len(soak.life.footprints) >= 8:
+        soak.faults += growth(soak.life.footprints)
+    sys.exit("\n".join(soak.faults) or 0)
+
+
+if __name__ == "__main__":
+    main()
