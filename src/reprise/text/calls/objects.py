@@ -74,14 +74,16 @@ def _object(reader: Reader, form: ReplyForm) -> Step[bool]:
 def _whole_object(reader: Reader, form: ReplyForm, text: str) -> bool:
     try:
         call: dict[str, Any] = json.loads(text)
+        arguments = call.get("arguments", call.get("parameters", {} if reader.passed else None))
+        spelled = arguments if isinstance(arguments, str) else to_json(arguments, allow_nan=False)
     except (ValueError, RecursionError):
-        call = {}
-    arguments = call.get("arguments", call.get("parameters", {} if reader.passed else None))
+        arguments = None
     if arguments is None or not _may_call(reader, form, call.get("name")):
         reader.content(reader.passed + text)
         return False
-    reader.call(call["name"], str(call.get("id", "")))
-    reader.arguments(arguments if isinstance(arguments, str) else to_json(arguments))
+    call_id = call.get("id")
+    reader.call(call["name"], str(call_id) if type(call_id) in (str, int) else "")
+    reader.arguments(spelled)
     return True
 
 
