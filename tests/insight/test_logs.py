@@ -98,6 +98,7 @@ def test_bad_lines_are_numbered_and_cost_no_other(run, analyze):
         b'{"url": "/v1/embeddings", "body": {"input": "text"}}',
         b'{"conversations": [1]}',
         b'{"level": "info"}',
+        b'{"prompt": "a", "metadata": %s}' % (b"[" * 600 + b"]" * 600),
     ]
     good = CLEAN.encode().splitlines()
     content = b"\n".join([good[0], *bad, *good[1:]])
