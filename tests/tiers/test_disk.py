@@ -57,8 +57,10 @@ def test_only_the_owner_can_read_it(file, folder):
         ("UPDATE payloads SET sealed = 7 WHERE id = 1", 0),
         ("DELETE FROM payloads WHERE id = 3", 0),
         ("DROP TABLE entries", 0),
+        ("UPDATE spaces SET block_size = NULL", 0),
+        ("UPDATE spaces SET name = x'ff'", 0),
     ],
-    ids=["changed", "cut", "swapped", "mistyped", "missing", "no index"],
+    ids=["changed", "cut", "swapped", "mistyped", "missing", "no index", "space", "name"],
 )
 def test_a_damaged_entry_is_a_counted_miss_and_is_mended(tiny, file, folder, damage, survives):
     sql(file, damage)

@@ -37,6 +37,17 @@ def unpin_all(llm):
     llm._engine.tiers.flush()
 
 
+@pytest.mark.parametrize("damage", ["expires = 9e999", "tenant = NULL", "realm = x''", "label = 7"])
+def test_a_damaged_pin_is_dropped_alone(start, tiny, tmp_path, damage):
+    pin(llm := start(), P)
+    llm._engine.tiers.flush()
+    with closing(sqlite3.connect(tmp_path / "blocks-1.sqlite")) as db, db:
+        assert db.execute(f"UPDATE pins SET {damage}").rowcount
+    llm = start()
+    assert llm._engine.keeper.pins.of() == []
+    assert reused(llm, tiny) == WHOLE
+
+
 def test_unpinning_frees_only_what_no_other_pin_holds(start, tiny):
     llm = start()
     pin(llm, P[:64])

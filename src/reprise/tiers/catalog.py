@@ -1,5 +1,6 @@
 """What a cache folder holds, for any model and arithmetic."""
 
+import sqlite3
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -19,11 +20,18 @@ class Shelf:
 
 
 def shelves(database: Database) -> list[Shelf]:
-    query = """SELECT model, arithmetic, block_size, name, realm,
+    query = """SELECT space, model, arithmetic, block_size, name, realm,
         count(*) FILTER (WHERE length(label) % 4 = 0)
         FROM entries JOIN spaces ON space = spaces.id GROUP BY space, realm"""
+    found = []
     with database.transaction() as db:
-        return [Shelf(Space(*row[:3]), *row[3:]) for row in db.execute(query)]
+        for space_id, *space, name, realm, blocks in db.execute(query):
+            shelf = Shelf(Space(*space), name, realm, blocks)
+            # The id is a digest of the space, and SQLite lets any column hold any type.
+            if shelf.space.id != space_id or {type(name), type(realm)} != {str}:
+                raise sqlite3.DatabaseError("a shelf is wrongly described")
+            found.append(shelf)
+    return found
 
 
 def labels_on(database: Database, shelf: Shelf) -> list[bytes]:

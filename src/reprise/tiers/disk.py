@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_CAP = 10 << 30
 _RESERVE_BYTES = 256 << 10  # Of the cap, for the journal and for the tables' growth.
 _KEYS_AT_ONCE = 500
+_NO_PIN_SECONDS = 10**10  # Only damage makes a pin last this long.
 
 
 class DiskStore:
@@ -115,15 +116,17 @@ class DiskStore:
     def pins(self) -> list[Pin]:
         """The model's, whatever arithmetic and block size they were made under."""
         query = """SELECT tenant, digest, realm, label, expires, explicit FROM pins
-            WHERE model = ? AND expires > ? ORDER BY explicit DESC, expires DESC"""
-        size, pins = self._space.block_size, []
+            WHERE model = ? AND expires > ? AND expires < ?
+            AND typeof(tenant) = 'text' AND typeof(realm) = 'text' AND typeof(label) = 'blob'
+            ORDER BY explicit DESC, expires DESC"""
+        size, now, pins = self._space.block_size, time.time(), []
         with self.database.transaction() as db:
-            rows = db.execute(query, (self._space.model, time.time()))
+            rows = db.execute(query, (self._space.model, now, now + _NO_PIN_SECONDS))
             for tenant, digest, realm, label, expires, explicit in rows:
                 whole = (len(label) - KEY_BYTES) // (size * TOKEN_BYTES) * size
                 if whole and sha256(label).digest() == digest:
                     chain = Chain(label[:KEY_BYTES], array("I", label[KEY_BYTES:])[:whole], size)
-                    pins.append(Pin(tenant, realm, chain, expires + 0, bool(explicit)))
+                    pins.append(Pin(tenant, realm, chain, expires, bool(explicit)))
         return pins
 
     def _delete_pin(self, db: sqlite3.Connection, pin: Pin) -> None:
