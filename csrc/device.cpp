@@ -8,7 +8,7 @@
 namespace reprise {
 namespace {
 
-constexpr size_t kMaxSide = 1 << 24;
+constexpr int kMaxThreads = 4096;
 
 const Kernels& find_kernels(const std::string& name, Precision precision) {
   for (const InstructionSet& set : supported_instruction_sets()) {
@@ -17,8 +17,8 @@ const Kernels& find_kernels(const std::string& name, Precision precision) {
   throw std::invalid_argument("this processor has no instruction set named " + name);
 }
 
-int positive(int threads) {
-  require(threads > 0, "a device needs a thread");
+int checked(int threads) {
+  require(threads > 0 && threads <= kMaxThreads, "a device needs from 1 to 4096 threads");
   return threads;
 }
 
@@ -30,9 +30,8 @@ Encoding encoding_of(const Source& source) {
   return Encoding::kBFloat16;
 }
 
-std::byte* aligned(const Memory& memory) {
-  require(reinterpret_cast<uintptr_t>(memory.data()) % 64 == 0, "memory must be 64-byte aligned");
-  return reinterpret_cast<std::byte*>(memory.data());
+std::byte* start_of(const Memory& memory) {
+  return aligned(reinterpret_cast<std::byte*>(memory.data()), 64);
 }
 
 }  // namespace
@@ -42,14 +41,15 @@ void require(bool condition, const char* message) {
 }
 
 Device::Device(const std::string& instruction_set, Precision precision, int threads)
-    : kernels(find_kernels(instruction_set, precision)), pool(positive(threads)) {}
+    : kernels(find_kernels(instruction_set, precision)), pool(checked(threads)) {}
 
 size_t Device::block_bytes(int block_size, int layers, int heads, int head_dim) const {
   require(block_size > 0 && block_size % kPageTokens == 0, "block size must be a multiple of 16");
   require(layers > 0 && heads > 0, "a cache needs a layer and a head");
   require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
           "head_dim must be even and at most 512");
-  require(double(block_size) * layers * heads < 1e12, "the block is too large");
+  require(size_t(heads) * head_dim < kMaxSide && double(block_size) * layers * heads < 1e12,
+          "the block is too large");
   return kernels.block_bytes({nullptr, 0, block_size, layers, heads, head_dim});
 }
 
@@ -63,7 +63,7 @@ int64_t Device::spin(int rounds) {
 void Device::read(const Memory& memory) {
   const int tasks = 15 * pool.threads();
   const size_t each = memory.size() / tasks;
-  const std::byte* bytes = aligned(memory);
+  const std::byte* bytes = start_of(memory);
   const std::lock_guard lock(busy);
   pool.run(tasks, [&](int task) { kernels.read(bytes + task * each, each); });
 }
@@ -75,6 +75,8 @@ PackedMatrix::PackedMatrix(Device& device, const std::vector<Source>& sources,
   std::vector<Neuron> neurons;
   for (const Source& source : sources) {
     require(source.shape(1) == sources[0].shape(1), "stacked weights must have the same inputs");
+    require(neurons.size() + source.shape(0) < kMaxSide && source.shape(1) < kMaxSide,
+            "the matrix is too large");
     const Encoding encoding = encoding_of(source);
     const auto* row = static_cast<const std::byte*>(source.data());
     for (size_t i = 0; i < source.shape(0); ++i, row += source.shape(1) * source.itemsize()) {
@@ -82,16 +84,15 @@ PackedMatrix::PackedMatrix(Device& device, const std::vector<Source>& sources,
     }
   }
   require(!neurons.empty() && sources[0].shape(1) > 0, "a matrix cannot be empty");
-  require(neurons.size() < kMaxSide && sources[0].shape(1) < kMaxSide, "the matrix is too large");
   require(!gated || neurons.size() % 2 == 0, "a gated matrix needs as many ups as gates");
   require(!bias || bias->size() == neurons.size(), "the bias must have one value for each row");
-  for (size_t i = 0; bias && i < neurons.size(); ++i) neurons[i].bias = (*bias)(i);
+  for (size_t i = 0; bias && i < neurons.size(); ++i) neurons[i].bias = aligned(bias->data())[i];
 
   matrix = {nullptr, int(sources[0].shape(1)), int(neurons.size()) / (gated ? 2 : 1), gated};
   const size_t bytes = kernels->matrix_bytes(matrix);
   memory = allocate(bytes);
   require(memory.size() >= bytes, "the allocator gave too little memory");
-  matrix.panels = aligned(memory);
+  matrix.panels = start_of(memory);
 
   const nb::gil_scoped_release released;
   const std::lock_guard lock(device.busy);
@@ -103,7 +104,7 @@ PagedCache::PagedCache(const Device& device, Memory memory, int block_size, int 
     : kernels(&device.kernels), memory(memory) {
   const size_t blocks = memory.size() / device.block_bytes(block_size, layers, heads, head_dim);
   require(blocks <= INT32_MAX, "the cache has too many blocks");
-  cache = {aligned(memory), int(blocks), block_size, layers, heads, head_dim};
+  cache = {start_of(memory), int(blocks), block_size, layers, heads, head_dim};
 }
 
 size_t States::slot_bytes(int layers, DeltaShape shape) {
@@ -121,7 +122,7 @@ size_t States::slot_bytes(int layers, DeltaShape shape) {
 
 States::States(Memory memory, int layers, DeltaShape shape)
     : shape(shape), layers(layers), memory(memory) {
-  aligned(memory);
+  start_of(memory);
   slots = int(std::min<size_t>(INT32_MAX, memory.size() / slot_bytes(layers, shape)));
 }
 

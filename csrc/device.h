@@ -27,8 +27,18 @@ using Allocate = std::function<Memory(size_t)>;
 // Weights as float32, as float16, or as the bits of bfloat16 in uint16.
 using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
+// No matrix or buffer is this wide, so the kernels can add up a few widths in an int.
+constexpr size_t kMaxSide = 1 << 24;
+
 // Raises ValueError.
 void require(bool condition, const char* message);
+
+template <class T>
+T* aligned(T* data, size_t alignment = alignof(T)) {
+  require(reinterpret_cast<uintptr_t>(data) % alignment == 0,
+          "numbers must be aligned to their size, and memory to 64 bytes");
+  return data;
+}
 
 struct Device {
   Device(const std::string& instruction_set, Precision precision, int threads);

@@ -14,7 +14,8 @@ using Gain = std::optional<Vector>;
 using Indices = Array<const int32_t, 1>;
 
 // A step has a row for each token. A call works on all of them or, if `scored`, on just those that
-// need logits. Calls keep their arguments alive.
+// need logits. Calls keep their arguments alive, and no call writes over its own inputs. All calls
+// are recorded before the first step.
 class Program {
  public:
   explicit Program(Device& device) : device_(device) {}
@@ -56,6 +57,14 @@ class Program {
     std::function<void(const Place*, int rows)> run;
   };
 
+  using Ids = std::vector<int32_t>;
+
+  // With these bounds, a kernel's count of tasks or of queries fits an int.
+  static constexpr size_t kMaxRows = 1 << 20, kMaxQueryHeads = 1 << 10;
+  static constexpr size_t kMaxValues = size_t{1} << 35;  // Of one buffer, in one step.
+
+  template <class Kept>
+  void keep(const Kept& array);
   void record(const char* kind, bool scored, decltype(Call::run) run);
   float* use(Buffer& buffer, size_t width, bool scored);
   Norm use(const Gain& gain, size_t width, float epsilon);
@@ -63,7 +72,8 @@ class Program {
   Matrix use(const PackedMatrix& matrix);
   Cache use(const PagedCache& cache, int layer);
   int query_heads(const Cache& cache, const Buffer& queries) const;
-  void read_routes(const Indices& routes, const Indices& starts, const Indices& counts);
+  void read_routes(const Ids& routes, const Ids& starts, const Ids& counts);
+  void place_rows(const Ids& starts, const Ids& counts, const Ids& scored, const Ids& table_sizes);
 
   Device& device_;
   std::vector<Call> calls_;
@@ -71,14 +81,15 @@ class Program {
   std::vector<std::byte> scratch_;
   std::vector<float> convolved_;
   Mixer mixer_;
+  bool has_run_ = false;  // Guarded by the GIL.
 
   // What the recorded calls allow a step to be. The pairs are indexed by `scored`.
-  size_t max_rows_[2] = {INT32_MAX, INT32_MAX};
+  size_t max_rows_[2] = {kMaxRows, kMaxRows};
   int vocabulary_ = INT32_MAX, blocks_ = INT32_MAX, block_size_ = 0;
   std::optional<int> state_slots_;
 
   // The step being run.
-  std::vector<int32_t> tokens_, tables_, scored_rows_;
+  Ids tokens_, tables_, scored_rows_;
   std::vector<Place> places_[2];
   std::vector<Route> routes_;
   std::vector<Leg> legs_;
