@@ -2,17 +2,39 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ ?= replies entries logs
+FUZZ_SECONDS ?= 180
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: serve test lint format clean
+.PHONY: serve test sanitize fuzz lint format clean
 
 serve: $(VENV)/.built
 	$(BIN)/reprise serve $(MODEL) $(FLAGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest $(FLAGS)
+
+# Two tiny models add windows, experts and the delta rule as the engine drives them.
+sanitize: SANITIZED = backends or (arrangement and (gemma4_text or qwen3_5_moe))
+sanitize: build/sanitize/.built | $(BIN)/pytest
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -pthread -Icsrc \
+		tests/native/races.cpp csrc/pool.cpp -o build/sanitize/races
+	build/sanitize/races
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+		$(BIN)/pytest -p tests.native.sanitized --capture=sys tests/backends \
+		tests/engine/test_exactness.py -k "$(SANITIZED)" $(FLAGS)
+
+# An input that fails is saved in build/fuzz. With its FUZZ, FLAGS=<that file> runs it again.
+fuzz: | $(BIN)/pytest
+	$(BIN)/pip install --quiet atheris
+	mkdir -p build/fuzz
+	for name in $(FUZZ); do \
+		nice $(BIN)/python -m tests.fuzz.run $$name -max_total_time=$(FUZZ_SECONDS) -timeout=60 \
+			-max_len=128 -len_control=0 -artifact_prefix=build/fuzz/$$name- $(FLAGS) || exit; \
+	done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,8 +56,18 @@ lint format: CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# For targets that need the tools, but must not rebuild the extension that is installed.
+$(BIN)/pytest:
+	$(MAKE) $(VENV)/.dev
+
 $(VENV)/.built: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+build/sanitize/.built: CMakeLists.txt $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D)/site \
+		-C build-dir=$(@D)/address -C cmake.build-type=None -C install.strip=false \
+		-C cmake.define.REPRISE_SANITIZE=address,undefined,float-cast-overflow .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.built

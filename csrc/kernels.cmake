@@ -1,9 +1,15 @@
 # The kernels, their thread pool and their dispatch, with no Python in them.
 find_package(Threads REQUIRED)
 option(REPRISE_WERROR "Treat compiler warnings as errors" OFF)
+set(REPRISE_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize lists them")
 
 # Results must not depend on which multiplies and adds the compiler chooses to fuse.
 set(REPRISE_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${REPRISE_WERROR}>:-Werror>)
+if(REPRISE_SANITIZE)
+  # Instrumented kernels take several times as long to compile at -O3.
+  list(APPEND REPRISE_FLAGS -O1 -g1 -fsanitize=${REPRISE_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${REPRISE_SANITIZE})
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

@@ -1,0 +1,34 @@
+"""Any reply parses, and alike however it is cut."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+from tests.fuzz.choices import Choices
+from tests.text import test_parser as known
+
+REPLIES = [case[:2] for case in known.CASES + known.NO_CALLS]
+FRAGMENTS = known.FRAGMENTS + known.XML_FRAGMENTS + known.GEMMA_FRAGMENTS
+FRAGMENTS += ["\\ud800", "1e999", "NaN", "\t", "\xa0", "é", '"id": ', '"name": ', "[CALL_ID]"]
+FRAGMENTS += ["<|channel>thought", "<channel|>", "[THINK]", "[/THINK]", '{"a":', "<parameter=l>"]
+
+
+def check(data):
+    choices = Choices(data)
+    form, text = choices.pick(REPLIES)
+    text = choices.spliced(text + choices.pick([("", ""), *REPLIES])[1], FRAGMENTS)[:4000]
+    form = replace(
+        form,
+        tools=({"name": "f", "parameters": choices.altered(known.TYPED, known.TYPED)},),
+        thinking_begun=bool(form.thinking) and choices.below(4) == 3,
+        must_call=choices.below(4) == 3,
+    )
+    whole = known.parse(form, [text])
+    cuts = sorted(choices.below(len(text) + 1) for _ in range(4))
+    pieces = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+    assert known.parse(form, pieces) == whole, text
+    assert known.parse(form, [*text[:300], text[300:]]) == whole, text
+    for (before, _), (kind, _) in pairwise([("", ""), *whole]):
+        assert kind != "arguments" or before == "call", text
+    if not form.thinking_begun and all(kind == "content" for kind, _ in whole):
+        thought = form.thinking and form.thinking.opening in text
+        assert thought or "".join(part for _, part in whole) == text, text

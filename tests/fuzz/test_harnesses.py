@@ -1,0 +1,13 @@
+"""A few inputs to each harness, so that they keep up with the code. `make fuzz` runs them long."""
+
+import random
+
+import pytest
+
+from tests.fuzz import entries, logs, replies
+
+
+@pytest.mark.parametrize("harness", [replies, entries, logs], ids=lambda module: module.__name__)
+def test_it_holds_for_seeded_inputs(harness):
+    for seed in range(60):
+        harness.check(random.Random(seed).randbytes(99))
