@@ -52,7 +52,7 @@ class Rig:
         """End every fetch, with this share of its blocks."""
         for sequence in [sequence for sequence in self.scheduler.running if sequence.fetching]:
             first = sequence.computed // self.size * self.size
-            stop = first + int(share * (sequence.stored - first)) // self.size * self.size
+            stop = first + int(share * (sequence.tier_tokens - first)) // self.size * self.size
             self.scheduler.restore(sequence, self._fetch(sequence, first, stop))
 
     def finish(self):
@@ -120,14 +120,9 @@ class HybridRig(Rig):
         layout, extras = self.layout, len(self.windows) * self.layout.window_block
         return len(self.slots) * layout.block + extras + len(self.states) * layout.state
 
-    def step(self):
-        for source, target in self.pool.take_copies():
-            self._copy(source, target)
-        return super().step()
-
     def _prepare(self, plan):
         super()._prepare(plan)
-        blocks, extras = self.pool.take_vacancies()
+        blocks, extras = plan.vacancies
         for block in blocks:
             self.slots.pop(block, None)
         for extra in extras:
@@ -141,7 +136,7 @@ class HybridRig(Rig):
     def _fetch(self, sequence, start, stop):
         reached = super()._fetch(sequence, start, stop)
         if self.layout.state:
-            if stop < sequence.stored:
+            if stop < sequence.tier_tokens:
                 return sequence.computed
             self.states[sequence.lease.slot] = _prefix(sequence, stop - 1)
         return reached

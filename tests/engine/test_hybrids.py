@@ -3,7 +3,7 @@
 import pytest
 
 from reprise import LLM, InvalidValue
-from reprise.cache.stops import INTERVAL
+from reprise.cache.boundaries import INTERVAL
 from reprise.engine.request import Terms
 from tests.support import answers, ask, greedy, tokens
 

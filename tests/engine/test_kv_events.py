@@ -13,7 +13,7 @@ import zmq
 from reprise import LLM, InvalidValue
 from reprise.cache.chain import KEY_BYTES, Chain, root_key
 from reprise.config import parse_kv_events
-from reprise.engine.block_hashes import BlockHasher
+from reprise.engine.events.block_hashes import BlockHasher
 from tests.server.harness import serving, wait_until
 from tests.support import ask, greedy, tokens
 

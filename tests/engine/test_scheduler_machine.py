@@ -9,7 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
 from reprise.cache.density import HitDensity
-from reprise.cache.hybrid import Layout, Worth
+from reprise.cache.layout import Layout
+from reprise.cache.lease import Worth
 from tests.engine.rig import HybridRig, Rig
 
 # With two token values, prompts share much by chance.
@@ -56,18 +57,23 @@ class Traffic(RuleBasedStateMachine):
         tenant=st.sampled_from("aab"),
         priority=st.sampled_from([0, 0, 1]),
         stored=st.sampled_from([0, 0, 1, 9]),
-        stops=st.dictionaries(
+        resume_points=st.dictionaries(
             st.integers(0, LONGEST), st.sampled_from([Worth.LIKELY, Worth.LASTING]), max_size=3
         ),
     )
-    def submit(self, data, more, answer, tenant, priority, stored, stops):
+    def submit(self, data, more, answer, tenant, priority, stored, resume_points):
         earlier = data.draw(st.sampled_from([[], *(chain.tokens for chain in self.seen)]))
         start = list(earlier[: data.draw(st.integers(0, LONGEST))])
         prompt = (start + more)[: LONGEST - answer] or [0]
         stored = min(stored, (len(prompt) - 1) // self.rig.size) * self.rig.size
         self.seen.append(
             self.rig.add(
-                prompt, answer, tenant, priority=priority, stored=stored, stops=stops
+                prompt,
+                answer,
+                tenant,
+                priority=priority,
+                tier_tokens=stored,
+                resume_points=resume_points,
             ).chain
         )
 

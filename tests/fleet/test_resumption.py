@@ -6,7 +6,7 @@ import pytest
 
 from reprise import SamplingParams
 from reprise.cache.chain import Chain, root_key
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.engine.request import Terms
@@ -76,7 +76,7 @@ def marks(prompt):
 def test_a_prompt_promises_every_fork_until_it_answers_and_then_its_stops():
     router, member = Router("cache-aware", SIZE, Layout(100, state=1000)), Member()
     fork = marks(tokens(320) + tokens(100, 1))
-    ticket = router.route(marks(tokens(500)), 500, {"a": member}, stops=[100, 499])
+    ticket = router.route(marks(tokens(500)), 500, {"a": member}, resume_points=[100, 499])
     assert router.matched(fork, member) == 320 // SIZE
     ticket.answering()
     assert router.matched(fork, member) == 100 // SIZE

@@ -5,8 +5,7 @@ import sqlite3
 import pytest
 
 from reprise import LLM
-from reprise.cache.chain import KEY_BYTES
-from reprise.cache.hybrid import EXTRA
+from reprise.cache.chain import EXTRA, KEY_BYTES
 from tests.support import ask, greedy, tokens
 from tests.tiers.checks import WHOLE, P, counts, reused
 

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from reprise.cache.hybrid import Layout, Route
+from reprise.cache.layout import Layout
+from reprise.cache.lease import Route
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]

@@ -7,10 +7,17 @@ from hashlib import sha256
 
 KEY_BYTES = 32
 TOKEN_BYTES = 4
+# A block's key with this after it names a hybrid's extra at that block's end.
+# No label has that length.
+EXTRA = b"extra"
 
 
 def whole_label_bytes(block_size: int) -> int:
     return KEY_BYTES + block_size * TOKEN_BYTES
+
+
+def key_of(label: bytes) -> bytes:
+    return sha256(label).digest()
 
 
 def root_key(tenant: str, salt: str | None) -> bytes:

@@ -3,16 +3,15 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
-from hashlib import sha256
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain, key_of
 
 
 class Forest:
     """Blocks by key. One that is not full gets a key in the same way, though it has no children."""
 
     def __init__(self, labels: Iterable[bytes]) -> None:
-        self.labels = {sha256(label).digest(): label for label in labels}
+        self.labels = {key_of(label): label for label in labels}
         self._children: defaultdict[bytes, list[bytes]] = defaultdict(list)
         for key, label in self.labels.items():
             self._children[label[:KEY_BYTES]].append(key)

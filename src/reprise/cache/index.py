@@ -27,6 +27,9 @@ class PrefixIndex:
         self.label = self._labels.get
         self.items = self._labels.items
 
+    def __getitem__(self, block: int) -> bytes:
+        return self._labels[block]
+
     def __contains__(self, block: int) -> bool:
         return block in self._labels
 

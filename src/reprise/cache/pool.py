@@ -1,28 +1,24 @@
 """The blocks of the KV cache: who uses each, what it holds, and which may go."""
 
-from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, MutableSequence, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, MutableSequence, Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
-from reprise.cache.chain import KEY_BYTES, Chain
+from reprise.cache.chain import Chain
 from reprise.cache.eviction import LeastRecent, Policy
 from reprise.cache.index import PrefixIndex
+from reprise.cache.lease import Hit, Lease, Worth
 
-_ROOT = -1
+ROOT = -1  # The parent of a first block.
 
 
-@dataclass(frozen=True, slots=True)
-class Hit:
-    """A cached prefix: whole blocks to share, then the start of a `donor` block to copy."""
+class Vacancies(NamedTuple):
+    """Memory to give back to the system."""
 
-    tokens: int = 0
-    blocks: tuple[int, ...] = ()
-    donor: int | None = None
-    reach: int = 0  # How far blocks are cached. A hybrid may not be able to resume there.
-    state: int | None = None  # The slot of a recurrent model's.
+    blocks: Sequence[int] = ()
+    extras: Sequence[int] = ()
 
 
 class BlockPool:
@@ -33,13 +29,18 @@ class BlockPool:
     do go: a pin never keeps a request from running.
     """
 
+    # These differ in a hybrid model's pool. See hybrid.py.
+    is_hybrid = False
+    can_rewind = True  # To before a wrong guess, as a recurrent state cannot.
+    bare: Container[int] = ()  # Blocks that have lost their sliding layers' keys.
     pin_overhead = 0  # What a pin keeps besides its blocks, in blocks.
 
     def __init__(self, capacity: int, policy: Policy | None = None) -> None:
         self.capacity = capacity
         self.evictions = 0
         self._slots = capacity
-        # Labels as they come and go, if somebody has set a list here to follow them.
+        # Labels as they come and go, if somebody has set a list here to follow them. A key with
+        # EXTRA comes and goes with a state in the next block, or with its block's being bare.
         self.changes: list[tuple[bytes, bool]] | None = None
         self._policy = policy or LeastRecent()
         self._index = PrefixIndex()
@@ -67,6 +68,11 @@ class BlockPool:
         return min(1.0, (self.capacity - self.available) / self.capacity)
 
     @property
+    def filled(self) -> int:
+        """Blocks' worth of all that is cached or in use."""
+        return len(self._tenants) - len(self._free)
+
+    @property
     def cached(self) -> int:
         return len(self._index)
 
@@ -89,42 +95,32 @@ class BlockPool:
         tokens += len(blocks) * chain.block_size
         return Hit(tokens, blocks, donor, tokens)
 
-    def continuation(self, chain: Chain, count: int) -> "array[int]":
-        """Up to so many tokens that follow the whole chain in some cached prefix."""
-        start, chain = len(chain.tokens), chain.copy(len(chain.tokens))
-        while len(chain.tokens) < start + count:
-            label = chain.label(len(chain.tokens) // chain.block_size)
-            block, _ = self._index.relatives(label)
-            if block is None or not (more := (self._index.label(block) or b"")[len(label) :]):
-                break
-            chain.tokens.frombytes(more)
-        return chain.tokens[start : start + count]
-
-    def spelling(self, label: bytes) -> "array[int]":
-        """The tokens of a cached prefix that reaches this label's end, if there is one."""
-        block, _ = self._index.relatives(label)
-        parts = []
-        while block is not None and block != _ROOT:
-            parts.append((self._index.label(block) or b"")[KEY_BYTES:])
-            block = self._parents[block]
-        return array("I", b"".join(reversed(parts)))
-
-    def claim(self, hit: Hit, size: int, tenant: str) -> list[int] | None:
-        """A table of `size` blocks that starts with the hit's, or None if there is no room.
+    def claim(self, hit: Hit, blocks: int, tenant: str) -> list[int] | None:
+        """A table of so many blocks that starts with the hit's, or None if there is no room.
 
         The donor is not held. It may even be handed out again at once, so copies must be made in
         the order of their claims, and before anything is computed.
         """
-        if size - sum(map(self._users.__contains__, hit.blocks)) > self.available:
+        if blocks - sum(map(self._users.__contains__, hit.blocks)) > self.available:
             return None
-        return self._take(hit, size, tenant)
+        return self._take(hit, blocks, tenant)
+
+    def lease(
+        self,
+        chain: Chain,
+        table: MutableSequence[int],
+        hit: Hit,
+        resume_points: Mapping[int, Worth],
+    ) -> Lease | None:
+        """To follow each `claim` at once. Only a hybrid's pool has more than blocks to lend."""
+        return None
 
     def allocate(self, tenant: str) -> int:
         """An empty block. One must be available."""
         if not self._free and len(self._tenants) < self._slots:
             self._free.append(len(self._tenants))
             self._tenants.append(tenant)
-            self._parents.append(_ROOT)
+            self._parents.append(ROOT)
             self._children.append(0)
         elif not self._free:
             self._evict(self._policy.choose() if self._leaves else next(iter(self._pinned_leaves)))
@@ -148,7 +144,7 @@ class BlockPool:
             if longer is None:
                 if shorter is not None:
                     self._unlist(shorter)
-                self._list(own, label, table[number - 1] if number else _ROOT)
+                self._list(own, label, table[number - 1] if number else ROOT)
             elif longer != own:
                 whole = (number + 1) * size <= stop
                 if (last or whole) and self._merge(own, longer, whole):
@@ -180,18 +176,32 @@ class BlockPool:
         """Drop blocks, with which all their descendants must go. Users must publish no more."""
         for label in labels:
             if (block := self._index.get(label)) is not None:
-                self._unlist(block)
+                self._lose_block(block)
 
     def take_changes(self) -> list[tuple[bytes, bool]]:
-        taken, self.changes = self.changes or [], None if self.changes is None else []
-        return taken
+        if not self.changes:
+            return []
+        changes, self.changes = self.changes, []
+        return changes
 
-    def _take(self, hit: Hit, size: int, tenant: str) -> list[int]:
+    def take_copies(self) -> list[tuple[int, int]]:
+        """(from, to) blocks, to copy before anything else is read or written."""
+        return []
+
+    def take_vacancies(self) -> Vacancies:
+        """For after all copies."""
+        return Vacancies()
+
+    def block_states(self, chain: Chain, start: int, stop: int) -> Iterable[tuple[int, int]]:
+        """Each recurrent state after `start` to `stop` blocks, last first: the count, its slot."""
+        return ()
+
+    def _take(self, hit: Hit, blocks: int, tenant: str) -> list[int]:
         for block in hit.blocks:
             self._users[block] = self._users.get(block, 0) + 1
         if hit.blocks:
             self._withdraw(hit.blocks[-1])
-        return [*hit.blocks, *(self.allocate(tenant) for _ in range(size - len(hit.blocks)))]
+        return [*hit.blocks, *(self.allocate(tenant) for _ in range(blocks - len(hit.blocks)))]
 
     def _merge(self, own: int, twin: int, whole: bool) -> bool:
         """Use the twin from now on, if it can be."""
@@ -202,6 +212,10 @@ class BlockPool:
 
     def _evict(self, block: int) -> None:
         self.evictions += 1
+        self._lose_block(block)
+
+    def _lose_block(self, block: int) -> None:
+        """Its tokens are gone, as they are not when it gives way to a longer block."""
         self._unlist(block)
 
     def _discard(self, block: int) -> None:
@@ -212,18 +226,18 @@ class BlockPool:
             self.changes.append((label, True))
         self._index.add(label, block)
         self._parents[block] = parent
-        if parent != _ROOT:
+        if parent != ROOT:
             self._children[parent] += 1
 
     def _unlist(self, block: int) -> None:
         if self.changes is not None:
-            self.changes.append((self._index.label(block) or b"", False))
+            self.changes.append((self._index[block], False))
         self._withdraw(block)
         self._index.remove(block)
         self._policy.gone(block)
         if block not in self._users:
             self._discard(block)
-        if (parent := self._parents[block]) != _ROOT:
+        if (parent := self._parents[block]) != ROOT:
             self._children[parent] -= 1
             self._offer_if_leaf(parent)
 

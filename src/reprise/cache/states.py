@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
+from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain, key_of
 from reprise.cache.eviction import Policy
-from reprise.cache.hybrid import HybridPool, Layout, Lease, Route, Worth
-from reprise.cache.pool import Hit
+from reprise.cache.hybrid import HybridPool
+from reprise.cache.layout import Layout
+from reprise.cache.lease import Hit, Lease, Route, Worth
 
 
 @dataclass(slots=True)
@@ -23,20 +23,21 @@ class _Saved:
 class StatePool(HybridPool):
     """An extra is a slot that holds a state. A saved one lasts no longer than its tokens' keys."""
 
+    can_rewind = False
+
     def __init__(
-        self, capacity: int, policy: Policy | None, layout: Layout, size: int, tiered: bool
+        self, capacity: int, policy: Policy | None, layout: Layout, block_size: int, tiered: bool
     ) -> None:
-        """`size` is a block's tokens. Tiers take only states that end a block."""
+        """Tiers take only states that end a block."""
         super().__init__(capacity, policy, layout)
         self.tiered = tiered
         self.pin_overhead = -(-2 * layout.state // layout.whole)
-        self._size = size
+        self._size = block_size
         self._free_slots: list[int] = []
         self._slot_of: dict[bytes, int] = {}
         self._saved: dict[int, _Saved] = {}
         self._after: Counter[bytes] = Counter()  # How many names start with each key.
         self._pin_ends: Counter[bytes] = Counter()
-        self._is_publishing = False
 
     def saved(self, chain: Chain, limit: int) -> Iterator[tuple[int, int]]:
         """The position and slot of each state in the chain's first `limit` tokens, last first."""
@@ -50,36 +51,38 @@ class StatePool(HybridPool):
     def slot_at(self, chain: Chain, position: int) -> int | None:
         return self._slot_of.get(chain.label(position // self._size, position))
 
+    def block_states(self, chain: Chain, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        for blocks in range(stop, start - 1, -1):
+            if (slot := self._slot_of.get(chain.key(blocks))) is not None:
+                yield blocks, slot
+
     def match(self, chain: Chain, limit: int) -> Hit:
         reach = super().match(chain, limit).tokens
         position, slot = next(self.saved(chain, reach), (0, None))
         hit = super().match(chain, position)
         return Hit(hit.tokens, hit.blocks, hit.donor, reach, slot)
 
-    def claim(self, hit: Hit, size: int, tenant: str) -> list[int] | None:
-        # The sequence needs a state of its own too.
-        if not self._fits(hit, size, 1 + (hit.state is not None and hit.state not in self._holds)):
+    def claim(self, hit: Hit, blocks: int, tenant: str) -> list[int] | None:
+        unheld = hit.state is not None and hit.state not in self._holds
+        if not self._fits(hit, blocks, 1 + unheld):  # The sequence needs a state of its own too.
             return None
         if hit.state is not None:
             self.hold(hit.state)
             saved = self._saved[hit.state]
             saved.worth, saved.hits = Worth.LASTING, saved.hits + 1
-        return self._take(hit, size, tenant)
+        return self._take(hit, blocks, tenant)
 
     def lease(
-        self, chain: Chain, table: MutableSequence[int], hit: Hit, stops: Mapping[int, Worth]
+        self,
+        chain: Chain,
+        table: MutableSequence[int],
+        hit: Hit,
+        resume_points: Mapping[int, Worth],
     ) -> "StateLease":
         # Those that it has passed were for its earlier turns, unless many have resumed there.
         passed = (slot for _, slot in self.saved(chain, hit.tokens - 1))
         self.demote(slot for slot in passed if self._saved[slot].hits < 2)
-        return StateLease(self, chain, table, hit, stops)
-
-    def publish(
-        self, chain: Chain, table: MutableSequence[int], start: int, stop: int, last: bool = False
-    ) -> None:
-        self._is_publishing = True  # A block that goes now gives way to a longer one.
-        super().publish(chain, table, start, stop, last)
-        self._is_publishing = False
+        return StateLease(self, chain, table, hit, resume_points)
 
     def pin(self, labels: Sequence[bytes], change: int) -> None:
         """A pin keeps the states at the ends of its last two blocks."""
@@ -116,12 +119,10 @@ class StatePool(HybridPool):
         if slot is not None and not self._saved[slot].hits and not self._is_pinned(slot):
             self._lose(slot)
 
-    def _unlist(self, block: int) -> None:
-        label = self._index.label(block) or b""
-        super()._unlist(block)
-        if self._is_publishing:
-            return
-        names = [sha256(label).digest()]
+    def _lose_block(self, block: int) -> None:
+        label = self._index[block]
+        super()._lose_block(block)
+        names = [key_of(label)]
         if label[:KEY_BYTES] in self._after:
             ends = range(KEY_BYTES + TOKEN_BYTES, len(label) + 1, TOKEN_BYTES)
             starts = (label[:end] for end in ends if label[:end] in self._slot_of)
@@ -160,15 +161,17 @@ class StatePool(HybridPool):
 class StateLease(Lease):
     """Has a slot of its own. It holds the one that it resumes from until its first span is done."""
 
+    slot: int
+
     def __init__(
         self,
         pool: StatePool,
         chain: Chain,
         table: MutableSequence[int],
         hit: Hit,
-        stops: Mapping[int, Worth],
+        resume_points: Mapping[int, Worth],
     ) -> None:
-        super().__init__(chain, table, hit, stops)
+        super().__init__(chain, table, hit, resume_points)
         own = pool.new_slot()
         assert own is not None
         self.slot, self._source = own, hit.state
@@ -177,8 +180,8 @@ class StateLease(Lease):
         self._planned: dict[int, tuple[int, Worth]] = {}  # Slots to be saved, by position.
         self._prompt, self._rolling = len(chain.tokens), 0
 
-    def route(self, start: int, stop: int, keeps: bool) -> Route:
-        for position, worth in sorted(self._wanted(start, stop).items()) if keeps else ():
+    def route(self, start: int, stop: int, writes_cache: bool) -> Route:
+        for position, worth in sorted(self._wanted(start, stop).items()) if writes_cache else ():
             is_new = position and self._pool.slot_at(self.chain, position) is None
             if is_new and (slot := self._pool.new_slot()) is not None:
                 self._planned[position] = slot, worth
@@ -189,41 +192,41 @@ class StateLease(Lease):
 
     def restored(self, stop: int) -> None:
         """Its own slot has the state."""
-        self._position, self.stops[stop] = stop, Worth.LASTING
+        self._position, self.resume_points[stop] = stop, Worth.LASTING
         self._leave_source()
 
-    def computed(self, start: int, stop: int, keeps: bool) -> None:
+    def computed(self, start: int, stop: int, writes_cache: bool) -> None:
         pool, size = self._pool, self.chain.block_size
         self._leave_source()
-        if keeps and (last := max(self._planned, default=0)) > stop - stop % size:
+        if writes_cache and (last := max(self._planned, default=0)) > stop - stop % size:
             pool.publish(self.chain, self.table, last - 1, stop)
         while self._planned:
             position, (slot, worth) = self._planned.popitem()
-            if keeps:
+            if writes_cache:
                 pool.save(slot, self.chain, position, worth)
             pool.let_go(slot)
             if position > self._prompt:
                 pool.retract(self.chain, self._rolling)
                 self._rolling = position
 
-    def end(self, computed: int, keeps: bool) -> None:
+    def end(self, computed: int, writes_cache: bool) -> None:
         self._leave_source()
         # A span that failed has moved the state past what counts as computed.
-        if keeps and computed == self._position > 0:
+        if writes_cache and computed == self._position > 0:
             self._pool.save(self.slot, self.chain, computed, Worth.LASTING)
         for slot in (self.slot, *(slot for slot, _ in self._planned.values())):
             self._pool.let_go(slot)
 
     def _wanted(self, start: int, stop: int) -> dict[int, Worth]:
-        size, stops = self.chain.block_size, self.stops
+        size, points = self.chain.block_size, self.resume_points
         if start > self._prompt:
             # The tiers get the end of the reply's last whole block.
             return {stop: Worth.LIKELY} if self._pool.tiered and not stop % size else {}
         if self._pool.tiered:
-            lasting = (position for position, worth in stops.items() if worth is Worth.LASTING)
-            stops = {position - position % size: Worth.LIKELY for position in lasting} | stops
-            stops.setdefault(stop - stop % size if stop >= self._prompt else 0, Worth.LIKELY)
-        return {position: worth for position, worth in stops.items() if start <= position <= stop}
+            lasting = (position for position, worth in points.items() if worth is Worth.LASTING)
+            points = {position - position % size: Worth.LIKELY for position in lasting} | points
+            points.setdefault(stop - stop % size if stop >= self._prompt else 0, Worth.LIKELY)
+        return {position: worth for position, worth in points.items() if start <= position <= stop}
 
     def _leave_source(self) -> None:
         if self._source is not None:

@@ -2,22 +2,23 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, MutableSequence, Sequence
-from hashlib import sha256
 
-from reprise.cache.chain import Chain
+from reprise.cache.chain import Chain, key_of
 from reprise.cache.eviction import Policy
-from reprise.cache.hybrid import HybridPool, Layout, Lease, Worth
-from reprise.cache.pool import Hit
+from reprise.cache.hybrid import HybridPool
+from reprise.cache.layout import Layout
+from reprise.cache.lease import Hit, Lease, Worth
 
 
 class WindowPool(HybridPool):
     """A hit can end at any token, if no block of the window before it is *bare*."""
 
-    def __init__(self, capacity: int, policy: Policy | None, layout: Layout, size: int) -> None:
-        """`size` is a block's tokens."""
+    def __init__(
+        self, capacity: int, policy: Policy | None, layout: Layout, block_size: int
+    ) -> None:
         super().__init__(capacity, policy, layout)
         self.bare: set[int] = set()
-        self._size = size
+        self._size = block_size
 
     def first_seen(self, position: int) -> int:
         """The first block that any token of this position's block attends to.
@@ -40,18 +41,22 @@ class WindowPool(HybridPool):
             return hit
         return Hit(tokens, hit.blocks[: tokens // self._size], None, hit.reach)
 
-    def claim(self, hit: Hit, size: int, tenant: str) -> list[int] | None:
+    def claim(self, hit: Hit, blocks: int, tenant: str) -> list[int] | None:
         window = hit.blocks[self.first_seen(hit.tokens) :]
-        if not self._fits(hit, size, sum(block not in self._holds for block in window)):
+        if not self._fits(hit, blocks, sum(block not in self._holds for block in window)):
             return None
         for block in window:
             self.hold(block)
-        return self._take(hit, size, tenant)
+        return self._take(hit, blocks, tenant)
 
     def lease(
-        self, chain: Chain, table: MutableSequence[int], hit: Hit, stops: Mapping[int, Worth]
+        self,
+        chain: Chain,
+        table: MutableSequence[int],
+        hit: Hit,
+        resume_points: Mapping[int, Worth],
     ) -> "WindowLease":
-        return WindowLease(self, chain, table, hit, stops)
+        return WindowLease(self, chain, table, hit, resume_points)
 
     def allocate(self, tenant: str) -> int:
         self._add(block := super().allocate(tenant))
@@ -70,7 +75,7 @@ class WindowPool(HybridPool):
 
     def _unlist(self, block: int) -> None:
         if block in self.bare:
-            self._note(self._key(block), False)
+            self._note(key_of(self._index[block]), False)
         super()._unlist(block)
 
     def _discard(self, block: int) -> None:
@@ -86,10 +91,7 @@ class WindowPool(HybridPool):
     def _mark(self, block: int, bare: bool) -> None:
         (self.bare.add if bare else self.bare.discard)(block)
         if block in self._index:
-            self._note(self._key(block), bare)
-
-    def _key(self, block: int) -> bytes:
-        return sha256(self._index.label(block) or b"").digest()
+            self._note(key_of(self._index[block]), bare)
 
     def _is_pinned(self, extra: int) -> bool:
         return self._index.label(extra) in self._pins
@@ -104,10 +106,10 @@ class WindowLease(Lease):
         chain: Chain,
         table: MutableSequence[int],
         hit: Hit,
-        stops: Mapping[int, Worth],
+        resume_points: Mapping[int, Worth],
     ) -> None:
-        super().__init__(chain, table, hit, stops)
-        self.stops.setdefault(hit.tokens, Worth.LIKELY)
+        super().__init__(chain, table, hit, resume_points)
+        self.resume_points.setdefault(hit.tokens, Worth.LIKELY)
         self._pool = pool
         self._first = pool.first_seen(hit.tokens)
         pool.demote(table[: self._first])
@@ -115,26 +117,26 @@ class WindowLease(Lease):
     def restored(self, stop: int) -> None:
         self._slide(self._pool.first_seen(stop), True)
 
-    def computed(self, start: int, stop: int, keeps: bool) -> None:
-        self._slide(self._pool.first_seen(stop), keeps)
+    def computed(self, start: int, stop: int, writes_cache: bool) -> None:
+        self._slide(self._pool.first_seen(stop), writes_cache)
 
-    def end(self, computed: int, keeps: bool) -> None:
+    def end(self, computed: int, writes_cache: bool) -> None:
         for block in self.table[self._first :]:
             self._pool.unhold(block, Worth.LASTING)
 
-    def _slide(self, first: int, keeps: bool) -> None:
+    def _slide(self, first: int, writes_cache: bool) -> None:
         if first <= self._first:
             return
-        stops = sorted(self.stops) if keeps else []
+        points = sorted(self.resume_points) if writes_cache else []
         for depth in range(self._first, first):
-            self._pool.unhold(self.table[depth], self._worth(depth, stops))
+            self._pool.unhold(self.table[depth], self._worth(depth, points))
         self._first = first
 
-    def _worth(self, depth: int, stops: Sequence[int]) -> Worth:
-        """That of the best stop whose window it is in."""
+    def _worth(self, depth: int, points: Sequence[int]) -> Worth:
+        """That of the best resume point whose window it is in."""
         worth = Worth.SPARE
-        for stop in stops[bisect_left(stops, depth * self.chain.block_size + 1) :]:
-            if self._pool.first_seen(stop) > depth:
+        for point in points[bisect_left(points, depth * self.chain.block_size + 1) :]:
+            if self._pool.first_seen(point) > depth:
                 break
-            worth = max(worth, self.stops[stop])
+            worth = max(worth, self.resume_points[point])
         return worth

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 from cyclopts import Parameter
 
 from reprise.backends.base import CacheShape
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 from reprise.cli.cache import Json
 from reprise.config import EngineConfig, EvictionPolicy, parse_size
 from reprise.engine.intake import Intake
@@ -141,7 +141,7 @@ def analyze(
         blocks=num_gpu_blocks_override or blocks,
         eviction_policy=eviction_policy or ("lru" if whole_blocks else usual),
         layout=layout,
-        punctuation=intake.punctuation,
+        boundaries=intake.boundaries,
         step_tokens=setup.step_tokens if setup else Cache.step_tokens,
         tiered=bool(setup and setup.tiered and not whole_blocks),
     )
@@ -209,7 +209,7 @@ def _intake(
     config = EngineConfig(**logged | {name: v for name, v in chosen.items() if v is not None})
     context = setup.max_model_len if setup else positions or 2**31
     defaults = GenerationDefaults({}, None, frozenset())
-    if hybrid:  # Its stops are at the ends of turns.
+    if hybrid:  # It resumes at the ends of turns.
         defaults = read_generation_defaults(folder, "vllm", {})
     # A model may have more tokens than its tokenizer, and those decode to nothing.
     return Intake(config, tokenizer, defaults, 2**32, context, hybrid=hybrid)

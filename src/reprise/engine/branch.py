@@ -33,13 +33,15 @@ class Branch:
             unscored=0 if scores_prompt else len(prompt) - 1,
             tenant=request.terms.tenant,
             priority=request.terms.priority,
-            stops=request.stops,
+            resume_points=request.resume_points,
             reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
             writes_cache=caching and not params.skip_writing_prefix_cache,
         )
         if index == 0:
             size = request.chain.block_size
-            self.sequence.stored = min(request.found.blocks, self.sequence.reusable // size) * size
+            self.sequence.tier_tokens = (
+                min(request.found.blocks, self.sequence.reusable // size) * size
+            )
         self._sampler = Sampler(request, index)
         self._drawn = request.drawn[index] if request.drawn else ()
         self._drafter = Drafter(speculation) if speculation else None

@@ -2,16 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 
 from reprise.backends.base import Outcome, Runner
 from reprise.cache.pool import BlockPool
-from reprise.cache.states import StatePool
 from reprise.config import EngineConfig
 from reprise.engine.branch import Branch
 from reprise.engine.flight import Flight, launch
-from reprise.engine.keeper import Keeper, Outcomes
+from reprise.engine.keeper import Deletions, Keeper
 from reprise.engine.offload import Offload
 from reprise.engine.request import Delta, Request
 from reprise.engine.scheduler import Plan, Scheduler, Span
@@ -57,7 +56,7 @@ class Engine:
     ) -> None:
         self.config = config
         self.counts = Counts()
-        self._speculation = None if isinstance(pool, StatePool) else config.speculation
+        self._speculation = config.speculation if pool.can_rewind else None
         longest = self._speculation.num_speculative_tokens if self._speculation else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
         self.scheduler = Scheduler(pool, config.max_num_seqs, runner.step_tokens)
@@ -105,7 +104,7 @@ class Engine:
 
     def reset_prefix_cache(
         self, tenant: str | None = None, *, force: bool = False
-    ) -> Outcomes | None:
+    ) -> Deletions | None:
         outcomes = self.keeper.reset(tenant, force)
         if not self.scheduler.pool.in_use and not self.scheduler.pool.cached:
             self.runner.release_memory()
@@ -180,23 +179,22 @@ class Engine:
         for sequence, stop, restored in offload.arrivals() if offload else ():
             self.scheduler.restore(sequence, stop)
             self._count_admission(self._branches[sequence], restored)
-        self._copy_twins()
         plan = self.scheduler.plan()
         for sequence in plan.admitted:
             self._count_admission(self._branches[sequence], Counter())
-        for sequence in plan.preempted:
-            self._leave_tiers(self._branches[sequence])
-        for source, target in plan.copies:
-            self.runner.copy(source, target)
-        if self.scheduler.hybrid and self.runner.extras:
-            self.runner.extras.discard(*self.scheduler.hybrid.take_vacancies())
+        if offload:
+            for sequence in plan.preempted:
+                offload.cancel(sequence)
+        self._copy(plan.copies)
+        if self.runner.extras:
+            self.runner.extras.discard(*plan.vacancies)
         for sequence in plan.fetches:
             assert offload
             offload.fetch(self._branches[sequence].request, sequence)
         return plan
 
-    def _copy_twins(self) -> None:
-        for source, target in self.scheduler.hybrid.take_copies() if self.scheduler.hybrid else ():
+    def _copy(self, copies: Iterable[tuple[int, int]]) -> None:
+        for source, target in copies:
             self.runner.copy(source, target)
 
     def _open(self, request: Request, index: int, sibling: Sequence | None = None) -> None:
@@ -204,7 +202,7 @@ class Engine:
         branch = Branch(request, index, self.tokenizer, caching, self._speculation)
         if sibling:
             branch.sequence.writes_cache = sibling.writes_cache
-            branch.sequence.saved = sibling.saved
+            branch.sequence.offloaded_blocks = sibling.offloaded_blocks
         self._branches[branch.sequence] = branch
         self._requests[request].append(branch)
         self.scheduler.add(branch.sequence, sibling=sibling)
@@ -251,7 +249,7 @@ class Engine:
         self.scheduler.commit(span)
         first = bool(deltas) and not metrics.first_token_ts
         if self._offload:
-            self._copy_twins()
+            self._copy(self.scheduler.pool.take_copies())  # Their targets may be exported now.
             self._offload.save(request, span.sequence, now=first)
         if not deltas:
             return deltas

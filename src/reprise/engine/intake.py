@@ -12,8 +12,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from reprise.cache.boundaries import Boundaries
 from reprise.cache.chain import Chain, root_key
-from reprise.cache.stops import Punctuation
+from reprise.cache.lease import Worth
 from reprise.config import EngineConfig
 from reprise.engine.request import Request, Terms
 from reprise.errors import InvalidValue
@@ -58,7 +59,7 @@ class Intake:
             self._eos_tokens.add(tokenizer.eos_token_id)
         self._eos_tokens = {token for token in self._eos_tokens if token < vocab_size}
         special = frozenset(tokenizer.all_special_ids if tokenizer else ())
-        self.punctuation = Punctuation(self._eos_tokens, special) if hybrid else None
+        self.boundaries = Boundaries(self._eos_tokens, special) if hybrid else None
         self._template_variables = config.template_variables
 
     @property
@@ -143,8 +144,21 @@ class Intake:
         root = root_key(terms.realm, terms.salt)
         tokens = self._tokens(prompt, root, add_special_tokens, terms.truncate, field)
         chain = Chain(root, tokens, self._config.block_size)
-        chain.key(len(tokens) // chain.block_size)  # Hashed here, off the engine's thread.
+        text = well_formed(prompt) if isinstance(prompt, str) else None
+        return self.request_for(chain, params, terms, form, text, arrival)
 
+    def request_for(
+        self,
+        chain: Chain,
+        params: SamplingParams,
+        terms: Terms,
+        form: ReplyForm = _PLAIN,
+        text: str | None = None,
+        arrival: float = 0,
+    ) -> Request:
+        """From parts that have been checked."""
+        tokens = chain.tokens
+        chain.key(len(tokens) // chain.block_size)  # Hashed here, off the engine's thread.
         grammar = None
         if params.structured_outputs or form.must_call:
             grammar = self.grammars.compile(params.structured_outputs, form)
@@ -152,6 +166,7 @@ class Intake:
         end_tokens = set(params.stop_token_ids or ())
         if grammar or not params.ignore_eos:
             end_tokens |= self._eos_tokens
+        found = self._tiers.find(terms.realm, chain) if self._tiers else Found()
         request = Request(
             chain=chain,
             params=params,
@@ -162,20 +177,25 @@ class Intake:
             form=form,
             grammar=grammar,
             terms=terms,
-            found=self._tiers.find(terms.realm, chain) if self._tiers else Found(),
-            stops=self.punctuation.stops(chain.tokens) if self.punctuation else {},
+            found=found,
+            resume_points=self._resume_points(chain, found),
             result=RequestOutput(
                 request_id=uuid.uuid4().hex,
-                prompt=well_formed(prompt) if isinstance(prompt, str) else None,
+                prompt=text,
                 prompt_token_ids=chain.tokens.tolist(),
                 outputs=[CompletionOutput(index) for index in range(params.n)],
                 metrics=RequestMetrics(arrival),
             ),
         )
-        if self.punctuation and request.found.reach > request.found.blocks:
-            # It parts from a stored prompt here, and so may others.
-            request = request.stopping_at([request.found.reach * chain.block_size])
         return request.pinning([(len(tokens), terms.retention)]) if terms.retention else request
+
+    def _resume_points(self, chain: Chain, found: Found) -> dict[int, Worth]:
+        if not self.boundaries:
+            return {}
+        points = self.boundaries.resume_points(chain.tokens)
+        if found.unbroken_blocks > found.blocks:  # It parts from a stored prompt, as others may.
+            points[found.unbroken_blocks * chain.block_size] = Worth.LASTING
+        return points
 
     def _hides_marks(self, form: ReplyForm) -> bool:
         """Whether text without special tokens would lack what the reply is parsed by."""

@@ -13,7 +13,7 @@ from reprise.tiers.stack import Tiers
 from reprise.tiers.tier import Tier
 
 # Whether each tier has done it. The engine's thread must not wait for these.
-Outcomes = list["Future[bool]"]
+Deletions = list["Future[bool]"]
 
 
 class Keeper:
@@ -58,7 +58,7 @@ class Keeper:
             self.pins.remove(pin)
         self._unpin_stored(pins)
 
-    def reset(self, tenant: str | None, force: bool) -> Outcomes | None:
+    def reset(self, tenant: str | None, force: bool) -> Deletions | None:
         """Empty a tenant's cache, or the one that all share. None if its requests hold blocks."""
         if not self._scheduler.reset(tenant, force=force):
             return None
@@ -68,7 +68,7 @@ class Keeper:
         self._witnesses.catch_up(self._scheduler.pool)
         return [tier.delete(tenant or "", None) for tier in self._tiers]
 
-    def drop(self, realm: str, blocks: dict[bytes, bytes]) -> Outcomes:
+    def drop(self, realm: str, blocks: dict[bytes, bytes]) -> Deletions:
         """Drop blocks, given by key and label, with whatever continues them and with their pins."""
         self._scheduler.drop(blocks)
         self.unpin([pin for pin in self.pins.of() if pin.key in blocks])

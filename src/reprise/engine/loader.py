@@ -8,7 +8,7 @@ from pathlib import Path
 from reprise.backends.base import Backend
 from reprise.backends.choice import fall_back, open_backend
 from reprise.cache.factory import new_pool
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
@@ -75,7 +75,7 @@ def load(
     pool = new_pool(config.eviction_policy, blocks, layout, config.block_size, bool(tiers))
     engine = Engine(config, runner, pool, tokenizer, tiers)
     if settings := config.kv_events:
-        from reprise.engine.kv_events import EventSource
+        from reprise.engine.events.source import EventSource
 
         engine.follow_changes(EventSource(config, settings, rank))
     return intake, engine

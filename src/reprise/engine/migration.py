@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -46,12 +45,8 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     work = [(shelf, key) for shelf in old for key in forests[shelf].labels if key in ends[shelf]]
     for shelf, key in progress(work):
         chain = forests[shelf].chain(key, engine.config.block_size)
-        request = intake.request([0], _ONE_TOKEN, Terms(tenant=shelf.realm, realm=shelf.realm))
-        result = replace(request.result, prompt_token_ids=chain.tokens.tolist())
-        found = tiers.find(shelf.realm, chain)
-        stops = intake.punctuation.stops(chain.tokens) if intake.punctuation else {}
-        request = replace(request, chain=chain, found=found, stops=stops, result=result)
-        list(engine.run([request]))
+        terms = Terms(tenant=shelf.realm, realm=shelf.realm)
+        list(engine.run([intake.request_for(chain, _ONE_TOKEN, terms)]))
     change(remove)
     if tiers.disk.evictions or tiers.disk.refusals:
         log.warning("Not all of it fits --cache-dir-size now, so the least recently used is gone.")

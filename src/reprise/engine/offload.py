@@ -9,8 +9,6 @@ from functools import partial
 
 from reprise.backends.base import Bytes, Export, Runner
 from reprise.cache.pool import BlockPool
-from reprise.cache.states import StateLease, StatePool
-from reprise.cache.windows import WindowPool
 from reprise.engine.keeper import Keeper
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
@@ -31,9 +29,9 @@ class Fetch:
         self.sources: list[str] = []  # The tier of each block that has arrived.
         self.deadline = time.monotonic() + PATIENCE_SECONDS
         self._request = request
-        self._table = sequence.table[: sequence.stored // size]
+        self._table = sequence.table[: sequence.tier_tokens // size]
         # With recurrent layers, blocks are of no use until the state after them has come too.
-        self.awaited_slot = sequence.lease.slot if isinstance(sequence.lease, StateLease) else None
+        self.awaited_slot = sequence.lease.slot if sequence.lease else None
         self._runner = runner
         self._writing = threading.Lock()
         self._cancelled = False
@@ -85,7 +83,6 @@ class Fetch:
 class Offload:
     def __init__(self, tiers: Tiers, runner: Runner, keeper: Keeper, pool: BlockPool) -> None:
         self._pool = pool
-        self._bare = pool.bare if isinstance(pool, WindowPool) else ()
         self._tiers = tiers
         self._keeper = keeper
         self._runner = runner
@@ -123,21 +120,19 @@ class Offload:
         blocks = sequence.computed // sequence.chain.block_size
         if not sequence.writes_cache:
             return
-        if blocks - sequence.saved >= (1 if now else _SAVE_BLOCKS):
+        if blocks - sequence.offloaded_blocks >= (1 if now else _SAVE_BLOCKS):
             save_to = partial(self._save_to, request, sequence, blocks)
-            sequence.saved = min(map(save_to, self._tiers))
-        if now and isinstance(self._pool, StatePool):
-            self._save_states(request, sequence, self._pool)
+            sequence.offloaded_blocks = min(map(save_to, self._tiers))
+        if now:
+            self._save_states(request, sequence, min(blocks, sequence.offloaded_blocks))
 
-    def _save_states(self, request: Request, sequence: Sequence, pool: StatePool) -> None:
-        """Those from its hit on that end a block, the last first."""
-        chain, size, extras = sequence.chain, sequence.chain.block_size, self._runner.extras
-        assert extras
-        for position, slot in pool.saved(chain, min(sequence.computed, sequence.saved * size)):
-            blocks, offset = divmod(position, size)
-            if position <= request.result.num_cached_tokens - size:
-                break
-            for tier in () if offset else self._tiers.stored:
+    def _save_states(self, request: Request, sequence: Sequence, saved: int) -> None:
+        """Those from its hit on, up to the blocks that the tiers have."""
+        chain, extras = sequence.chain, self._runner.extras
+        hit = request.result.num_cached_tokens // chain.block_size
+        for blocks, slot in self._pool.block_states(chain, hit, saved):
+            assert extras
+            for tier in self._tiers.stored:
                 offer = _offer(request, sequence, tier, range(blocks))
                 if tier.save_state(offer, partial(extras.export_state, slot)):
                     self._keeper.protect(tier, chain, range(blocks - 1, blocks + 1))
@@ -147,9 +142,9 @@ class Offload:
 
         def export(depth: int, into: Bytes | None) -> Export | None:
             block = sequence.table[depth]
-            return None if block in self._bare else self._runner.export(block, into)
+            return None if block in self._pool.bare else self._runner.export(block, into)
 
-        offer = _offer(request, sequence, tier, range(sequence.saved, blocks))
+        offer = _offer(request, sequence, tier, range(sequence.offloaded_blocks, blocks))
         reached, first_new = tier.save(offer, export)
         if first_new is not None:
             self._keeper.protect(tier, sequence.chain, range(first_new, reached))

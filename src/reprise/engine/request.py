@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.cache.chain import Chain
-from reprise.cache.hybrid import Worth
+from reprise.cache.lease import Worth
 from reprise.errors import GenerationError
 from reprise.outputs import RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
@@ -50,19 +50,21 @@ class Request:
     grammar: "Matcher | None"  # At its start. Each branch takes a copy.
     terms: Terms
     found: Found
-    stops: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
+    resume_points: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
     # The engine fills this in as it goes. Another thread may read what a delta has announced.
     result: RequestOutput
     pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to keep: tokens, and for what seconds.
     drawn: tuple[tuple[int, ...], ...] = ()  # For each branch, by a replica that has since died.
 
     def pinning(self, prefixes: Collection[tuple[int, float]]) -> "Request":
-        return replace(self.stopping_at(tokens for tokens, _ in prefixes), pinned=tuple(prefixes))
+        return replace(self.resumable_at(tokens for tokens, _ in prefixes), pinned=tuple(prefixes))
 
-    def stopping_at(self, prefixes: Iterable[int]) -> "Request":
+    def resumable_at(self, prefixes: Iterable[int]) -> "Request":
         """Resumable after the whole blocks of each."""
         ends = (tokens - tokens % self.chain.block_size for tokens in prefixes)
-        return replace(self, stops={**self.stops, **dict.fromkeys(ends, Worth.LASTING)})
+        return replace(
+            self, resume_points={**self.resume_points, **dict.fromkeys(ends, Worth.LASTING)}
+        )
 
     @property
     def own_origin(self) -> Origin:

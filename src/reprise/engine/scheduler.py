@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from reprise.cache.forest import Forest
-from reprise.cache.hybrid import HybridPool, Route
-from reprise.cache.pool import BlockPool, Hit
+from reprise.cache.lease import Hit, Route
+from reprise.cache.pool import BlockPool, Vacancies
 from reprise.engine.queue import PATIENCE, WaitingQueue
 from reprise.engine.sequence import Sequence
 
@@ -29,14 +29,15 @@ class Span:
 @dataclass(frozen=True, slots=True)
 class Plan:
     copies: tuple[tuple[int, int], ...]  # (from, to) blocks, to copy first and in this order.
+    vacancies: Vacancies  # To give back after the copies.
     spans: tuple[Span, ...]
     admitted: tuple[Sequence, ...]  # For the first time.
     fetches: tuple[Sequence, ...]  # To fill from the tiers, after the copies. See `restore`.
-    preempted: tuple[Sequence, ...]
+    preempted: tuple[Sequence, ...]  # Their fetches must stop before the copies.
 
 
 @dataclass(slots=True)
-class _Ledger:
+class _Planning:
     """A plan in the making."""
 
     budget: int
@@ -45,11 +46,11 @@ class _Ledger:
     admitted: list[Sequence] = field(default_factory=list)
     fetches: list[Sequence] = field(default_factory=list)
 
-    def grant(self, sequence: Sequence, keep: int) -> None:
-        """Give the sequence what it owes, but leave `keep` tokens of the budget."""
+    def grant(self, sequence: Sequence, reserve: int) -> None:
+        """Give the sequence what it owes, but leave `reserve` tokens of the budget."""
         granted = self.grants.get(sequence, 0)
         wanted = min(sequence.owed, sequence.unscored + MAX_SCORED - sequence.computed) - granted
-        if (tokens := min(wanted, self.budget - keep)) > 0 and not sequence.fetching:
+        if (tokens := min(wanted, self.budget - reserve)) > 0 and not sequence.fetching:
             self.grants[sequence] = granted + tokens
             self.budget -= tokens
 
@@ -62,7 +63,6 @@ class Scheduler:
 
     def __init__(self, pool: BlockPool, max_sequences: int, step_tokens: int) -> None:
         self.pool = pool
-        self.hybrid = pool if isinstance(pool, HybridPool) else None
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}
         self.paused: set[Sequence] = set()
@@ -73,7 +73,7 @@ class Scheduler:
         self._shares: Counter[str] = Counter()  # Running sequences by tenant.
         self._prefilling: list[Sequence] = []
         self._preempted: list[Sequence] = []  # Since the last plan.
-        self._short: list[Sequence] = []  # Those whose newest token has no block yet.
+        self._need_block: list[Sequence] = []  # For their newest token.
         self._refused: str | None = None  # The tenant for whom the last plan had no room.
         self._stuck = False  # Whether those who wait still would, were a step planned now.
 
@@ -111,21 +111,25 @@ class Scheduler:
                 spans.append(Span(sequence, start, start + 1, 1))
             else:
                 self._prefilling.append(sequence)
-        ledger = _Ledger(self._step_tokens - len(spans))
-        self._share_budget(ledger)
-        self._add_drafts(spans, ledger.budget)
-        for sequence, tokens in ledger.grants.items():
+        planning = _Planning(self._step_tokens - len(spans))
+        self._share_budget(planning)
+        self._add_drafts(spans, planning.budget)
+        for sequence, tokens in planning.grants.items():
             stop = sequence.computed + tokens
             spans.append(Span(sequence, sequence.computed, stop, max(0, stop - sequence.unscored)))
-        for span in spans if self.hybrid else ():
-            assert span.sequence.lease
-            span.route = span.sequence.lease.route(
-                span.start, span.stop, span.sequence.writes_cache
-            )
+        for span in spans:
+            if lease := span.sequence.lease:
+                span.route = lease.route(span.start, span.stop, span.sequence.writes_cache)
         self._stuck = self._refused is not None and not self._is_uneven(self._refused)
         preempted, self._preempted = tuple(self._preempted), []
-        admitted, fetches = tuple(ledger.admitted), tuple(ledger.fetches)
-        return Plan(tuple(ledger.copies), tuple(spans), admitted, fetches, preempted)
+        return Plan(
+            copies=(*self.pool.take_copies(), *planning.copies),
+            vacancies=self.pool.take_vacancies(),
+            spans=tuple(spans),
+            admitted=tuple(planning.admitted),
+            fetches=tuple(planning.fetches),
+            preempted=preempted,
+        )
 
     def plan_ahead(self, spans: list[Span], ending: Container[Sequence]) -> list[Span]:
         """The step after these spans, which are not yet committed, if it is certain.
@@ -161,23 +165,19 @@ class Scheduler:
 
         Drafts that were rejected lie past the chain's end, so they never reach the cache.
         """
-        sequence, start, stop, scored = span.sequence, span.start, span.stop, span.scored
-        chain = sequence.chain
-        if stop >= len(chain.tokens):
-            stop = len(chain.tokens) - 1
-        sequence.computed = stop
-        if scored:
-            sequence.unscored = stop
+        sequence, start, chain = span.sequence, span.start, span.sequence.chain
+        computed = sequence.computed = min(span.stop, len(chain.tokens) - 1)
+        if span.scored:
+            sequence.unscored = computed
+        if computed == len(sequence.table) * chain.block_size:
+            self._need_block.append(sequence)
         # A prompt's last tokens are worth finding at once. An answer's can wait for a full block.
-        in_block = stop % chain.block_size
-        if not in_block and stop == len(sequence.table) * chain.block_size:
-            self._short.append(sequence)
-        if not scored or stop - start == 1:
-            stop -= in_block
-        if stop > start and sequence.writes_cache:
-            self.pool.publish(chain, sequence.table, start, stop)
+        at_once = span.scored and computed - start != 1
+        visible = computed if at_once else computed - computed % chain.block_size
+        if visible > start and sequence.writes_cache:
+            self.pool.publish(chain, sequence.table, start, visible)
         if sequence.lease:
-            sequence.lease.computed(start, sequence.computed, sequence.writes_cache)
+            sequence.lease.computed(start, computed, sequence.writes_cache)
 
     def reset(self, tenant: str | None = None, *, force: bool = False) -> bool:
         """Empty one tenant's cache, or all. Unless forced, not while its sequences hold blocks."""
@@ -208,7 +208,7 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Find a block for each sequence whose newest token needs one, preempting if need be."""
-        short, self._short = self._short, []
+        short, self._need_block = self._need_block, []
         for sequence in short:
             while sequence in self.running and not self.pool.available:
                 self._preempt(self._victim())
@@ -227,7 +227,7 @@ class Scheduler:
     def _victim(self) -> Sequence:
         return max(self.running, key=lambda s: (self._shares[s.tenant], s.seniority))
 
-    def _share_budget(self, ledger: _Ledger) -> None:
+    def _share_budget(self, planning: _Planning) -> None:
         """Give every tenant an equal share, then offer each what the others left."""
         self._waiting = {tenant: queue for tenant, queue in self._waiting.items() if queue}
         heads = {tenant: next(iter(queue)).arrival for tenant, queue in self._waiting.items()}
@@ -235,33 +235,30 @@ class Scheduler:
         tenants = sorted(heads, key=lambda tenant: (self._shares[tenant], heads[tenant]))
         for served, tenant in enumerate(tenants):
             later = len(tenants) - served - 1
-            self._serve(tenant, ledger, keep=ledger.budget * later // (later + 1))
+            self._serve(tenant, planning, reserve=planning.budget * later // (later + 1))
         for tenant in tenants[:-1]:
-            self._serve(tenant, ledger, keep=0)
+            self._serve(tenant, planning, reserve=0)
 
-    def _serve(self, tenant: str, ledger: _Ledger, keep: int) -> None:
-        """Spend the budget, down to `keep`, on one tenant's prompts."""
+    def _serve(self, tenant: str, planning: _Planning, reserve: int) -> None:
+        """Spend the budget, down to `reserve`, on one tenant's prompts."""
         begun = [sequence for sequence in self._prefilling if sequence.tenant == tenant]
         if begun:
             # Up to half may go to requests that it answers outright, so that a hit need not sit
             # out somebody's long prefill.
-            self._admit(tenant, ledger, (ledger.budget + keep + 1) // 2, outright=True)
+            self._admit(tenant, planning, (planning.budget + reserve + 1) // 2, outright=True)
         for sequence in begun:
-            ledger.grant(sequence, keep)
-        self._admit(tenant, ledger, keep, outright=False)
+            planning.grant(sequence, reserve)
+        self._admit(tenant, planning, reserve, outright=False)
 
-    def _admit(self, tenant: str, ledger: _Ledger, keep: int, outright: bool) -> None:
+    def _admit(self, tenant: str, planning: _Planning, reserve: int, outright: bool) -> None:
         queue = self._waiting.get(tenant)
-        if not queue or not self._may_admit(tenant, ledger, keep):
+        if not queue or not self._may_admit(tenant, planning, reserve):
             return
         for sequence in queue.candidates(lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
             chain = sequence.chain
-            if not self.hybrid and self._is_being_computed(sequence):
+            if (hit := self._hit_unless_waiting(sequence)) is None:
                 continue
-            hit = self.pool.match(chain, sequence.reusable)
-            if self.hybrid and self._is_being_reached(sequence, hit):
-                continue
-            if outright and len(chain.tokens) - hit.tokens > ledger.budget - keep:
+            if outright and len(chain.tokens) - hit.tokens > planning.budget - reserve:
                 continue
             # The whole prompt gets its blocks now, so a prefill never stalls half done.
             table = self.pool.claim(hit, -(-len(chain.tokens) // chain.block_size), tenant)
@@ -269,16 +266,23 @@ class Scheduler:
                 self._refused = tenant
                 return
             queue.take(sequence)
-            self._start(sequence, hit, table, ledger)
-            ledger.grant(sequence, keep)
-            if not queue or not self._may_admit(tenant, ledger, keep):
+            self._start(sequence, hit, table, planning)
+            planning.grant(sequence, reserve)
+            if not queue or not self._may_admit(tenant, planning, reserve):
                 return
 
-    def _may_admit(self, tenant: str, ledger: _Ledger, keep: int) -> bool:
+    def _may_admit(self, tenant: str, planning: _Planning, reserve: int) -> bool:
         # Once one tenant is refused, those with more running may not take the room it waits for.
         if self._refused is None and len(self.running) >= self._max_sequences:
             self._refused = tenant
-        return self._refused is None and ledger.budget > keep
+        return self._refused is None and planning.budget > reserve
+
+    def _hit_unless_waiting(self, sequence: Sequence) -> Hit | None:
+        """None while a running prompt computes what would make the hit longer."""
+        if not self.pool.is_hybrid and self._is_being_computed(sequence):
+            return None
+        hit = self.pool.match(sequence.chain, sequence.reusable)
+        return None if self.pool.is_hybrid and self._arrange_fork(sequence, hit) else hit
 
     def _is_being_computed(self, sequence: Sequence) -> bool:
         """Whether a running prompt is about to publish the next block that this one needs."""
@@ -292,8 +296,8 @@ class Scheduler:
             for other in self._prefilling
         )
 
-    def _is_being_reached(self, sequence: Sequence, hit: Hit) -> bool:
-        """Whether a running prompt has yet to get to where this one parts. It is told to stop."""
+    def _arrange_fork(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether a running prompt has yet to get to where this one parts. It notes the fork."""
         for other in self._prefilling:
             if other.lease and other.writes_cache:
                 fork = sequence.chain.common(other.chain, sequence.reusable)
@@ -302,27 +306,28 @@ class Scheduler:
                     return True
         return False
 
-    def _start(self, sequence: Sequence, hit: Hit, table: list[int], ledger: _Ledger) -> None:
+    def _start(self, sequence: Sequence, hit: Hit, table: list[int], planning: _Planning) -> None:
         sequence.table.extend(table)
         sequence.computed, sequence.reach = hit.tokens, hit.reach
-        if self.hybrid:
-            sequence.lease = self.hybrid.lease(sequence.chain, sequence.table, hit, sequence.stops)
+        sequence.lease = self.pool.lease(
+            sequence.chain, sequence.table, hit, sequence.resume_points
+        )
         if hit.donor is not None:
-            ledger.copies.append((hit.donor, table[len(hit.blocks)]))
-        if sequence.cached_tokens is None and sequence.stored > hit.tokens:
+            planning.copies.append((hit.donor, table[len(hit.blocks)]))
+        if sequence.cached_tokens is None and sequence.tier_tokens > hit.tokens:
             sequence.fetching = True
-            ledger.fetches.append(sequence)
+            planning.fetches.append(sequence)
         elif sequence.cached_tokens is None:
             sequence.cached_tokens = hit.tokens
-            ledger.admitted.append(sequence)
+            planning.admitted.append(sequence)
         self.running[sequence] = None
         self._shares[sequence.tenant] += 1
         self._prefilling.append(sequence)
 
     def _add_drafts(self, spans: list[Span], budget: int) -> None:
         """Lengthen decode spans by their drafts, with whatever budget and blocks are spare."""
-        if self.hybrid and self.hybrid.layout.state:
-            return  # A state cannot be wound back to before a wrong guess.
+        if not self.pool.can_rewind:
+            return
         for span in [span for span in spans if span.sequence.draft]:
             sequence, start, stop = span.sequence, span.start, span.stop
             size, table = sequence.chain.block_size, sequence.table

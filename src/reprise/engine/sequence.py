@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from reprise.cache.chain import Chain
-from reprise.cache.hybrid import Lease, Worth
+from reprise.cache.lease import Lease, Worth
 
 
 @dataclass(eq=False, slots=True)
@@ -19,9 +19,9 @@ class Sequence:
     priority: int = 0
     reads_cache: bool = True
     writes_cache: bool = True
-    stored: int = 0  # How many of its tokens the tiers may have: whole blocks, all reusable.
-    saved: int = 0  # How many of its blocks have been handed to the tiers.
-    stops: Mapping[int, Worth] = field(default_factory=dict)  # Where others may want to resume.
+    tier_tokens: int = 0  # Those that the tiers may have: whole blocks, all reusable.
+    offloaded_blocks: int = 0  # Those that have been handed to the tiers.
+    resume_points: Mapping[int, Worth] = field(default_factory=dict)  # For later prompts.
     # Guesses at the next tokens, to be checked by the next step if there is room.
     draft: list[int] = field(default_factory=list)
 

@@ -124,7 +124,9 @@ class FleetDispatcher:
             members = {n: m for n, m in members.items() if cards[n].arithmetic == arithmetic}
         if members:
             chain = request.chain
-            ticket = self._router.route(marks_of(chain), len(chain.tokens), members, request.stops)
+            ticket = self._router.route(
+                marks_of(chain), len(chain.tokens), members, request.resume_points
+            )
             self._tickets[request] = ticket, cards[ticket.name]
         return bool(members)
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 
 
 def flag(mark: int) -> int:
@@ -23,7 +23,8 @@ class Resumption:
             if depth not in self.needs(blocks * self.block_size):
                 break
             own = flag(marks[depth])
-            if own not in promised and not (own in held if self.layout.state else own not in held):
+            lacking = own not in held if self.layout.state else own in held
+            if lacking and own not in promised:
                 blocks = depth
         return blocks
 

@@ -4,10 +4,9 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
 
-from reprise.cache.chain import KEY_BYTES, Chain, whole_label_bytes
-from reprise.cache.hybrid import EXTRA, Layout
+from reprise.cache.chain import EXTRA, KEY_BYTES, Chain, key_of, whole_label_bytes
+from reprise.cache.layout import Layout
 from reprise.fleet.resumption import Resumption, flag
 from reprise.fleet.rule import Routing, Standing, choose
 
@@ -23,7 +22,7 @@ def changed_marks(changes: Iterable[tuple[bytes, bool]], size: int) -> list[tupl
     """Those of a pool's changes that concern whole blocks, or a hybrid's flags."""
     whole = whole_label_bytes(size)
     return [
-        (_mark(sha256(label).digest()) if len(label) == whole else flag(_mark(label)), held)
+        (_mark(key_of(label)) if len(label) == whole else flag(_mark(label)), held)
         for label, held in changes
         if len(label) == whole or label[KEY_BYTES:] == EXTRA
     ]
@@ -107,9 +106,8 @@ class Router:
         marks: Sequence[int],
         prompt: int,
         members: Mapping[str, Member],
-        stops: Iterable[int] = (),
+        resume_points: Iterable[int] = (),
     ) -> Ticket:
-        """`stops` are where a hybrid's replica will be able to resume once it has the prompt."""
         matches = [self.matched(marks, member) for member in members.values()]
         fork = marks[max(matches) - 1] if any(matches) else 0
         standings = [
@@ -121,9 +119,10 @@ class Router:
         self._remember(members[name], fork, _RECENT * len(members))
         hit, passing = standings[index].matched, []
         if self._hybrid:
-            # A prompt that is still being computed stops wherever another parts from it.
+            # A prompt that is still being computed stays resumable wherever another parts from it.
             passing = list(map(flag, marks[matches[index] :]))
-            kept = {depth for stop in stops if stop >= hit for depth in self._hybrid.needs(stop)}
+            later = (point for point in resume_points if point >= hit)
+            kept = {depth for point in later for depth in self._hybrid.needs(point)}
             marks = [*marks, *(flag(marks[depth]) for depth in kept)]
         return Ticket(name, members[name], marks, prompt - hit, passing)
 

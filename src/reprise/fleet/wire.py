@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 from reprise.engine.intake import Intake
 from reprise.engine.request import Delta, Request, Terms
 from reprise.models.generation import GenerationDefaults

@@ -36,7 +36,7 @@ def _of_a_hybrid(playback: Playback) -> Iterator[str]:
     cache = playback.cache
     if not (cache.layout and cache.layout.is_hybrid):
         return
-    if not cache.punctuation:
+    if not cache.boundaries:
         yield "With --whole-blocks, the model is replayed as if a hit could end after any block."
     elif cache.has_states:
         if lost := sum(playback.reach) - sum(playback.resumable):

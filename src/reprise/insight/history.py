@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from reprise.cache.chain import Chain
-from reprise.cache.pool import BlockPool
+from reprise.cache.chain import KEY_BYTES, Chain
+from reprise.cache.pool import ROOT, BlockPool
 
 # A pool matches to the token whatever its blocks' size, and large ones cost less to keep.
 BLOCK = 128
@@ -31,6 +31,30 @@ class Recollection(NamedTuple):
     sources: tuple[Run, ...]  # The runs that had most of those.
 
 
+class _TextPool(BlockPool):
+    """One whose labels are read back as tokens."""
+
+    def continuation(self, chain: Chain, count: int) -> "array[int]":
+        """Up to so many tokens that follow the whole chain in some cached prefix."""
+        start, chain = len(chain.tokens), chain.copy(len(chain.tokens))
+        while len(chain.tokens) < start + count:
+            label = chain.label(len(chain.tokens) // chain.block_size)
+            block, _ = self._index.relatives(label)
+            if block is None or not (more := self._index[block][len(label) :]):
+                break
+            chain.tokens.frombytes(more)
+        return chain.tokens[start : start + count]
+
+    def spelling(self, label: bytes) -> "array[int]":
+        """The tokens of a cached prefix that reaches this label's end, if there is one."""
+        block, _ = self._index.relatives(label)
+        parts = []
+        while block is not None and block != ROOT:
+            parts.append(self._index[block][KEY_BYTES:])
+            block = self._parents[block]
+        return array("I", b"".join(reversed(parts)))
+
+
 class History:
     """Runs of tokens, each under a root and with the caller's number for it.
 
@@ -39,7 +63,7 @@ class History:
     """
 
     def __init__(self, tokens: int = 2**60) -> None:
-        self._pool = BlockPool(tokens // BLOCK)
+        self._pool = _TextPool(tokens // BLOCK)
         self._publishers: dict[int, int] = {}  # By block.
         self._landmarks: dict[int, Run] = {}
         self._most_landmarks = tokens // _SPACING

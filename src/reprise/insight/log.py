@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     reads: bool = True
     kept: int | None = None  # How many of its tokens stayed cached, if not all.
     replies: "tuple[array[int], ...]" = ()
-    stops: tuple[int, ...] = ()  # Where the server kept a hybrid model resumable.
+    resume_points: tuple[int, ...] = ()  # Where the server kept a hybrid model resumable.
     time: float | None = None
     restarted: bool = False  # The server, just before it.
     cleared: bool = False  # The tenant's cache, just before it.
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
     def changed(self, **changes: Any) -> "Entry":
         """With these fields of its conversation replaced, and so yet to be rendered."""
         conversation = replace(self.conversation, **changes)
-        return self._replace(conversation=conversation, tokens=None, stops=())
+        return self._replace(conversation=conversation, tokens=None, resume_points=())
 
 
 class Spool:

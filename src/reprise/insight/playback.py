@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from reprise.cache.boundaries import Boundaries
 from reprise.cache.chain import Chain, root_key
 from reprise.cache.factory import new_pool
-from reprise.cache.hybrid import HybridPool, Layout, Worth
+from reprise.cache.hybrid import HybridPool
+from reprise.cache.layout import Layout
+from reprise.cache.lease import Worth
 from reprise.cache.pool import BlockPool
-from reprise.cache.stops import Punctuation
 from reprise.insight.history import History
 from reprise.insight.log import Entry, Spool
 from reprise.insight.rehearsal import Rehearsal
@@ -27,7 +29,7 @@ class Cache:
     blocks: int | None  # Unless it never evicts.
     eviction_policy: str
     layout: Layout | None  # Where the model's config says.
-    punctuation: Punctuation | None = None  # If it is replayed as a hybrid's.
+    boundaries: Boundaries | None = None  # If it is replayed as a hybrid's.
     step_tokens: int = 512
     tiered: bool = False  # Whole blocks outlast evictions and restarts.
 
@@ -37,13 +39,13 @@ class Cache:
 
     @property
     def has_states(self) -> bool:
-        return bool(self.punctuation and self.layout and self.layout.state)
+        return bool(self.boundaries and self.layout and self.layout.state)
 
     def new_pool(self) -> BlockPool | None:
         """None if the history tells all that it would."""
         if self.blocks is None and not self.has_states:
             return None
-        layout = self.layout if self.punctuation else self.layout and Layout(self.layout.whole)
+        layout = self.layout if self.boundaries else self.layout and Layout(self.layout.whole)
         policy = self.eviction_policy if self.blocks else "lru"
         return new_pool(policy, self.blocks or _ENDLESS, layout, self.block_size, self.tiered)
 
@@ -154,15 +156,17 @@ class Playback:
 
     def _rehearse(self, entry: Entry, chain: Chain, seen: int, kept: int) -> list[int]:
         """The hit in each of a hybrid's pools."""
-        prompt, punctuation = entry.tokens, self.cache.punctuation
+        prompt, boundaries = entry.tokens, self.cache.boundaries
         assert prompt is not None
-        assert punctuation
-        stops = punctuation.stops(prompt) | dict.fromkeys(entry.stops, Worth.LASTING)
+        assert boundaries
+        resume_points = boundaries.resume_points(prompt) | dict.fromkeys(
+            entry.resume_points, Worth.LASTING
+        )
         return [
             rehearsal.serve(
                 chain,
                 len(prompt),
-                stops,
+                resume_points,
                 tenant=entry.tenant,
                 reads=entry.reads,
                 seen=seen,

@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Mapping
 
 from reprise.cache.chain import Chain
-from reprise.cache.hybrid import HybridPool, Worth
-from reprise.cache.states import StatePool
+from reprise.cache.hybrid import HybridPool
+from reprise.cache.lease import Worth
 from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
 
@@ -23,7 +23,7 @@ class Rehearsal:
         self,
         chain: Chain,
         prompt: int,
-        stops: Mapping[int, Worth],
+        resume_points: Mapping[int, Worth],
         *,
         tenant: str,
         reads: bool,
@@ -35,14 +35,14 @@ class Rehearsal:
         end = min(len(chain.tokens), self.pool.layout.longest(self.pool.capacity) * size)
         if (prompt := min(prompt, end)) <= 0:
             return 0
-        sequence = Sequence(chain.copy(prompt), prompt - 1, tenant, stops=stops)
+        sequence = Sequence(chain.copy(prompt), prompt - 1, tenant, resume_points=resume_points)
         sequence.reads_cache, sequence.writes_cache = reads, kept > 0
-        sequence.stored = self._in_tier(chain, min(seen, sequence.reusable) // size) * size
+        sequence.tier_tokens = self._in_tier(chain, min(seen, sequence.reusable) // size) * size
         scheduler.add(sequence)
         while True:
             plan = scheduler.plan()
             if plan.fetches:
-                scheduler.restore(sequence, sequence.stored)
+                scheduler.restore(sequence, sequence.tier_tokens)
                 continue
             (span,) = plan.spans
             if 0 < kept <= span.start:
@@ -56,7 +56,6 @@ class Rehearsal:
                 break
         self._store_states(sequence)
         scheduler.remove(sequence)
-        self.pool.take_copies()
         return sequence.cached_tokens or 0
 
     def _in_tier(self, chain: Chain, blocks: int) -> int:
@@ -70,10 +69,9 @@ class Rehearsal:
         """Those from its hit on that end a block."""
         if self._stored is None or not sequence.writes_cache:
             return
-        chain, size, pool = sequence.chain, sequence.chain.block_size, self.pool
-        for depth in range((sequence.cached_tokens or 0) // size, sequence.computed // size + 1):
-            if isinstance(pool, StatePool) and pool.slot_at(chain, depth * size) is not None:
-                self._stored.add(chain.key(depth))
+        chain, size = sequence.chain, sequence.chain.block_size
+        hit, computed = (sequence.cached_tokens or 0) // size, sequence.computed // size
+        self._stored.update(chain.key(n) for n, _ in self.pool.block_states(chain, hit, computed))
 
 
 def _following(chain: Chain, start: int, prompt: int, end: int) -> "array[int]":

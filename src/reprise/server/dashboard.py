@@ -106,9 +106,9 @@ class _Snapshot:
         pool, size = engine.scheduler.pool, engine.config.block_size
         alone = service.owner is None or len(service.settings.api_key) < 2
         blocks = pool.cached if alone else len(pool.labels(service.owner))
-        self._pool, hybrid = {"tokens": blocks * size}, engine.scheduler.hybrid
-        if alone or not hybrid:  # A hybrid's extras are not counted by tenant.
-            filled = hybrid.filled if hybrid else blocks
+        self._pool = {"tokens": blocks * size}
+        if alone or not pool.is_hybrid:  # A hybrid's extras are not counted by tenant.
+            filled = pool.filled if pool.is_hybrid else blocks
             self._pool |= {"filled": filled * size, "capacity": pool.capacity * size}
 
     def figures(self) -> Figures:

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
 from reprise.engine.engine import Engine
-from reprise.engine.keeper import Outcomes
+from reprise.engine.keeper import Deletions
 from reprise.engine.request import Delta, Request
 from reprise.errors import GenerationError
 from reprise.server.metrics import Metrics
@@ -177,5 +177,5 @@ class Driver:
         self._deliver([Delta(r, 0, last=True, error=error) for r in self._streams])
 
 
-async def succeeded(outcomes: Outcomes | None) -> bool:
+async def succeeded(outcomes: Deletions | None) -> bool:
     return outcomes is not None and all(await asyncio.gather(*map(asyncio.wrap_future, outcomes)))

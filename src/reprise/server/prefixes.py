@@ -15,7 +15,6 @@ from starlette.concurrency import run_in_threadpool
 
 from reprise.cache.pins import Pin
 from reprise.engine.engine import Engine
-from reprise.engine.inventory import Inventory, prefix_id
 from reprise.engine.request import Request, Terms
 from reprise.errors import GenerationError, InvalidValue
 from reprise.files import read_prefixes
@@ -23,6 +22,7 @@ from reprise.sampling_params import SamplingParams
 from reprise.server.body import Body, Many, ModelBody, Object
 from reprise.server.chat import ChatFields
 from reprise.server.driver import succeeded
+from reprise.server.inventory import Inventory, prefix_id
 from reprise.server.limits import BoundedRoute
 from reprise.server.messages import Message
 from reprise.server.reply import KEEP_ALIVE_SECONDS
@@ -61,7 +61,7 @@ class PrefixBody(ChatFields, ModelBody):
             prompt = service.intake.prefix(start.conversation(), terms)
         params = SamplingParams(max_tokens=1, detokenize=False)
         request = service.intake.request(prompt, params, terms)
-        return request.stopping_at([len(request.chain.tokens)])
+        return request.resumable_at([len(request.chain.tokens)])
 
     def with_ttl(self) -> Self:
         return self.model_copy(update={"ttl": DEFAULT_TTL}) if self.ttl is None else self

@@ -31,7 +31,7 @@ class Found:
     time: float = 0
     keys: dict[Tier, set[bytes]] = field(default_factory=dict)
     blocks: int = 0  # Up to the last one that any tier had, and that the model can resume after.
-    reach: int = 0  # The blocks that they had with no gap, whether or not it can.
+    unbroken_blocks: int = 0  # Those that they had with no gap, whether or not it can.
 
 
 class Tiers:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import xxhash
 
-from reprise.cache.hybrid import EXTRA
+from reprise.cache.chain import EXTRA
 from reprise.cache.pins import Pin
 
 FORMAT = 1

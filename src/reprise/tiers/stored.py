@@ -127,7 +127,7 @@ class StoredTier:
         return self._writer.submit(self._changed, action)
 
     def flush(self) -> None:
-        self._writer.submit(bool).result()
+        self._writer.submit(lambda: None).result()
 
     def attempt(self, kind: str, action: Callable[[], _T], otherwise: _T) -> _T:
         """Reads and writes rest apart, since a full store can still be read."""
@@ -149,7 +149,11 @@ class StoredTier:
         return result
 
     def _changed(self, action: Callable[[], object]) -> bool:
-        return self.attempt("write", lambda: action() is None, False)
+        def succeed() -> bool:
+            action()
+            return True
+
+        return self.attempt("write", succeed, False)
 
     def _lacks(self, offer: Offer, key: bytes) -> bool:
         return key not in offer.found and self._recent.get(key, -1) < offer.found_at

@@ -25,7 +25,8 @@ from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.backends.cpu.memory import Arena
 from reprise.backends.cpu.recorder import Matrix, Recorder
 from reprise.backends.cpu.storage import Storage, measure
-from reprise.cache.hybrid import Layout, Route
+from reprise.cache.layout import Layout
+from reprise.cache.lease import Route
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.validation import require_choice, require_integer

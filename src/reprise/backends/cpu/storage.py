@@ -8,7 +8,7 @@ from reprise.backends.base import CacheShape, Export, KvShape
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.memory import Slots
 from reprise.backends.cpu.pages import Pages
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 
 
 def measure(device: _native.Device, shape: CacheShape, block_size: int) -> Layout:

@@ -17,7 +17,7 @@ from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Matrix, Tensor
 from reprise.backends.cuda.runner import GRAPH_ROWS, CudaRunner
 from reprise.backends.cuda.step import PARTS, Step
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 

@@ -14,7 +14,7 @@ from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Launcher, Tensor
 from reprise.backends.cuda.step import Step
-from reprise.cache.hybrid import Layout
+from reprise.cache.layout import Layout
 
 # A step of up to so many rows is one graph launch. Longer ones outlast their kernels' launches.
 GRAPH_ROWS = (16, 64, 128, 192, 256)

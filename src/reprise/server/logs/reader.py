@@ -37,7 +37,7 @@ class OwnLine(BaseModel):
     prompt_tokens: int
     cached_tokens: int
     computed_tokens: Annotated[int, Field(ge=0)] | None = None
-    stops: Many[Annotated[int, Field(ge=0)]] = []
+    resume_points: Many[Annotated[int, Field(ge=0)]] = []
     output_token_ids: Many[Many[StrictInt]] = []
 
 
@@ -148,7 +148,7 @@ class Reader:
             tenant=own.tenant,
             kept=own.computed_tokens if entry.kept is None else entry.kept,
             replies=tuple(array("I", reply) for reply in own.output_token_ids),
-            stops=tuple(own.stops),
+            resume_points=tuple(own.resume_points),
             restarted=restarted,
             cleared=cleared,
             # What a server without caching would gain is the question that its log is asked.

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from reprise.cache.hybrid import Layout, Worth
+from reprise.cache.layout import Layout
+from reprise.cache.lease import Worth
 from reprise.config import EvictionPolicy, ReasoningParser, ToolParser
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request
@@ -88,9 +89,9 @@ class RequestLog(Witness):
             "cached_tokens": request.result.num_cached_tokens,
         }
         # Those of a pin or a warmed prefix end a block, and the body may not show them.
-        lasting = (stop for stop, worth in request.stops.items() if worth is Worth.LASTING)
-        if stops := sorted(stop for stop in lasting if not stop % request.chain.block_size):
-            self._lines[request]["stops"] = stops
+        lasting = (stop for stop, worth in request.resume_points.items() if worth is Worth.LASTING)
+        if resume_points := sorted(stop for stop in lasting if not stop % request.chain.block_size):
+            self._lines[request]["resume_points"] = resume_points
 
     def leaving(self, request: Request, sequence: Sequence) -> None:
         if request in self._lines and not request.result.metrics.first_token_ts:

@@ -5,27 +5,27 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from reprise.cache.hybrid import Worth
+from reprise.cache.lease import Worth
 
 INTERVAL = 2048
 MESSAGES = 16  # The last so many boundaries are kept, and the first.
 
 
 @dataclass(frozen=True)
-class Punctuation:
+class Boundaries:
     """Messages are found by their tokens, so a chat that is sent as a plain prompt has them too."""
 
     ends: Collection[int]  # Of a turn.
     special: Collection[int]
 
-    def stops(self, prompt: "array[int]") -> dict[int, Worth]:
-        boundaries = self.boundaries(prompt)
+    def resume_points(self, prompt: "array[int]") -> dict[int, Worth]:
+        boundaries = self.find(prompt)
         likely = [*range(INTERVAL, len(prompt), INTERVAL), *boundaries[-MESSAGES:]]
         # The system prompt, the last message that is sent again as it is, and a repeat of it all.
         lasting = [*boundaries[:1], *boundaries[-1:], len(prompt) - 1]
         return dict.fromkeys(likely, Worth.LIKELY) | dict.fromkeys(lasting, Worth.LASTING)
 
-    def boundaries(self, prompt: "array[int]") -> list[int]:
+    def find(self, prompt: "array[int]") -> list[int]:
         """After each end of a turn, or after the token that opens the next if that is close."""
         found = set()
         for token in self.ends:

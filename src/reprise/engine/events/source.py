@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from reprise.cache.chain import KEY_BYTES, whole_label_bytes
+from reprise.cache.chain import KEY_BYTES, key_of, whole_label_bytes
 from reprise.config import EngineConfig, KvEvents
-from reprise.engine.block_hashes import BlockHasher
-from reprise.engine.publisher import Publisher
+from reprise.engine.events.block_hashes import BlockHasher
+from reprise.engine.events.publisher import Publisher
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence as Running
 from reprise.engine.witness import Witness
@@ -74,7 +74,7 @@ class _Translator:
 
     def _singly(self, changes: list[tuple[bytes, bool]], roots: _Roots) -> Iterator[Event]:
         for label, held in changes:
-            key, tokens = sha256(label).digest(), array("I", label[KEY_BYTES:])
+            key, tokens = key_of(label), array("I", label[KEY_BYTES:])
             if not held:
                 gone = self._name(self._digests.pop(key))
                 yield {"type": "BlockRemoved", "block_hashes": [gone], **_PLACE}

@@ -1,0 +1,1 @@
+"""KV events: telling routers which blocks come and go, as vLLM does."""
