@@ -85,9 +85,10 @@ def test_prompts_that_share_a_start_find_their_fork(start, family, blocks):
 
 
 @either
-def test_a_burst_computes_its_shared_start_once(start, family):
-    prompts = [tokens(1500) + tokens(70, seed) for seed in range(1, 6)]
-    assert start(family).reused(*prompts) == [0, 1500, 1500, 1500, 1500]
+@pytest.mark.parametrize(("shared", "own"), [(1500, 70), (400, 700)])
+def test_a_burst_computes_its_shared_start_once(start, family, shared, own):
+    prompts = [tokens(shared) + tokens(own, seed) for seed in range(1, 6)]
+    assert start(family).reused(*prompts) == [0] + [shared] * 4
 
 
 @either

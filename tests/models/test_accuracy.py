@@ -151,3 +151,8 @@ def test_a_model_with_a_vision_tower_loads_its_text_part(
     (output,) = ask(LLM(tmp_path, dtype="float32"), [prompt], greedy(1))[0].outputs
     for token, score in output.logprobs[0].items():
         assert score.logprob == pytest.approx(expected[token].item(), abs=1e-3)
+
+
+def test_null_rope_parameters_are_the_familys_own(tiny_family, tmp_path):
+    folder = altered(tiny_family("gemma4_text"), tmp_path, rope_parameters=None)
+    assert errors(folder, tokens(60), dtype="float32")[0] < 1e-4

@@ -191,3 +191,13 @@ def test_an_anthropic_history_can_be_warmed(tight):
     warmed = post(tight, "warm", messages=history)["tokens"]
     reply = tight.anthropic.messages.create(model="", max_tokens=1, messages=[*history, QUESTION])
     assert reply.usage.cache_read_input_tokens == warmed
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_pinning_what_a_hybrid_has_cached_makes_it_resumable(babbler_family, family):
+    with serving(babbler_family(family), "--num-gpu-blocks-override", "200") as server:
+        server.complete(tokens(330))
+        assert server.http.post("/v1/cache/pin", json={"prompt": tokens(330)}).is_success
+        for seed in range(1, 9):
+            server.complete(tokens(1500, seed), max_tokens=1)
+        assert cached(server.complete([*tokens(320), 7])) == 320

@@ -6,6 +6,7 @@ import pytest
 
 from reprise import LLM
 from reprise.cache.chain import EXTRA, KEY_BYTES
+from reprise.engine.migration import migrate
 from tests.support import ask, greedy, tokens
 from tests.tiers.checks import WHOLE, P, counts, reused
 
@@ -51,3 +52,20 @@ def test_a_reset_takes_the_states_too(model, tier):
     ask(llm, [P])
     assert llm.reset_prefix_cache()
     assert reused(LLM(model, **tier), model) == 0
+
+
+def test_a_long_prompt_stores_a_state_that_the_pool_cannot_keep(babbler_family, tmp_path):
+    model, system = babbler_family("qwen3_5_text"), [*tokens(100), 2]  # Token 2 ends a turn.
+    turns = [token for seed in range(1, 17) for token in (*tokens(99, seed), 2)]
+    ask(LLM(model, cache_dir=tmp_path, num_gpu_blocks_override=130), [system + turns])
+    assert reused(LLM(model, cache_dir=tmp_path), model, system + tokens(30, 99)) == 96
+
+
+@pytest.mark.parametrize(("block_size", "expected"), [(16, 112), (32, 96)])
+def test_a_migration_keeps_the_states_within_a_prefix(model, tmp_path, block_size, expected):
+    ask(LLM(model, cache_dir=tmp_path), [P[:120]], greedy(1))
+    ask(LLM(model, cache_dir=tmp_path), [P], greedy(1))
+    options = {"cache_dir": tmp_path, "dtype": "float32", "block_size": block_size}
+    llm = LLM(model, **options)
+    migrate(llm._intake, llm._engine, iter)
+    assert ask(LLM(model, **options), [[*P[:120], 7]])[0].num_cached_tokens == expected

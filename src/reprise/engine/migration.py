@@ -27,6 +27,7 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     old = [shelf for shelf in tiers.shelves() if shelf.space != tiers.space]
     forests = {shelf: Forest(tiers.labels(shelf)) for shelf in old}
     ends = {shelf: forest.leaves() for shelf, forest in forests.items()}
+    resumable = {shelf: tiers.resumable(shelf) for shelf in old}
     longest = max((tokens for leaves in ends.values() for tokens in leaves.values()), default=0)
     if longest >= intake.max_model_len:
         raise InvalidValue(
@@ -46,7 +47,10 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     for shelf, key in progress(work):
         chain = forests[shelf].chain(key, engine.config.block_size)
         terms = Terms(tenant=shelf.realm, realm=shelf.realm)
-        list(engine.run([intake.request_for(chain, _ONE_TOKEN, terms)]))
+        size = shelf.space.block_size
+        keys = enumerate(forests[shelf].chain(key, size).keys(ends[shelf][key] // size), start=1)
+        states = [blocks * size for blocks, own in keys if own in resumable[shelf]]
+        list(engine.run([intake.request_for(chain, _ONE_TOKEN, terms).resumable_at(states)]))
     change(remove)
     if tiers.disk.evictions or tiers.disk.refusals:
         log.warning("Not all of it fits --cache-dir-size now, so the least recently used is gone.")

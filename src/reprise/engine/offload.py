@@ -117,20 +117,22 @@ class Offload:
 
     def save(self, request: Request, sequence: Sequence, *, now: bool = False) -> None:
         """Hand the tiers what they lack of the sequence: `now`, or once that is worth a write."""
-        blocks = sequence.computed // sequence.chain.block_size
         if not sequence.writes_cache:
             return
-        if blocks - sequence.offloaded_blocks >= (1 if now else _SAVE_BLOCKS):
+        size, before = sequence.chain.block_size, sequence.offloaded_blocks
+        blocks, hit = sequence.computed // size, request.result.num_cached_tokens // size
+        # A long prompt has more states than the pool or a backlog holds, so each goes as it comes.
+        eager = not self._pool.can_rewind and sequence.computed < len(request.chain.tokens)
+        if blocks - before >= (1 if now or eager else _SAVE_BLOCKS):
             save_to = partial(self._save_to, request, sequence, blocks)
             sequence.offloaded_blocks = min(map(save_to, self._tiers))
-        if now:
-            self._save_states(request, sequence, min(blocks, sequence.offloaded_blocks))
+        if now or eager:
+            first = hit if now else max(hit, before)
+            self._save_states(request, sequence, first, min(blocks, sequence.offloaded_blocks))
 
-    def _save_states(self, request: Request, sequence: Sequence, saved: int) -> None:
-        """Those from its hit on, up to the blocks that the tiers have."""
+    def _save_states(self, request: Request, sequence: Sequence, first: int, last: int) -> None:
         chain, extras = sequence.chain, self._runner.extras
-        hit = request.result.num_cached_tokens // chain.block_size
-        for blocks, slot in self._pool.block_states(chain, hit, saved):
+        for blocks, slot in self._pool.block_states(chain, first, last):
             assert extras
             for tier in self._tiers.stored:
                 offer = _offer(request, sequence, tier, range(blocks))

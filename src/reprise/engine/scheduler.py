@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from reprise.cache.forest import Forest
 from reprise.cache.lease import Hit, Route
 from reprise.cache.pool import BlockPool, Vacancies
-from reprise.engine.queue import PATIENCE, WaitingQueue
+from reprise.engine.queue import PATIENCE, WINDOW, WaitingQueue
 from reprise.engine.sequence import Sequence
 
 # A row of logits is as wide as the vocabulary, so a prompt that wants all goes in small chunks.
@@ -113,6 +113,8 @@ class Scheduler:
                 self._prefilling.append(sequence)
         planning = _Planning(self._step_tokens - len(spans))
         self._share_budget(planning)
+        if self.pool.is_hybrid:
+            self._foresee_forks(planning.admitted)
         self._add_drafts(spans, planning.budget)
         for sequence, tokens in planning.grants.items():
             stop = sequence.computed + tokens
@@ -305,6 +307,12 @@ class Scheduler:
                     other.lease.fork(fork)
                     return True
         return False
+
+    def _foresee_forks(self, admitted: list[Sequence]) -> None:
+        """A prompt that has just taken the whole budget may pass a fork in this very step."""
+        for tenant in dict.fromkeys(sequence.tenant for sequence in admitted):
+            for sequence in itertools.islice(self._waiting[tenant], WINDOW):
+                self._arrange_fork(sequence, self.pool.match(sequence.chain, sequence.reusable))
 
     def _start(self, sequence: Sequence, hit: Hit, table: list[int], planning: _Planning) -> None:
         sequence.table.extend(table)

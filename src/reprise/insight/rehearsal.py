@@ -50,11 +50,11 @@ class Rehearsal:
             if span.stop == len(sequence.chain.tokens):
                 sequence.chain.tokens += _following(chain, span.stop, prompt, end)
             scheduler.commit(span)
-            if span.stop == prompt:
-                self._store_states(sequence)
+            if span.stop <= prompt:
+                self._store_states(sequence, span.start)
             if span.stop == end:
                 break
-        self._store_states(sequence)
+        self._store_states(sequence, sequence.cached_tokens or 0)
         scheduler.remove(sequence)
         return sequence.cached_tokens or 0
 
@@ -65,13 +65,13 @@ class Rehearsal:
             blocks -= 1
         return blocks
 
-    def _store_states(self, sequence: Sequence) -> None:
-        """Those from its hit on that end a block."""
+    def _store_states(self, sequence: Sequence, start: int) -> None:
+        """Those from about there on that end a block."""
         if self._stored is None or not sequence.writes_cache:
             return
         chain, size = sequence.chain, sequence.chain.block_size
-        hit, computed = (sequence.cached_tokens or 0) // size, sequence.computed // size
-        self._stored.update(chain.key(n) for n, _ in self.pool.block_states(chain, hit, computed))
+        states = self.pool.block_states(chain, start // size, sequence.computed // size)
+        self._stored.update(chain.key(blocks) for blocks, _ in states)
 
 
 def _following(chain: Chain, start: int, prompt: int, end: int) -> "array[int]":

@@ -179,4 +179,6 @@ def text_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
             f"the architecture {names or ''} of model_type {kind!r} is not supported. Use a model "
             f"that generates text, of one of these families: {supported}."
         )
+    if config.get("rope_parameters") is None:  # Unlike other nulls, this one asks for the default.
+        config = {name: value for name, value in config.items() if name != "rope_parameters"}
     return family, family.defaults | config

@@ -61,6 +61,12 @@ class PrefixBody(ChatFields, ModelBody):
             prompt = service.intake.prefix(start.conversation(), terms)
         params = SamplingParams(max_tokens=1, detokenize=False)
         request = service.intake.request(prompt, params, terms)
+        tokens, size = request.chain.tokens, request.chain.block_size
+        if self.ttl is not None and service.engine.runner.layout.is_hybrid:
+            # A hit beyond the pin's last block would leave no window or state to pin there.
+            request = service.intake.request(
+                tokens[: len(tokens) // size * size + 1], params, terms
+            )
         return request.resumable_at([len(request.chain.tokens)])
 
     def with_ttl(self) -> Self:

@@ -4,7 +4,7 @@ import sqlite3
 from dataclasses import dataclass
 from hashlib import sha256
 
-from reprise.cache.chain import KEY_BYTES
+from reprise.cache.chain import EXTRA, KEY_BYTES
 from reprise.tiers.database import Database, shrink
 from reprise.tiers.store import Space
 
@@ -46,6 +46,15 @@ def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
         if sha256(label).digest() == key and (not depth or label[:KEY_BYTES] in sound):
             sound.add(key)
     return [label for key, label, _ in rows if key in sound]
+
+
+def resumable_on(database: Database, shelf: Shelf) -> set[bytes]:
+    """The keys of the blocks that have a recurrent state after them."""
+    query = """SELECT substr(label, 1, :key) FROM entries
+        WHERE space = :space AND realm = :realm AND substr(label, :key + 1) = :extra"""
+    values = {"key": KEY_BYTES, "extra": EXTRA, "space": shelf.space.id, "realm": shelf.realm}
+    with database.transaction() as db:
+        return {key for (key,) in db.execute(query, values)}
 
 
 def hollow(database: Database, shelf: Shelf) -> None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from reprise.cache.chain import Chain
 from reprise.cache.pins import Pin
 from reprise.config import EngineConfig
-from reprise.tiers.catalog import Shelf, labels_on, shelves
+from reprise.tiers.catalog import Shelf, labels_on, resumable_on, shelves
 from reprise.tiers.disk import DiskStore
 from reprise.tiers.host import HostTier
 from reprise.tiers.shared import ValkeyStore
@@ -90,6 +90,9 @@ class Tiers:
 
     def labels(self, shelf: Shelf) -> list[bytes]:
         return self._on_disk(lambda disk: labels_on(disk.database, shelf))
+
+    def resumable(self, shelf: Shelf) -> set[bytes]:
+        return set(self._on_disk(lambda disk: list(resumable_on(disk.database, shelf))))
 
     def shared_labels(self, realm: str) -> list[bytes]:
         for tier in self.stored:

@@ -3,25 +3,36 @@
 import re
 
 from reprise.text.calls.notation import QUOTE, escaped, read_value
+from reprise.text.calls.schema import Schema, properties
 from reprise.text.formats import ReplyForm
 from reprise.text.reader import Reader, Step
 from reprise.text.template import to_json
 
 _END = "<tool_call|>"
-_NAME = re.compile(r"\s*call:([\w.:-]+)\s*\{")
+_NAME = re.compile(r"\s*call:([^\s<{}]+)\s*\{")
 _KEY = re.compile(r'(?:<\|"\|>|")?([^:{}<"]+)(?:<\|"\|>|")?:')
 
 
-def read_gemma(reader: Reader, _: ReplyForm) -> Step[None]:
+def read_gemma(reader: Reader, form: ReplyForm) -> Step[None]:
     while (yield from reader.until(reader.content, "<|tool_call>")):
         if name := (yield from reader.head(_NAME, "{")):
             reader.call(name[1])
-            yield from _arguments(reader)
+            yield from _arguments(reader, _keys_with_colons(form.tool(name[1])))
         else:
             reader.content(reader.passed)
 
 
-def _arguments(reader: Reader) -> Step[None]:
+def _keys_with_colons(tool: Schema) -> list[str]:
+    """A colon ends any other key. The longest come first."""
+    keys, nodes = set[str](), list[object]([tool])
+    for node in nodes:
+        if isinstance(node, dict):
+            keys.update(key for key in properties(node) if ":" in key)
+        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return sorted(keys, key=len, reverse=True)
+
+
+def _arguments(reader: Reader, odd_keys: list[str]) -> Step[None]:
     """A call that breaks off stays broken JSON, so that no client runs half of it."""
     reader.arguments("{")
     closers, comma = ["}"], ""
@@ -32,7 +43,7 @@ def _arguments(reader: Reader) -> Step[None]:
         elif (yield from reader.accept(",")):
             reader.passed = ""
         else:
-            if not (yield from _member(reader, comma, keyed=closers[-1] == "}")):
+            if not (yield from _member(reader, comma, closers[-1] == "}", odd_keys)):
                 return
             closer = yield from _value(reader)
             closers += closer
@@ -44,17 +55,26 @@ def _arguments(reader: Reader) -> Step[None]:
     yield from reader.skip(" \n")
 
 
-def _member(reader: Reader, comma: str, keyed: bool) -> Step[bool]:
+def _member(reader: Reader, comma: str, keyed: bool, odd_keys: list[str]) -> Step[bool]:
     """Read up to where a value starts. False if none does."""
     yield from reader.skip(" \t\r\n")
     if keyed:
-        if not (key := (yield from reader.head(_KEY, ":"))):
+        if (key := (yield from _key(reader, odd_keys))) is None:
             return False
-        comma += f"{to_json(key[1].strip())}: "
+        comma += f"{to_json(key)}: "
     elif not (yield from reader.has(0)) or reader.text[0] == "}":
         return False
     reader.arguments(comma)
     return True
+
+
+def _key(reader: Reader, odd_keys: list[str]) -> Step[str | None]:
+    for key in odd_keys:
+        for quote in ("", QUOTE):
+            if (yield from reader.accept(f"{quote}{key}{quote}:")):
+                return key
+    found = yield from reader.head(_KEY, ":")
+    return found[1].strip() if found else None
 
 
 def _value(reader: Reader) -> Step[str]:

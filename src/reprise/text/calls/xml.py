@@ -9,7 +9,7 @@ from reprise.text.reader import Reader, Sink, Step
 from reprise.text.template import to_json
 
 _OPENINGS = ("\n\n<tool_call>", "\n<tool_call>", "<tool_call>", "<function=")
-_NAME = re.compile(r"([\w.:-]+)>")
+_NAME = re.compile(r"([^\s<>]+)>")
 _KEY = re.compile(r"([^<>\n]+)>")
 _VALUE_ENDS = ("\n</parameter>", "</parameter>")
 _UNCLOSED_ENDS = ("\n<parameter=", "\n</function>\n</tool_call>")
@@ -37,7 +37,7 @@ def _arguments(reader: Reader, root: Schema) -> Step[None]:
             return reader.put_back()
         reader.arguments(f"{comma}{to_json(key[1])}: ")
         comma = ", "
-        yield from _value(reader, _types(key[1], root))
+        yield from _value(reader, _options(key[1], root))
     closings = (yield from reader.accept("</function>")), (yield from reader.accept("</tool_call>"))
     if any(closings):
         reader.arguments("}")
@@ -45,12 +45,13 @@ def _arguments(reader: Reader, root: Schema) -> Step[None]:
     return None
 
 
-def _types(key: str, root: Schema) -> set[str]:
+def _options(key: str, root: Schema) -> list[Schema]:
     schemas = (properties(one).get(key, one.get("additionalProperties")) for one in objects(root))
-    return {option["type"] for schema in schemas for option in options(schema, root)}
+    return [option for schema in schemas for option in options(schema, root)]
 
 
-def _value(reader: Reader, types: set[str]) -> Step[None]:
+def _value(reader: Reader, allowed: list[Schema]) -> Step[None]:
+    types = {option["type"] for option in allowed}
     if types <= {"string"}:
         reader.arguments('"')
         if (yield from _text(reader, lambda text: reader.arguments(escaped(text)))):
@@ -61,6 +62,7 @@ def _value(reader: Reader, types: set[str]) -> Step[None]:
     value, spelled = read_value(text := "".join(parts))
     kind = TYPES[type(value)]
     fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
+    fits &= all(option.get("const") != text for option in allowed)
     reader.arguments(spelled if fits or "string" not in types else to_json(text))
 
 
