@@ -11,7 +11,8 @@ from reprise import LLM
 from reprise.backends import choice
 from reprise.backends.cpu import _native
 from reprise.models.hub import locate
-from tests.support import SMALL, write_model
+from tests.support import SMALL, TAGS, with_special_tokens, write_model
+from tests.tiers.valkey_server import Valkey
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if torch.cuda.is_available():
@@ -69,6 +70,12 @@ def babbler(babbler_family):
     return babbler_family("llama")
 
 
+@pytest.fixture(scope="session")
+def tagged(babbler, tmp_path_factory):
+    """The random model, with the special tokens that Qwen3.5 and Gemma 4 have."""
+    return with_special_tokens(babbler, tmp_path_factory.mktemp("tagged"), TAGS)
+
+
 @pytest.fixture(params=_native.instruction_sets())
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("REPRISE_CPU_ISA", request.param)
@@ -86,3 +93,19 @@ def page():
         tab.on("pageerror", lambda error: errors.append(error))
         yield tab
     assert errors == []
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "notes"))
+    server = Valkey(tmp_path)
+    yield server
+    server.kill()
+
+
+@pytest.fixture(params=["disk", "valkey"])
+def tier(request, tmp_path):
+    """The options for each kind of tier."""
+    if request.param == "disk":
+        return {"cache_dir": str(tmp_path / "cache")}
+    return {"cache_url": request.getfixturevalue("store").url}

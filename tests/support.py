@@ -12,6 +12,9 @@ from reprise import SamplingParams
 from reprise.models.families import FULL, RECURRENT, SLIDING
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The tokens from id 3 on, in the `tagged` model.
+TAGS = ["</think>", "<channel|>", '<|"|>', "<think>", "<tool_call>", "</tool_call>", "<|channel>"]
+TAGS += ["<|tool_call>", "<tool_call|>", "<|tool_response>"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 # No size is a multiple of a vector or a tile, so every ragged edge is crossed.
@@ -118,6 +121,17 @@ def altered(model, folder, name="config.json", **changes):
     shutil.copytree(model, folder, dirs_exist_ok=True)
     path = folder / name
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+    return folder
+
+
+def with_special_tokens(model, folder, marks):
+    """A copy of a model with SmolLM2's tokenizer, whose tokens from id 3 on are these."""
+    spares = json.loads((altered(model, folder) / "tokenizer.json").read_text())["added_tokens"][3:]
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = (folder / name).read_text()
+        for spare, mark in zip(spares, marks, strict=False):
+            text = text.replace(json.dumps(spare["content"]), json.dumps(mark))
+        (folder / name).write_text(text)
     return folder
 
 

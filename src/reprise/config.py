@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, get_args, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from reprise.errors import InvalidValue
 from reprise.validation import require_choice, require_integer, require_number
@@ -186,27 +186,14 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         for own in fields(self):
-            if own.type is bool:
-                require_choice(own.name, getattr(self, own.name), (True, False))
+            if choices := _choices(own.type):
+                require_choice(own.name, getattr(self, own.name), choices)
         if self.seed is not None:
             require_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        require_choice("device", self.device, get_args(Device))
-        require_choice("load_format", self.load_format, get_args(LoadFormat))
-        require_choice("dtype", self.dtype, get_args(DType))
-        require_choice(
-            "prefix_caching_hash_algo", self.prefix_caching_hash_algo, get_args(HashAlgorithm)
-        )
-        require_choice("quantization", self.quantization, ("int8", None))
         if self.quantization and self.is_float32:
             raise InvalidValue(
                 "quantization and float32 exclude each other. Choose one.", "quantization"
             )
-        require_choice("scheduling_policy", self.scheduling_policy, get_args(SchedulingPolicy))
-        require_choice("tool_call_parser", self.tool_call_parser, (*get_args(ToolParser), None))
-        require_choice(
-            "reasoning_parser", self.reasoning_parser, (*get_args(ReasoningParser), None)
-        )
-        require_choice("eviction_policy", self.eviction_policy, get_args(EvictionPolicy))
         require_number("pin_quota", self.pin_quota, 0, 1)
         if self.cache_dir_bytes is not None:
             require_integer("cache_dir_size", self.cache_dir_bytes, 1 << 19)
@@ -271,3 +258,11 @@ class EngineConfig:
     @property
     def cache_dir_bytes(self) -> int | None:
         return parse_size("cache_dir_size", self.cache_dir_size)
+
+
+def _choices(kind: object) -> tuple[object, ...]:
+    """The values of a bool or of a Literal, which may be optional."""
+    parts = get_args(kind)
+    if parts and get_origin(parts[0]) is Literal:
+        return *get_args(parts[0]), None
+    return (True, False) if kind is bool else parts if get_origin(kind) is Literal else ()

@@ -8,16 +8,12 @@ from reprise.cache.density import HitDensity
 from reprise.cache.eviction import LeastRecent
 from reprise.cache.factory import RECORD_BYTES
 from reprise.cache.pool import BlockPool
+from reprise.insight import replay
 
 
 def serve(pool, blocks):
     """How many of a prompt's blocks hit."""
-    chain = Chain(root_key("", None), blocks, 1)
-    hit = pool.match(chain, len(blocks))
-    table = pool.claim(hit, len(blocks), "")
-    pool.publish(chain, table, hit.tokens, len(blocks))
-    pool.release(table)
-    return hit.tokens
+    return replay.serve(pool, Chain(root_key("", None), blocks, 1))
 
 
 def fresh(rng, count):

@@ -44,10 +44,6 @@ def conversation(count, edited=None):
     ]
 
 
-def common(one, other):
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))
-
-
 @either
 def test_a_turn_that_repeats_the_reply_reuses_all_of_it(start, family):
     model, prompt = start(family), tokens(70)

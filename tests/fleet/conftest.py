@@ -3,18 +3,10 @@ import fcntl
 import os
 import socket
 import struct
-from pathlib import Path
 
 import pytest
 
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
-
-
-def calls_abroad():
-    """Attempts to reach any address but loopback, in this thread's network."""
-    net = Path("/proc/thread-self/net")
-    names, values = (line.split() for line in (net / "snmp").read_text().splitlines()[:2])
-    return int(values[names.index("OutNoRoutes")])
 
 
 @pytest.fixture(scope="module")

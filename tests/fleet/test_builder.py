@@ -15,7 +15,7 @@ import yaml
 from reprise import InvalidValue
 from reprise.fleet.quiet import quiet_environment
 from reprise.fleet.settings import read_blueprint
-from tests.fleet.conftest import calls_abroad
+from tests.fleet.network import calls_abroad
 from tests.server.harness import Server, cached, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"

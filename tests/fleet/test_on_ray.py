@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.fleet.conftest import calls_abroad
+from tests.fleet.network import calls_abroad
 from tests.server.harness import Server, cached, serving, wait_until
 from tests.support import tokens
-from tests.tiers.conftest import Valkey
+from tests.tiers.valkey_server import Valkey
 
 HEADER = "x-reprise-replica"
 RULES = "Answer politely, and never guess. " * 40

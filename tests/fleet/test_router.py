@@ -15,7 +15,7 @@ from reprise.fleet.router import Member, Router, marks_of
 from reprise.fleet.simulation import replay_fleet
 from reprise.insight.replay import hit_tokens, serve
 from reprise.insight.trace import read_trace
-from tests.insight.test_simulate import chats, simulate
+from tests.insight.traces import chats, simulate
 from tests.support import tokens
 
 SIZE = 16

@@ -6,8 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.insight.logs import POLICY, chat
-from tests.server.harness import cached, serving
-from tests.server.test_explain import explain, missed
+from tests.server.harness import cached, explain, missed, serving
 from tests.support import tokens
 
 SLIDING, RECURRENT = "gemma3_text", "qwen3_5_text"

@@ -1,7 +1,4 @@
 import json
-import random
-import subprocess
-import sys
 from collections import OrderedDict
 
 import pytest
@@ -9,18 +6,7 @@ import pytest
 from reprise import InvalidValue
 from reprise.insight.replay import hit_tokens
 from reprise.insight.trace import read_trace
-
-
-def chats(count=600):
-    """Conversations that go on or end by chance, under one system prompt."""
-    rng, going, requests = random.Random(0), [], []
-    for _ in range(count):
-        ids = going.pop(rng.randrange(len(going))) if len(going) > 20 * rng.random() + 10 else [0]
-        ids = ids + [rng.getrandbits(62) for _ in range(rng.randint(1, 6))]
-        requests.append({"input_length": 512 * len(ids) + 100, "hash_ids": [*ids, -1]})
-        if rng.random() < 0.7:
-            going.append(ids)
-    return requests
+from tests.insight.traces import chats, simulate
 
 
 @pytest.fixture
@@ -47,11 +33,6 @@ def test_lru_is_the_textbooks_and_belady_bounds_the_rest(path, capacity):
     lru, density, best = (hit_tokens(trace, capacity, p) for p in ("lru", "hit-density", "belady"))
     assert lru == plain_lru(capacity)
     assert max(lru, density) <= best <= plain_lru(10_000)
-
-
-def simulate(*arguments):
-    command = [sys.executable, "-m", "reprise", "simulate", *map(str, arguments)]
-    return subprocess.check_output(command, text=True)
 
 
 def test_the_command(path):

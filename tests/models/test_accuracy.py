@@ -1,14 +1,13 @@
 """Against transformers in float32, with its own bfloat16 run as the yardstick."""
 
 import json
-from functools import cache
 
-import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from reprise import LLM
+from tests.models.oracle import errors
 from tests.support import (
     FAMILIES,
     altered,
@@ -29,28 +28,6 @@ chose iron over stone, which the newspapers called reckless, but nine of the ele
 def mean(values):
     return sum(values) / len(values)
 """
-
-
-# With more threads, the oracle's own error differs from run to run.
-torch.set_num_threads(1)
-
-
-@cache
-def oracle(folder, prompt, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager"
-    )
-    with torch.no_grad():
-        logits = model(torch.tensor([prompt])).logits[0, :-1].float()
-    return logits.log_softmax(-1)[range(len(logits)), prompt[1:]].numpy()
-
-
-def errors(folder, prompt, **options):
-    """Our mean logprob error, and that of transformers in bfloat16."""
-    (result,) = ask(LLM(folder, **options), [prompt], greedy(1, prompt_logprobs=0))
-    ours = [row[t].logprob for t, row in zip(prompt, result.prompt_logprobs, strict=True) if row]
-    exact, rough = oracle(folder, tuple(prompt)), oracle(folder, tuple(prompt), torch.bfloat16)
-    return np.abs(ours - exact).mean(), np.abs(rough - exact).mean()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,6 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from reprise.models.hub import name_of
+from tests.support import SMALL
+
 COMMIT = "c" * 40
 
 
@@ -103,3 +106,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     assert "mamba" in hub.load("team/gated", "hf_right")
     assert not any(path.endswith(".safetensors") for path in hub.asked)
+
+
+def test_a_download_goes_by_its_name_and_a_folder_by_its_path(small, tmp_path):
+    assert (name_of(small), name_of(tmp_path)) == (SMALL, str(tmp_path))

@@ -1,9 +1,7 @@
-import json
-
 import pytest
 
 from tests.server.harness import MARKS, serving
-from tests.support import altered
+from tests.support import with_special_tokens
 from tests.templates import TEMPLATES
 
 
@@ -39,14 +37,7 @@ def server(quick_server):
 @pytest.fixture(scope="session")
 def marked(babbler, tmp_path_factory):
     """The random model, with a token for each mark of reasoning and calls, as real ones have."""
-    folder = altered(babbler, tmp_path_factory.mktemp("marked"))
-    spares = json.loads((folder / "tokenizer.json").read_text())["added_tokens"][3:]
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        text = (folder / name).read_text()
-        for spare, mark in zip(spares, MARKS, strict=False):
-            text = text.replace(json.dumps(spare["content"]), json.dumps(mark))
-        (folder / name).write_text(text)
-    return folder
+    return with_special_tokens(babbler, tmp_path_factory.mktemp("marked"), MARKS)
 
 
 @pytest.fixture(scope="session")

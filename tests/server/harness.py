@@ -83,3 +83,18 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.01)
+
+
+def explain(server, body):
+    response = server.http.post("/v1/cache/explain", json=body)
+    assert response.status_code == 200, response.text
+    answer = response.json()
+    assert (
+        answer["cached_tokens"] + sum(answer["missed_tokens"].values()) == answer["prompt_tokens"]
+    )
+    return answer
+
+
+def missed(server):
+    samples = [s for s in server.samples() if s.name == "reprise:missed_tokens_total"]
+    return {sample.labels["reason"]: sample.value for sample in samples}

@@ -123,3 +123,8 @@ def test_constraints_that_contradict_each_other(server):
     body = {"prompt": "Hi", "allowed_token_ids": [7], "structured_outputs": {"choice": ["a"]}}
     response = post(server, "completions", body)
     assert (response.status_code, "rules out every token" in response.text) == (400, True)
+
+
+def test_a_forgotten_prefix_is_pointed_out(server):
+    assert "under /v1" in server.http.post("/chat/completions", json={}).text
+    assert "under /v1" not in server.http.get("/v1/models/other").text

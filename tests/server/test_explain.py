@@ -1,25 +1,10 @@
 import pytest
 
 from tests.insight.logs import POLICY, TOOLS, chat, prose
-from tests.server.harness import Server, cached, serving
+from tests.server.harness import Server, cached, explain, missed, serving
 
 MONDAY = chat(f"Rules. Today is Monday. {POLICY}", "Hello")
 FRIDAY = chat(f"Rules. Today is Friday. {POLICY}", "Hello")
-
-
-def explain(server, body):
-    response = server.http.post("/v1/cache/explain", json=body)
-    assert response.status_code == 200, response.text
-    answer = response.json()
-    assert (
-        answer["cached_tokens"] + sum(answer["missed_tokens"].values()) == answer["prompt_tokens"]
-    )
-    return answer
-
-
-def missed(server):
-    samples = [s for s in server.samples() if s.name == "reprise:missed_tokens_total"]
-    return {sample.labels["reason"]: sample.value for sample in samples}
 
 
 def test_it_runs_nothing_and_foretells_the_hit(server):

@@ -11,7 +11,7 @@ from reprise.text.dialect import Conversation, Dialect
 from reprise.text.grammar import Grammars
 from reprise.text.tokenizer import Tokenizer
 from tests.templates import FAMILIES
-from tests.text.test_parser import parse
+from tests.text.parsing import parse
 
 END = 2
 SCHEMA = {

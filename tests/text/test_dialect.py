@@ -7,7 +7,7 @@ from reprise.text.dialect import Conversation, Dialect
 from reprise.text.tokenizer import Tokenizer
 from tests.templates import FAMILIES, TOOLS
 from tests.templates import TEMPLATES as JSON_TEMPLATES
-from tests.text.test_parser import parse
+from tests.text.parsing import parse
 
 TEMPLATES = JSON_TEMPLATES | FAMILIES
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}

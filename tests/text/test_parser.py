@@ -1,5 +1,4 @@
 from dataclasses import replace
-from functools import reduce
 
 import pytest
 from hypothesis import given
@@ -13,6 +12,7 @@ from reprise.text.formats import (
     ReplyForm,
 )
 from reprise.text.parser import ReplyParser
+from tests.text.parsing import parse
 
 TYPED = {
     "properties": {
@@ -35,22 +35,6 @@ HERMES, LISTED, _, MISTRAL, LLAMA, XML, GEMMA = (
 GEMMA = replace(GEMMA, thinking=THOUGHT_CHANNEL)
 BEGUN = ReplyForm(THINK_TAGS, thinking_begun=True)
 HARD = '{"s": "}\\"</tool_call>\\\\", "l": [{}]}'
-
-
-def parse(form, chunks):
-    """(kind, text) pairs with neighbours joined. A call's text is its name and any id."""
-    parser = ReplyParser(form)
-    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.feed("", True)
-
-    def join(parts, piece):
-        if parts and parts[-1][0] == piece.kind != "call":
-            return [*parts[:-1], (piece.kind, parts[-1][1] + piece.text)]
-        return [
-            *parts,
-            (piece.kind, f"{piece.text} {piece.call_id}" if piece.call_id else piece.text),
-        ]
-
-    return reduce(join, pieces, [])
 
 
 def call(name, arguments):

@@ -83,3 +83,9 @@ def test_a_bad_url_is_refused_without_being_repeated(tiny, url):
     with pytest.raises(InvalidValue, match="valkey://") as refusal:
         LLM(tiny, cache_url=url)
     assert "secret" not in str(refusal.value)
+
+
+def test_a_store_that_is_down_at_the_start_is_named(tiny, store, caplog):
+    store.kill()
+    LLM(tiny, cache_url=store.url)
+    assert "--cache-url does not answer" in caplog.text

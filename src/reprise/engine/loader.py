@@ -16,7 +16,7 @@ from reprise.errors import InvalidValue, ModelError
 from reprise.models.checkpoint import Checkpoint
 from reprise.models.dummy import DummyWeights
 from reprise.models.generation import read_generation_defaults
-from reprise.models.hub import locate
+from reprise.models.hub import locate, name_of
 from reprise.models.identity import identify, stamps
 from reprise.models.reader import read_decoder
 from reprise.models.spec import ModelSpec, read_spec
@@ -105,9 +105,7 @@ def _open_tiers(
     elif not host:
         return None
     space = Space(model, backend.arithmetic, config.block_size)
-    tiers = Tiers(
-        config, space, str(folder.resolve()), backend.backlog_bytes, host, layout.state > 0
-    )
+    tiers = Tiers(config, space, name_of(folder), backend.backlog_bytes, host, layout.state > 0)
     tiers.report()
     return tiers
 

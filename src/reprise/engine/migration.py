@@ -23,7 +23,8 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     tiers = engine.tiers
     assert tiers
     assert tiers.disk
-    disk, database = tiers.stored[0], tiers.disk.database
+    assert tiers.disk_tier
+    disk, database = tiers.disk_tier, tiers.disk.database
     old = [shelf for shelf in tiers.shelves() if shelf.space != tiers.space]
     forests = {shelf: Forest(tiers.labels(shelf)) for shelf in old}
     ends = {shelf: forest.leaves() for shelf, forest in forests.items()}

@@ -39,7 +39,7 @@ _RAY_DEFAULTS = {
 
 def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
     if not find_spec("ray"):
-        raise InvalidValue("--replicas needs Ray. Install it: pip install 'reprise-llm[ray]'")
+        raise InvalidValue("--replicas needs Ray. In Reprise's folder, run `pip install '.[ray]'`.")
     model, config, settings, fleet = blueprint
     blueprint.check_event_ports()
     # What is wrong with the model is better said here, once, than by each replica.

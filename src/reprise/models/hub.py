@@ -1,5 +1,6 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -74,3 +75,10 @@ def _download(model: str, where: dict[str, Any], weights: bool) -> Path:
     if weights:
         snapshot_download(model, allow_patterns=shard_names(folder), **where)
     return folder
+
+
+def name_of(folder: Path) -> str:
+    """The Hugging Face name of a downloaded model, or else its path."""
+    path = folder.resolve().as_posix()
+    found = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path)
+    return found[1].replace("--", "/") if found else path

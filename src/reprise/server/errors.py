@@ -65,8 +65,10 @@ def install_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def refusal(request: Request, error: HTTPException) -> Json:
-        path = request.scope["path"]
-        return error_response(path, error.status_code, error.detail, headers=error.headers)
+        path, message = request.scope["path"], error.detail
+        if error.status_code == 404 and "route" not in request.scope:
+            message = f"There is no {path:.100}. The API is under /v1, and /dashboard shows hits."
+        return error_response(path, error.status_code, message, headers=error.headers)
 
 
 def _describe_body(error: RequestValidationError) -> tuple[str, str | None]:

@@ -25,7 +25,7 @@ class ValkeyStore:
             import valkey
         except ImportError as error:
             raise InvalidValue(
-                "cache_url needs the valkey client. Install it with `pip install valkey`.",
+                "cache_url needs the valkey client. Run `pip install valkey`.",
                 "cache_url",
             ) from error
         self._errors = valkey.ValkeyError, OSError
@@ -34,10 +34,8 @@ class ValkeyStore:
             waits = {"socket_timeout": _WAIT_SECONDS, "socket_connect_timeout": _WAIT_SECONDS}
             self._client: Any = valkey.Valkey.from_url(url, **waits)
             self._client.connection_pool.make_connection()  # Checks the options without connecting.
-        except (
-            ValueError,
-            TypeError,
-        ) as error:  # The URL is not repeated, since it may hold a password.
+        except (ValueError, TypeError) as error:
+            # The URL is not repeated, since it may hold a password.
             raise InvalidValue(
                 "cache_url must be like valkey://host:6379 or redis://:password@host:6379/0.",
                 "cache_url",

@@ -16,7 +16,7 @@ from reprise.tiers.catalog import Shelf, labels_on, resumable_on, shelves
 from reprise.tiers.disk import DiskStore
 from reprise.tiers.host import HostTier
 from reprise.tiers.shared import ValkeyStore
-from reprise.tiers.store import Space, state_of
+from reprise.tiers.store import Space, StoreError, state_of
 from reprise.tiers.stored import StoredTier
 from reprise.tiers.tier import Tier
 
@@ -48,15 +48,18 @@ class Tiers:
         self.has_states = has_states
         self.host = host
         self.disk: DiskStore | None = None
-        self.stored: list[StoredTier] = []  # The disk comes first.
+        self.disk_tier: StoredTier | None = None
+        self._shared: ValkeyStore | None = None
+        self.stored: list[StoredTier] = []
         if config.cache_dir:
             folder = Path(config.cache_dir).expanduser()
             self.disk = DiskStore(folder, config.cache_dir_bytes, space, model_name)
-            self.stored.append(StoredTier(self.disk, space, backlog_bytes))
-            self.stored[0].attempt("write", self.disk.fit, None)
+            self.disk_tier = StoredTier(self.disk, space, backlog_bytes)
+            self.disk_tier.attempt("write", self.disk.fit, None)
+            self.stored.append(self.disk_tier)
         if config.cache_url:
-            shared = ValkeyStore(config.cache_url, space)
-            self.stored.append(StoredTier(shared, space, backlog_bytes))
+            self._shared = ValkeyStore(config.cache_url, space)
+            self.stored.append(StoredTier(self._shared, space, backlog_bytes))
 
     def __iter__(self) -> Iterator[Tier]:
         if self.host:
@@ -95,12 +98,16 @@ class Tiers:
         return set(self._on_disk(lambda disk: list(resumable_on(disk.database, shelf))))
 
     def shared_labels(self, realm: str) -> list[bytes]:
-        for tier in self.stored:
-            if isinstance(tier.store, ValkeyStore):
-                return tier.attempt("read", partial(tier.store.labels, realm), [])
-        return []
+        if not self._shared:
+            return []
+        return self.stored[-1].attempt("read", partial(self._shared.labels, realm), [])
 
     def report(self) -> None:
+        try:
+            if self._shared:
+                self._shared.find("", [b""])
+        except StoreError as error:
+            log.warning("--cache-url does not answer, and misses until it does: %s", error)
         for shelf_space, tokens in self._tokens_by_space().items():
             if shelf_space == self.space:
                 log.info("The cache folder holds %s tokens for this model.", f"{tokens:,}")
@@ -120,4 +127,6 @@ class Tiers:
         return tokens
 
     def _on_disk(self, read: Callable[[DiskStore], list[_T]]) -> list[_T]:
-        return self.stored[0].attempt("read", partial(read, self.disk), []) if self.disk else []
+        if not (self.disk and self.disk_tier):
+            return []
+        return self.disk_tier.attempt("read", partial(read, self.disk), [])

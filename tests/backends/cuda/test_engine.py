@@ -11,9 +11,8 @@ from reprise.backends.cuda import step
 from reprise.engine.request import Terms
 from reprise.errors import GenerationError
 from reprise.models.families import FULL, SLIDING
-from tests.models.test_accuracy import errors
+from tests.models.oracle import errors
 from tests.support import altered, answers, ask, greedy, needs_gpu, tokens, write_model
-from tests.tiers.conftest import private_notes, store, tier  # noqa: F401
 
 CUDA = {"device": "cuda", "dtype": "float32", "num_gpu_blocks_override": 40}
 load = partial(LLM, **CUDA)
@@ -147,7 +146,7 @@ def test_logits_that_are_not_finite_fail_the_request(model, tmp_path):
     assert answers(ask(llm, [[1, 2]], greedy(2))) == answers(ask(load(model), [[1, 2]], greedy(2)))
 
 
-def test_a_restart_is_warm(model, tier):  # noqa: F811
+def test_a_restart_is_warm(model, tier):
     cold, warm = (ask(load(model, **tier), [tokens(35)], greedy(2)) for _ in range(2))
     assert warm[0].num_cached_tokens == 32
     assert answers(warm) == answers(cold)

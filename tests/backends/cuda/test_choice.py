@@ -63,7 +63,7 @@ def test_the_benchmark_needs_no_extension_and_no_web_framework(monkeypatch):
     script = f"""import runpy, sys
 sys.modules.update(dict.fromkeys({absent!r}.split()))
 runpy.run_path(sys.argv.pop(1), run_name="__main__")"""
-    path = Path(__file__).parents[2] / "benchmarks/gpu.py"
+    path = Path(__file__).parents[3] / "benchmarks/gpu.py"
     command = [sys.executable, "-c", script, path, "--tiny", "--rounds", "1"]
     table = subprocess.check_output(command, text=True).splitlines()
     assert [line.split()[-2] for line in table if line.startswith("Exact")] == ["yes"] * 6

@@ -7,8 +7,8 @@ import pytest
 from tests.server import test_messages, test_responses
 from tests.server.harness import NO_THINKING, cached, serving
 from tests.server.test_chat import QUESTION, WEATHER, both_ways
+from tests.support import TAGS
 from tests.templates import FAMILIES, TOOLS
-from tests.text.conftest import TAGS
 
 CITIES = ("Oslo", "Zürich")
 
