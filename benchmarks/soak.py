@@ -220,7 +220,7 @@ class Soak:
         self._server.close()
         self.counts.update({name: int(self.life.metrics[key]) for name, key in EXERCISED.items()})
         if "Traceback" in (said := "".join(self.life.server.log)):
-            self.faults.append(said)
+            self.faults.insert(0, said)
 
     def _judge(self, call, reply, killed):
         reply.whole &= not killed  # A stream may seem to end.
@@ -276,7 +276,7 @@ def main():
         print(f"{count:9} {name}")
     if not options.rounds and len(soak.life.footprints) >= 8:
         soak.faults += growth(soak.life.footprints)
-    sys.exit("\n".join(soak.faults) or 0)
+    sys.exit("\n\n".join(soak.faults[:3]) or 0)
 
 
 if __name__ == "__main__":

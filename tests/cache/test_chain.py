@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,3 +26,11 @@ def test_a_copy_grows_apart_from_its_source():
     copy = source.copy(3)
     copy.tokens.append(9)
     assert copy.key(2) == Chain(ROOT, [1, 2, 3, 9], 2).key(2) != source.key(2)
+
+
+def test_a_block_that_is_not_full_has_no_key():
+    chain = Chain(root_key("", None), [1, 2, 3], 2)
+    with pytest.raises(IndexError):
+        chain.key(2)
+    chain.tokens.append(4)
+    assert chain.key(2) == Chain(root_key("", None), [1, 2, 3, 4], 2).key(2)

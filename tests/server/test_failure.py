@@ -25,7 +25,7 @@ def stuck(babbler):
 
     def run(*_):
         release.wait()
-        raise MemoryError
+        raise KeyError("a secret")
 
     engine.runner.run = run
     web = uvicorn.Server(
@@ -64,6 +64,7 @@ def test_when_the_engine_dies_everybody_hears_of_it(stuck):
     with pytest.raises(anthropic.APIError, match="engine has failed"):
         list(message)
     assert list(response)[-1].response.error.code == "server_error"
-    assert stuck.http.get("/health").status_code == 503
+    health = stuck.http.get("/health")
+    assert (health.status_code, "secret" in health.text) == (503, False)
     with pytest.raises(openai.InternalServerError, match="Restart the server"):
         stuck.complete("Hi")

@@ -53,6 +53,8 @@ class Chain:
         """The key of the chain's first so many blocks, which must be full."""
         keys, size = self._keys, self.block_size
         if blocks >= len(keys):
+            if blocks * size > len(self.tokens):  # Its key would be wrong once the block fills.
+                raise IndexError(f"The chain has fewer than {blocks} whole blocks.")
             key, width = keys[-1], size * TOKEN_BYTES
             rest = self.tokens[(len(keys) - 1) * size : blocks * size].tobytes()
             for start in range(0, len(rest), width):

@@ -50,7 +50,9 @@ class Keeper:
     def protect(self, tier: Tier, chain: Chain, written: range) -> None:
         """Tell a tier of the pins on blocks that it has only now been given."""
         for pin in self.pins.of():
-            if pin.blocks - 1 in written and chain.key(pin.blocks) == pin.key:
+            # A pin also keeps the state before its last block, which the chain may lack.
+            shared = min(pin.blocks, len(chain.tokens) // chain.block_size)
+            if pin.blocks - 1 in written and chain.key(shared) == pin.chain.key(shared):
                 tier.pin(pin)
 
     def unpin(self, pins: list[Pin]) -> None:

@@ -143,7 +143,9 @@ class Driver:
                     job()
             except Exception as error:
                 log.exception("The engine has failed.")
-                self.failure = f"The engine has failed ({error!r}). Restart the server."
+                # The error's own words may hold a tenant's tokens, and anybody can read this.
+                kind = type(error).__name__
+                self.failure = f"The engine has failed ({kind}). Restart the server."
                 self._loop.call_soon_threadsafe(self._fail_streams)
 
     def _step(self) -> None:
