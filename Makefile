@@ -24,8 +24,8 @@ sanitize: build/sanitize/.built | $(BIN)/pytest
 	build/sanitize/races
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-		$(BIN)/pytest -p tests.native.sanitized --capture=sys tests/backends \
-		tests/engine/test_exactness.py -k "$(SANITIZED)" $(FLAGS)
+		$(BIN)/pytest -p tests.native.sanitized --capture=sys --ignore tests/backends/cuda \
+		tests/backends tests/engine/test_exactness.py -k "$(SANITIZED)" $(FLAGS)
 
 # An input that fails is saved in build/fuzz. With its FUZZ, FLAGS=<that file> runs it again.
 fuzz: | $(BIN)/pytest
@@ -61,6 +61,7 @@ $(BIN)/pytest:
 	$(MAKE) $(VENV)/.dev
 
 $(VENV)/.built: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
+	@echo "Installing into $(VENV) and compiling the kernels. This takes a few minutes."
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

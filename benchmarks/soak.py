@@ -251,7 +251,7 @@ def growth(footprints):
         early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
         print(f"{early:9.0f} {name}, and {late:.0f} at the end")
         if late > early * (1 + allowed):
-            yield f"The {name} have grown."
+            yield f"From {early:.0f} to {late:.0f} {name} is not flat."
 
 
 def main():

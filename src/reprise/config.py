@@ -19,6 +19,7 @@ ToolParser = Literal[
     "hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml", "gemma4"
 ]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral", "gemma4"]
+MOST_BLOCK_TOKENS = 4096
 
 
 def parse_size(field: str, size: int | str | None) -> int | None:
@@ -204,7 +205,7 @@ class EngineConfig:
             raise InvalidValue(
                 "Offloading and a cache folder or URL need prefix caching. Turn that on again."
             )
-        require_integer("block_size", self.block_size, 16, 4096)
+        require_integer("block_size", self.block_size, 16, MOST_BLOCK_TOKENS)
         if self.block_size % 16:
             raise InvalidValue("block_size must be a multiple of 16, such as 32.", "block_size")
         require_integer("max_num_seqs", self.max_num_seqs, 1)

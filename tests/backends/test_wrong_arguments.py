@@ -6,8 +6,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from reprise.backends.base import CacheShape, KvShape
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.memory import Arena
+from reprise.backends.cpu.storage import Storage
 
 ROWS, WIDTH, DIM = 5, 24, 12
 SILU, DELTA = _native.Activation.silu, (1, 2, 3, 5, 2)
@@ -160,3 +162,19 @@ def test_any_numbers_raise_or_run_and_the_program_goes_on(device, calls):
         with suppress(ValueError):
             run(program, {name: astray(ids, 0.06) for name, ids in STEP.items()})
     run(program)
+
+
+@pytest.mark.parametrize("slot", [-1, 3])
+def test_nothing_is_copied_to_or_from_a_slot_outside_the_pool(device, slot):
+    storage = Storage(device, CacheShape((KvShape(1, 1, DIM),)), 3, 16, 2)
+    stored = memoryview(storage.export(0).arrived())
+    for call, *arguments in [
+        (storage.copy, 0, slot),
+        (storage.copy, slot, 0),
+        (storage.export, slot),
+        (storage.restore, slot, stored),
+        (storage.export_state, slot),
+        (storage.restore_state, slot, stored),
+    ]:
+        with pytest.raises(IndexError):
+            call(*arguments)

@@ -36,7 +36,7 @@ def on_a_replica(tiny, monkeypatch):
 
 def test_it_takes_its_share_of_the_default_pool(on_a_replica):
     async def pool_bytes(service):
-        return service.engine.config.cache_bytes
+        return service.engine.scheduler.pool.capacity * service.engine.runner.layout.whole
 
     _, taken = on_a_replica(lambda replica: replica.run(pool_bytes, "", {}))
     assert taken <= memory_bytes()[0] / 4 / usable_cores()
@@ -52,7 +52,7 @@ def test_a_fault_in_one_request_is_returned_and_logged(on_a_replica, caplog):
 
     refusal, [[error]] = on_a_replica(work)
     assert refusal.status == 500
-    assert "AttributeError" in str(error)
+    assert str(error).endswith("has failed on this request (AttributeError).")
     assert caplog.text.count("A request has failed") == 2
 
 

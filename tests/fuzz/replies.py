@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from tests.fuzz.choices import Choices
 from tests.text import test_parser as known
+from tests.text.parsing import parse
 
 REPLIES = [case[:2] for case in known.CASES + known.NO_CALLS]
 FRAGMENTS = known.FRAGMENTS + known.XML_FRAGMENTS + known.GEMMA_FRAGMENTS
@@ -22,11 +23,11 @@ def check(data):
         thinking_begun=bool(form.thinking) and choices.below(4) == 3,
         must_call=choices.below(4) == 3,
     )
-    whole = known.parse(form, [text])
+    whole = parse(form, [text])
     cuts = sorted(choices.below(len(text) + 1) for _ in range(4))
     pieces = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
-    assert known.parse(form, pieces) == whole, text
-    assert known.parse(form, [*text[:300], text[300:]]) == whole, text
+    assert parse(form, pieces) == whole, text
+    assert parse(form, [*text[:300], text[300:]]) == whole, text
     for (before, _), (kind, _) in pairwise([("", ""), *whole]):
         assert kind != "arguments" or before == "call", text
     if not form.thinking_begun and all(kind == "content" for kind, _ in whole):

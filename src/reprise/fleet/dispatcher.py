@@ -81,7 +81,7 @@ class FleetDispatcher:
         except Exception as error:
             if not isinstance(error, GenerationError):
                 log.exception("A request has failed in the gateway.")
-                error = GenerationError(f"The gateway has failed ({error!r}).")
+                error = GenerationError(f"The gateway has failed ({type(error).__name__}).")
             self._end(request)
             stream.put(Delta(request, 0, last=True, error=error))
 

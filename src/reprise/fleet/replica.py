@@ -130,4 +130,5 @@ class Replica:
         if isinstance(error, GenerationError):
             return error
         log.error("A request has failed.", exc_info=error)
-        return GenerationError(f"Replica {self._card.name} has failed on this request ({error!r}).")
+        kind = type(error).__name__  # Its own words may hold another tenant's tokens.
+        return GenerationError(f"Replica {self._card.name} has failed on this request ({kind}).")

@@ -57,10 +57,16 @@ def _parse(body: bytes) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise HTTPException(400, f"The body is not valid JSON: {error}.") from error
+    if is_too_deep(content):
+        raise too_deep
+    return content
+
+
+def is_too_deep(content: Any) -> bool:
     level = [content]
     for _ in range(MAX_DEPTH + 1):
         level = [node for node in level if isinstance(node, dict | list)]
         if not level:
-            return content
+            return False
         level = [x for node in level for x in (node.values() if isinstance(node, dict) else node)]
-    raise too_deep
+    return True

@@ -8,6 +8,9 @@ from reprise.cache.chain import EXTRA, KEY_BYTES
 from reprise.tiers.database import Database, shrink
 from reprise.tiers.store import Space
 
+# A block's label is a key and tokens of four bytes. A state's ends in the five of EXTRA.
+_IS_BLOCK = "length(label) % 4 = 0"
+
 
 @dataclass(frozen=True)
 class Shelf:
@@ -20,8 +23,8 @@ class Shelf:
 
 
 def shelves(database: Database) -> list[Shelf]:
-    query = """SELECT space, model, arithmetic, block_size, name, realm,
-        count(*) FILTER (WHERE length(label) % 4 = 0)
+    query = f"""SELECT space, model, arithmetic, block_size, name, realm,
+        count(*) FILTER (WHERE {_IS_BLOCK})
         FROM entries JOIN spaces ON space = spaces.id GROUP BY space, realm"""
     found = []
     with database.transaction() as db:
@@ -36,8 +39,8 @@ def shelves(database: Database) -> list[Shelf]:
 
 def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
     """The blocks, not states, that are whole and have their ancestors, the least wanted first."""
-    query = """SELECT key, label, depth FROM entries WHERE space = ? AND realm = ?
-        AND typeof(label) = 'blob' AND typeof(depth) = 'integer' AND length(label) % 4 = 0
+    query = f"""SELECT key, label, depth FROM entries WHERE space = ? AND realm = ?
+        AND typeof(label) = 'blob' AND typeof(depth) = 'integer' AND {_IS_BLOCK}
         ORDER BY wanted"""
     with database.transaction() as db:
         rows = db.execute(query, (shelf.space.id, shelf.realm)).fetchall()

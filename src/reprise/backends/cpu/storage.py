@@ -43,21 +43,22 @@ class Storage:
 
     def copy(self, source: int, target: int) -> None:
         for blocks in self._blocks:
-            blocks.rows[target] = blocks.rows[source]
+            blocks.rows[_index(target)] = blocks.rows[_index(source)]
 
     def export(self, block: int) -> Export:
-        return _ready(b"".join(part for pages in self._pages for part in pages.export(block)))
+        parts = (part for pages in self._pages for part in pages.export(_index(block)))
+        return _ready(b"".join(parts))
 
     def restore(self, block: int, kv: memoryview) -> None:
         for pages in self._pages:
-            pages.restore(block, kv[: pages.stored_bytes])
+            pages.restore(_index(block), kv[: pages.stored_bytes])
             kv = kv[pages.stored_bytes :]
 
     def export_state(self, slot: int) -> Export:
-        return _ready(self._extras.rows[slot].tobytes())
+        return _ready(self._extras.rows[_index(slot)].tobytes())
 
     def restore_state(self, slot: int, state: memoryview) -> None:
-        self._extras.rows[slot] = np.frombuffer(state, np.uint8)
+        self._extras.rows[_index(slot)] = np.frombuffer(state, np.uint8)
 
     def discard(self, blocks: Sequence[int], extras: Sequence[int]) -> None:
         if self.layout.block:
@@ -67,6 +68,13 @@ class Storage:
     def clear(self) -> None:
         for slots in (*self._blocks, self._extras):
             slots.clear()
+
+
+def _index(slot: int) -> int:
+    """NumPy would count a negative one from the end."""
+    if slot < 0:
+        raise IndexError(f"there is no slot {slot}")
+    return slot
 
 
 def _sizes(group: KvShape, block_size: int) -> tuple[int, int, int, int]:

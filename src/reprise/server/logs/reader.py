@@ -18,7 +18,7 @@ from reprise.server.bodies import reads_cache, recognise
 from reprise.server.body import Many, Object
 from reprise.server.completions import CompletionBody
 from reprise.server.errors import describe
-from reprise.server.limits import MAX_DEPTH
+from reprise.server.limits import is_too_deep
 from reprise.server.logs.wrappers import Exchange, exchanges, members, time_of
 from reprise.server.logs.writer import Setup
 from reprise.text.dialect import Conversation
@@ -83,7 +83,8 @@ class Reader:
                 yield self._as_served(entry, own) if own else entry
 
     def _requests(self, line: int, exchange: Exchange) -> Iterator[Entry]:
-        _require_shallow(exchange.shown)
+        if is_too_deep(exchange.shown):  # What reads an entry later may recurse.
+            raise InvalidValue(_TOO_DEEP)
         body, intake = recognise(exchange.body, exchange.url), self._intake
         if body.model:
             self.models[body.model[:100]] += 1
@@ -154,17 +155,6 @@ class Reader:
             # What a server without caching would gain is the question that its log is asked.
             reported=(own.prompt_tokens, own.cached_tokens if own.reprise.caching else None),
         )
-
-
-def _require_shallow(body: Object) -> None:
-    """The server's limit. What reads an entry later may then recurse."""
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        inner = (own.values() if isinstance(own, dict) else own for own in level)
-        level = [item for items in inner for item in items if isinstance(item, (dict, list))]
-        if not level:
-            return
-    raise InvalidValue(_TOO_DEEP)
 
 
 def _plain(conversation: Conversation) -> Conversation:
