@@ -23,11 +23,12 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from soak_traffic import KEYS, Call, Traffic
+from soak_traffic import COMPLETIONS, KEYS, Call, Traffic
 
 from reprise.bench.launch import launch
 from reprise.config import parse_size
@@ -37,7 +38,10 @@ COMMON = ("--max-model-len", "768", "--scheduling-policy", "priority", "--api-ke
 SOLO = ("--no-enable-prefix-caching", "--max-num-seqs", "1")
 TIGHT = ("--num-gpu-blocks-override", "64", "--max-num-batched-tokens", "96")
 SPECULATION = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}')
-VOLATILE = {"id", "item_id", "call_id", "created", "created_at", "usage"}
+VOLATILE = {"id", "item_id", "call_id", "created", "created_at"}
+VOLATILE |= {"cached_tokens", "created_cache_tokens", "cache_write_tokens"}
+INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic's.
+CHORES = ("/v1/cache/pin", "/v1/cache/unpin", "/v1/cache/drop", "/reset_prefix_cache")
 # What shows that the run has reached every part.
 EXERCISED = {
     "preemptions": ("vllm:num_preemptions_total",),
@@ -59,7 +63,7 @@ class Reply:
         return bool(self.events[-1].get("error"))
 
     def lanes(self):
-        """What law 1 holds fixed: the events of each choice, without ids, times and counts."""
+        """What law 1 holds fixed: the events of each choice, without ids, times and hits."""
         lanes = defaultdict(list)
         for event in self.events:
             lanes[(event.get("choices") or [{}])[0].get("index")].append(steady(event))
@@ -81,6 +85,8 @@ class Reply:
 
 def steady(value):
     if isinstance(value, dict):
+        if value.keys() >= set(INPUTS):
+            value = value | dict.fromkeys(INPUTS, sum(map(value.get, INPUTS)))
         return {name: steady(item) for name, item in value.items() if name not in VOLATILE}
     return list(map(steady, value)) if isinstance(value, list) else value
 
@@ -200,6 +206,7 @@ class Soak:
         self.counts[f"kills of {victim}" if victim else "calm rounds"] += 1
         if victim != "server":
             self.faults += self.life.settle()
+            self._probe()
         for call, reply in zip(calls, pending, strict=True):
             if fault := self._judge(call, reply.result(), victim == "server"):
                 self.faults.append(f"{fault}: {call}")
@@ -213,24 +220,36 @@ class Soak:
             self.faults.append(f"SIGTERM ended the server with status {status}.")
         self._bury()
 
+    def _probe(self):
+        """Hits that are known in advance: all within a key and salt, and none across them."""
+        salt, hits = str(self._draw.random()), []
+        for key, own in ((KEYS[0], salt), (KEYS[0], salt), (KEYS[1], salt), (KEYS[0], salt + "0")):
+            body = {"prompt": list(range(100, 140)), "max_tokens": 1, "cache_salt": own}
+            call = Call(key, COMPLETIONS, json.dumps(body).encode())
+            hits.append(send(self.life.server.url, call).cached_tokens())
+        if hits != [0, 39, 0, 0]:
+            self.faults.append(f"A probe has hit {hits} tokens.")
+
     def _start(self):
         self.life = Life(self._server.enter_context(launch(*self._command)), self._log)
 
     def _bury(self):
         self._server.close()
-        self.counts.update({name: int(self.life.metrics[key]) for name, key in EXERCISED.items()})
+        metrics = self.life.metrics  # A recurrent model has no drafts to count.
+        self.counts.update({name: int(metrics[k]) for name, k in EXERCISED.items() if k in metrics})
         if "Traceback" in (said := "".join(self.life.server.log)):
             self.faults.insert(0, said)
 
     def _judge(self, call, reply, killed):
         reply.whole &= not killed  # A stream may seem to end.
-        if (reply.status or 0) >= 500 or not (
-            reply.whole or killed or call.patience or call.events
-        ):
+        hung_up = call.patience or len(reply.events) == call.events
+        if (reply.status or 0) >= 500 or not (reply.whole or killed or hung_up):
             return f"It failed with {reply}"
         if not call.name:
-            self.counts["chores"] += 1
-            self._traffic.learn(call, reply.events[0] if reply.whole else {})
+            answer = reply.events[0] if reply.whole else {}
+            if (route := call.path.partition("?")[0]) in CHORES:
+                self.counts[f"calls of {route}"] += answer.get("success", "id" in answer)
+            self._traffic.learn(call, answer)
             return None
         solo = send(self._solo, call._replace(patience=None, events=None))
         if not solo.whole or not reply.follows(solo):
@@ -245,7 +264,9 @@ class Soak:
 
 def growth(footprints):
     """From the second quarter of a life, when its caches have filled, to the last."""
-    quarter = len(footprints) // 4
+    if (quarter := len(footprints) // 4) < 2:
+        yield "There were too few rounds to judge the memory."
+        return
     names, allowances = ("MB of memory", "open files"), (0.02, 0.1)
     for name, allowed, values in zip(names, allowances, zip(*footprints, strict=True), strict=True):
         early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
@@ -257,15 +278,15 @@ def growth(footprints):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("flags", nargs="*")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--rounds", type=int, help="instead of a time, and without judging memory")
     parser.add_argument("--tier-size", default="100M", help="the disk's; Valkey gets twice that")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_intermixed_args()
+    own = list(takewhile("--".__ne__, sys.argv[1:]))
+    options, flags = parser.parse_args(own), sys.argv[len(own) + 2 :]
     tier_bytes = parse_size("--tier-size", options.tier_size)
     with ExitStack() as stack:
-        soak = Soak(stack, options.model, options.flags, tier_bytes, options.seed)
+        soak = Soak(stack, options.model, flags, tier_bytes, options.seed)
         start, rounds, progress = time.monotonic(), 0, 0
         while progress < 1 and not soak.faults:
             soak.round((None, "server", "Valkey")[rounds % 3] if progress < 1 / 3 else None)
@@ -274,7 +295,8 @@ def main():
         soak.end()
     for name, count in sorted(soak.counts.items()):
         print(f"{count:9} {name}")
-    if not options.rounds and len(soak.life.footprints) >= 8:
+    if not options.rounds and not soak.faults:
+        soak.faults += [f"There were no {name}." for name, n in soak.counts.items() if not n]
         soak.faults += growth(soak.life.footprints)
     sys.exit("\n\n".join(soak.faults[:3]) or 0)
 

@@ -30,6 +30,7 @@ MISTAKES = [
     {"cache_salt": "a/b"},
     {"allowed_token_ids": [2**31]},
     {"structured_outputs": {"regex": "("}},
+    {"structured_outputs": {"regex": "[ac]{9}[xy]"}, "allowed_token_ids": [81]},  # Fails midway.
     dict.fromkeys(("prompt", "input", "messages"), "far too long " * 2000),
 ]
 
@@ -66,6 +67,8 @@ class Traffic:
         """A whole reply, so that later calls can go on from it."""
         if call.path == "/v1/cache" and reply:
             self._ids[call.key] = [prefix["id"] for prefix in reply["prefixes"]] or ["none"]
+        elif call.path == "/v1/cache/pin" and reply.get("id"):
+            self._ids[call.key] = [reply["id"]]
         asked = self._asked.pop(call.name, None)
         if asked and "choices" in reply and len(asked.turns) < 5:
             turns = (*asked.turns, reply["choices"][0]["message"]["content"] or "?")
