@@ -3,9 +3,9 @@
 Run: pip install openai; python examples/agent.py [URL]
 """
 
+import argparse
 import inspect
 import json
-import sys
 
 from openai import OpenAI
 
@@ -47,8 +47,9 @@ TOOLS = [describe(function) for function in FUNCTIONS.values()]
 # Give a larger one more steps.
 STEPS = ("required", {"type": "function", "function": {"name": "tell_user"}})
 
-url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
-client = OpenAI(base_url=f"{url}/v1", api_key="none")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000")
+client = OpenAI(base_url=f"{parser.parse_args().url}/v1", api_key="none")
 model = client.models.list().data[0].id
 messages = [{"role": "system", "content": "You are a travel assistant."}]
 

@@ -3,7 +3,7 @@
 Run: pip install openai; python examples/chat.py [URL]
 """
 
-import sys
+import argparse
 
 from openai import OpenAI
 
@@ -14,8 +14,9 @@ TURNS = (
     "And what should I drink with it?",
 )
 
-url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
-client = OpenAI(base_url=f"{url}/v1", api_key="none")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000")
+client = OpenAI(base_url=f"{parser.parse_args().url}/v1", api_key="none")
 model = client.models.list().data[0].id
 messages = [{"role": "system", "content": "You are a friendly cook. Answer in one sentence."}]
 

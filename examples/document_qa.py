@@ -3,7 +3,7 @@
 Run: python examples/document_qa.py [MODEL]
 """
 
-import sys
+import argparse
 
 from reprise import LLM, SamplingParams
 
@@ -28,7 +28,9 @@ QUESTIONS = (
     "What is the cafe known for?",
 )
 
-llm = LLM(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+llm = LLM(parser.parse_args().model)
 params = SamplingParams(temperature=0, max_tokens=40)
 
 for question in QUESTIONS:
