@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.fleet.network import calls_abroad
-from tests.server.harness import Server, cached, serving, wait_until
+from tests.server.harness import Server, cached, serving, text_before_failing, wait_until
 from tests.support import tokens
 from tests.tiers.valkey_server import Valkey
 
@@ -139,6 +139,10 @@ def test_refusals_are_a_lone_servers(fleet, lone, route, body):
     ours, theirs = (server.http.post(route, json=body) for server in (fleet, lone))
     assert ours.is_client_error
     assert (ours.status_code, ours.json()) == (theirs.status_code, theirs.json())
+
+
+def test_the_tokens_before_a_failure_arrive(fleet):
+    assert {text_before_failing(fleet) for _ in range(5)} == {"aaaa"}
 
 
 def test_metrics_explain_and_reset_cover_the_fleet(fleet):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import anthropic
 import httpx2
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from reprise.bench.launch import launch
@@ -72,6 +73,16 @@ def _options(stream, body):
 def serving(model, *flags):
     with launch(str(model), *flags) as launched:
         yield Server(launched)
+
+
+def text_before_failing(server):
+    """Of an answer whose fifth token cannot be drawn."""
+    [a], text = server.http.post("/tokenize", json={"prompt": "a"}).json()["tokens"], []
+    body = {"allowed_token_ids": [a], "structured_outputs": {"regex": "[ac]{4}[xy]"}}
+    chunks = server.complete([a] * 30, stream=True, ignore_eos=False, **body)
+    with pytest.raises(openai.APIError, match="rules out every token"):
+        text.extend(chunk.choices[0].text for chunk in chunks)
+    return "".join(text)
 
 
 def cached(reply):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.server.harness import cached
+from tests.server.harness import cached, serving, text_before_failing
 from tests.support import tokens
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -123,6 +123,15 @@ def test_constraints_that_contradict_each_other(server):
     body = {"prompt": "Hi", "allowed_token_ids": [7], "structured_outputs": {"choice": ["a"]}}
     response = post(server, "completions", body)
     assert (response.status_code, "rules out every token" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_the_tokens_before_a_failure_are_sent_and_counted(babbler, drafts):
+    config = json.dumps({"method": "ngram", "num_speculative_tokens": drafts})
+    with serving(babbler, *["--speculative-config", config] * bool(drafts)) as server:
+        for _ in range(5):
+            assert text_before_failing(server) == "aaaa"
+        assert server.metric("generation_tokens_total") == 20
 
 
 def test_a_forgotten_prefix_is_pointed_out(server):

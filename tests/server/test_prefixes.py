@@ -74,7 +74,8 @@ def test_pin_list_and_unpin_from_the_command_line(tight, tmp_path):
 
 def test_a_pin_expires(tight):
     assert post(tight, "pin", system=RULES, ttl=0.5)["pinned_until"]
-    wait_until(lambda: not any(prefix["pinned_until"] for prefix in listed(tight)))
+    wait_until(lambda: not any(s.value for s in tight.samples() if "pinned_blocks" in s.name))
+    assert not any(prefix["pinned_until"] for prefix in listed(tight))
     assert survives_a_flood(tight) == 0
 
 

@@ -9,6 +9,7 @@ from reprise.engine.sampling import Row, Sampler, top_logprobs
 from reprise.engine.scheduler import MAX_SCORED
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import Drafter
+from reprise.errors import GenerationError
 from reprise.outputs import Logprob, Scores
 from reprise.text.detokenizer import Detokenizer
 from reprise.text.stops import StopScanner
@@ -79,40 +80,54 @@ class Branch:
     def advance(
         self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
     ) -> list[Delta]:
-        """Take in the logits of the positions from `position` on, and what a runner drew."""
+        """Take in the logits of the positions from `position` on, and what a runner drew.
+
+        If the request fails, the last delta has the error.
+        """
+        deltas: list[Delta] = []
+        try:
+            for delta in self._take(position, rows, drawn, now):
+                deltas.append(delta)
+        except GenerationError as error:
+            return [*deltas, Delta(self.request, self.output.index, last=True, error=error)]
+        if deltas and not self.output.finish_reason:
+            self.sequence.draft = self._draft()
+        return deltas
+
+    def _take(
+        self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
+    ) -> abc.Iterator[Delta]:
         request, tokens = self.request, self.sequence.chain.tokens
-        draft, deltas = iter(self.sequence.draft), []
+        draft = iter(self.sequence.draft)
         for following, logits in enumerate(rows, start=position + 1):
             if following < len(tokens):
                 assert request.result.prompt_logprobs is not None
                 scores = self._score(logits, tokens[following], request.params.prompt_logprobs or 0)
                 request.result.prompt_logprobs.append(scores)
                 continue
-            deltas.append(
-                self._extend(logits, drawn[following - position - 1] if drawn else None, now)
-            )
+            yield self._extend(logits, drawn[following - position - 1] if drawn else None, now)
             # The next row took the draft's token for granted.
             if self.output.finish_reason or tokens[-1] != next(draft, None):
                 break
-        if deltas and not self.output.finish_reason:
-            done = len(self.output.token_ids)
-            room = request.max_tokens - done - 1
-            # By law 1, what was drawn before is a draft that is never wrong.
-            self.sequence.draft = list(self._drawn[done : done + min(room, MAX_SCORED)])
-            if self._drafter and not self.is_resuming:
-                self.sequence.draft = self._drafter.propose(tokens, room)
-        return deltas
+
+    def _draft(self) -> list[int]:
+        done = len(self.output.token_ids)
+        room = self.request.max_tokens - done - 1
+        if self._drafter and not self.is_resuming:
+            return self._drafter.propose(self.sequence.chain.tokens, room)
+        # By law 1, what was drawn before is a draft that is never wrong.
+        return list(self._drawn[done : done + min(room, MAX_SCORED)])
 
     def _extend(self, logits: Row, drawn: int | None, now: float) -> Delta:
         output = self.output
         token = self._sampler.sample(logits, drawn)
-        self.sequence.chain.tokens.append(token)
-        output.token_ids.append(token)
         scores = None
         if output.logprobs is not None:
             scores = self._score(logits, token, self.request.params.logprobs or 0)
             output.logprobs.append(scores)
             output.cumulative_logprob = (output.cumulative_logprob or 0) + scores[token].logprob
+        self.sequence.chain.tokens.append(token)
+        output.token_ids.append(token)
         text = self._read(token)
         output.text += text
         seconds = self._last_token_at and now - self._last_token_at

@@ -17,7 +17,6 @@ from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import DraftCounts
 from reprise.engine.witness import Witness, Witnesses
-from reprise.errors import GenerationError
 from reprise.text.tokenizer import Tokenizer
 from reprise.tiers.stack import Tiers
 
@@ -241,11 +240,11 @@ class Engine:
         request, metrics = branch.request, branch.request.result.metrics
         drafted = span.stop - len(span.sequence.chain.tokens)
         resuming = branch.is_resuming
-        try:
-            deltas = branch.advance(span.stop - span.scored, *outcome, now)
-        except GenerationError as error:
+        deltas = branch.advance(span.stop - span.scored, *outcome, now)
+        if deltas and deltas[-1].error:
+            self.counts.generated += len(deltas) - 1
             self.abort(request)
-            return [Delta(request, branch.output.index, last=True, error=error)]
+            return deltas
         self.scheduler.commit(span)
         first = bool(deltas) and not metrics.first_token_ts
         if self._offload:

@@ -61,7 +61,7 @@ def load(
     max_model_len = _context_length(config, spec, layout.longest(blocks) * config.block_size)
     runner = backend.compile(decoder.forward, spec.cache, blocks, max_model_len)
     log.info(
-        "The model runs on %s. The KV cache holds %s tokens (%.2f GiB), and the context is %s.",
+        "The model runs on %s. The KV cache holds %s tokens (%.3g GiB), and the context is %s.",
         backend,
         f"{blocks * config.block_size:,}",
         blocks * layout.whole / 2**30,

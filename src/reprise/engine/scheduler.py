@@ -280,11 +280,16 @@ class Scheduler:
         return self._refused is None and planning.budget > reserve
 
     def _hit_unless_waiting(self, sequence: Sequence) -> Hit | None:
-        """None while a running prompt computes what would make the hit longer."""
-        if not self.pool.is_hybrid and self._is_being_computed(sequence):
+        """None while a running prompt computes what would make the hit longer.
+
+        Most models can resume from any block. A hybrid must be told to keep the place of the fork.
+        """
+        if self.pool.is_hybrid:
+            hit = self.pool.match(sequence.chain, sequence.reusable)
+            return None if self._arrange_fork(sequence, hit) else hit
+        if self._is_being_computed(sequence):
             return None
-        hit = self.pool.match(sequence.chain, sequence.reusable)
-        return None if self.pool.is_hybrid and self._arrange_fork(sequence, hit) else hit
+        return self.pool.match(sequence.chain, sequence.reusable)
 
     def _is_being_computed(self, sequence: Sequence) -> bool:
         """Whether a running prompt is about to publish the next block that this one needs."""
@@ -299,7 +304,7 @@ class Scheduler:
         )
 
     def _arrange_fork(self, sequence: Sequence, hit: Hit) -> bool:
-        """Whether a running prompt has yet to get to where this one parts. It notes the fork."""
+        """Tell a running prompt where this one parts from it, if it has yet to get there."""
         for other in self._prefilling:
             if other.lease and other.writes_cache:
                 fork = sequence.chain.common(other.chain, sequence.reusable)

@@ -121,6 +121,9 @@ class Replica:
                     hold = self._service.driver.load.total() / MESSAGES_A_SECOND if progress else 0
                     due, beat = now + min(hold, LONGEST_HOLD_SECONDS), now + KEEP_ALIVE_SECONDS
                     progress = []
+        except GenerationError:
+            yield progress
+            raise
         finally:
             self._service.driver.close(stream)
 

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Protocol, TypeVar
 
 from reprise.engine.engine import Engine
@@ -23,6 +24,7 @@ _T = TypeVar("_T")
 
 # A request whose reader is this many tokens behind is paused.
 MAX_BACKLOG = 1024
+_IDLE_SECONDS = 1  # Between looks for expired pins, while no step runs.
 
 
 class Stream:
@@ -53,7 +55,10 @@ class Stream:
         self._news.set()
 
     async def take(self, timeout: float) -> list[Delta]:
-        """Everything that has arrived, waiting so long for at least something."""
+        """Everything that has arrived, waiting so long for at least something.
+
+        An error is raised once the deltas before it have been taken.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._news.wait()
@@ -61,8 +66,13 @@ class Stream:
         deltas, self._deltas = self._deltas, []
         if len(deltas) >= MAX_BACKLOG:
             self._throttle(False)
-        if error := next((delta.error for delta in deltas if delta.error), None):
-            raise error
+        for at, delta in enumerate(deltas):
+            if delta.error:
+                if not at:
+                    raise delta.error
+                self._deltas.append(delta)
+                self._news.set()
+                return deltas[:at]
         return deltas
 
 
@@ -137,7 +147,7 @@ class Driver:
             try:
                 if self._jobs.empty() and self._engine.has_work and not self.failure:
                     self._step()
-                elif (job := self._jobs.get()) is None:
+                elif (job := self._await_job()) is None:
                     return
                 else:
                     job()
@@ -147,6 +157,12 @@ class Driver:
                 kind = type(error).__name__
                 self.failure = f"The engine has failed ({kind}). Restart the server."
                 self._loop.call_soon_threadsafe(self._fail_streams)
+
+    def _await_job(self) -> Callable[[], object] | None:
+        try:
+            return self._jobs.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            return lambda: self._engine.keeper.pins.expire(time.time())
 
     def _step(self) -> None:
         deltas = self._engine.step()

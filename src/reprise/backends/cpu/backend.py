@@ -56,7 +56,7 @@ class CpuBackend:
         self._config = config
 
     def __str__(self) -> str:
-        return f"{self.threads} threads of {self.arithmetic}"
+        return f"{self.threads} thread{'s' * (self.threads > 1)} of {self.arithmetic}"
 
     @property
     def arithmetic(self) -> str:
