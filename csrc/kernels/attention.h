@@ -147,7 +147,7 @@ class HeadAttention {
     if (visit.count > kEagerRows) {
       attend<1, kFoldedVectors<Format>>(visit, next);
     } else {
-      attend<kEagerStreams, 0>(visit, next);
+      attend<kPageStreams, 0>(visit, next);
     }
   }
 

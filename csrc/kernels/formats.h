@@ -70,7 +70,7 @@ struct Fixed16 : FixedPoint {
 };
 #endif
 
-#if defined(REPRISE_HAS_SPARE_ADDERS)
+#if defined(REPRISE_ZEN)
 // The same for Winograd's inner product, in which two values are added before they are multiplied.
 struct Folding16 : Fixed16 {
   static constexpr bool kFolds = true;

@@ -85,7 +85,7 @@ class Product {
     if (rows > kEagerRows) {
       sweep<1>(panel, first, rows, totals);
     } else {
-      sweep<kEagerStreams>(panel, first, rows, totals);
+      sweep<kWeightStreams>(panel, first, rows, totals);
     }
   }
 

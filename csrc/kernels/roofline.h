@@ -37,7 +37,7 @@ inline void read(const std::byte* memory, size_t size) {
   for (size_t at = 0; at < length; at += kCacheLine) {
     REPRISE_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
-      __builtin_prefetch(memory + stream * length + at + kAhead);
+      __builtin_prefetch(memory + stream * length + at + kAhead, 0, kEagerLevel);
       seen ^= load<int32_t>(memory + stream * length + at);
     }
   }

@@ -17,10 +17,16 @@ inline void prefetch(const void* start, int size) {
 
 // Asks for memory that will be needed soon, a little on each round of a loop that is busy anyway.
 //
-// A loop that waits for memory walks four streams at once, because a processor keeps more reads in
-// flight for several pages than for one. A loop that waits for its multiplies walks one, and keeps
-// it out of the first-level cache.
-constexpr int kEagerStreams = 4;
+// A loop that waits for memory walks several streams at once, because a processor keeps more reads
+// in flight for several pages than for one. A loop that waits for its multiplies walks one, and
+// keeps it out of the first-level cache.
+constexpr int kFirstLevel = 3, kSecondLevel = 2;  // As __builtin_prefetch numbers them.
+#ifdef REPRISE_ZEN
+// Zen 4 reads memory a third faster into the second level, and needs fewer streams for it.
+constexpr int kEagerLevel = kSecondLevel, kWeightStreams = 2, kPageStreams = 4;
+#else
+constexpr int kEagerLevel = kFirstLevel, kWeightStreams = 4, kPageStreams = 4;
+#endif
 constexpr int kEagerRows = kLanes * 3 / 2;  // Up to about this many rows, memory is the slower.
 
 template <int Streams>
@@ -31,7 +37,7 @@ struct Lookahead {
   REPRISE_INLINE void operator()() {
     REPRISE_UNROLL
     for (const std::byte* stream : streams)
-      __builtin_prefetch(stream + offset, 0, Streams > 1 ? 3 : 2);
+      __builtin_prefetch(stream + offset, 0, Streams > 1 ? kEagerLevel : kSecondLevel);
     offset += stride;
   }
 };

@@ -8,7 +8,7 @@
 namespace reprise::REPRISE_ISA {
 
 constexpr int kLanes = 16;
-#ifdef REPRISE_HAS_SPARE_ADDERS
+#ifdef REPRISE_ZEN
 constexpr int kTileRows = 5, kTileVectors = 4;  // 20 sums, and two rounds' operands, of 32.
 #else
 constexpr int kTileRows = 6, kTileVectors = 4;  // 24 sums, 4 operands and a broadcast of 32.
