@@ -131,7 +131,7 @@ class Engine:
         return deltas
 
     def _step(self) -> list[Delta]:
-        self.keeper.pins.expire(time.time())
+        self.keeper.expire_pins()
         flight, self._ahead = self._ahead or self._launch(), None
         if not flight:
             if self._offload:

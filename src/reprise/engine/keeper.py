@@ -39,13 +39,16 @@ class Keeper:
 
     def pin(self, wanted: Pin) -> Pin | None:
         """None if the tenant's quota has no room."""
-        self.pins.expire(time.time())
+        self.expire_pins()
         pin, displaced = self.pins.add(wanted)
         self._unpin_stored(displaced)
         if pin:
             for tier in self._tiers:
                 tier.pin(pin)
         return pin
+
+    def expire_pins(self) -> None:
+        self.pins.expire(time.time())
 
     def protect(self, tier: Tier, chain: Chain, written: range) -> None:
         """Tell a tier of the pins on blocks that it has only now been given."""

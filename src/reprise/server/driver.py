@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -162,7 +161,7 @@ class Driver:
         try:
             return self._jobs.get(timeout=_IDLE_SECONDS)
         except Empty:
-            return lambda: self._engine.keeper.pins.expire(time.time())
+            return self._engine.keeper.expire_pins
 
     def _step(self) -> None:
         deltas = self._engine.step()

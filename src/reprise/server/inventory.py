@@ -1,6 +1,5 @@
 """What one tenant has cached. It shows no text, since a tenant may serve many salts."""
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +20,7 @@ class Inventory:
     def __init__(self, engine: Engine, tenant: str, owner: str | None) -> None:
         """`owner` is the tenant again, or None where tenants share one cache."""
         pins, size = engine.keeper.pins, engine.config.block_size
-        pins.expire(time.time())
+        engine.keeper.expire_pins()
         self._tiers, self._realm = engine.tiers, owner or ""
         self._labels = engine.scheduler.pool.labels(owner)
         self._label_bytes = whole_label_bytes(size)
