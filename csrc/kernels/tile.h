@@ -23,10 +23,11 @@ inline void prefetch(const void* start, int size) {
 constexpr int kFirstLevel = 3, kSecondLevel = 2;  // As __builtin_prefetch numbers them.
 #ifdef REPRISE_ZEN
 // Zen 4 reads memory a third faster into the second level, and needs fewer streams for it.
-constexpr int kEagerLevel = kSecondLevel, kWeightStreams = 2, kPageStreams = 4;
+constexpr int kEagerLevel = kSecondLevel, kWeightStreams = 2;
 #else
-constexpr int kEagerLevel = kFirstLevel, kWeightStreams = 4, kPageStreams = 4;
+constexpr int kEagerLevel = kFirstLevel, kWeightStreams = 4;
 #endif
+constexpr int kPageStreams = 4;
 constexpr int kEagerRows = kLanes * 3 / 2;  // Up to about this many rows, memory is the slower.
 
 template <int Streams>
