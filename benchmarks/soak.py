@@ -235,8 +235,9 @@ class Soak:
 
     def _bury(self):
         self._server.close()
-        metrics = self.life.metrics  # A recurrent model has no drafts to count.
-        self.counts.update({name: int(metrics[k]) for name, k in EXERCISED.items() if k in metrics})
+        for name, key in EXERCISED.items():
+            if key in self.life.metrics or name != "accepted drafts":  # A recurrent model has none.
+                self.counts[name] += int(self.life.metrics[key])
         if "Traceback" in (said := "".join(self.life.server.log)):
             self.faults.insert(0, said)
 
