@@ -10,6 +10,7 @@ from reprise.cli import app
 from reprise.cli.launch_line import translate
 from reprise.compat import FIXED, IGNORED
 from reprise.config import EngineConfig
+from reprise.fleet.settings import read_blueprint
 from reprise.server.settings import ServerSettings
 
 
@@ -94,6 +95,41 @@ def test_a_bad_config_file(tmp_path, text, complaint):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(InvalidValue, match=complaint):
         read(f"--config {tmp_path}/c.yaml")
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["", "#secret", "null", "~", "''", "' '", "[]", "[a, '']", "\n- a\n-", "{a: b}", "[[a]]"],
+)
+def test_an_empty_or_unreadable_key_in_a_file_stops_the_start(tmp_path, monkeypatch, value):
+    monkeypatch.setenv("VLLM_API_KEY", "other")
+    (tmp_path / "c.yaml").write_text(f"api-key: {value}\n")
+    with pytest.raises(InvalidValue, match="api_key"):
+        read(f"model --config {tmp_path}/c.yaml")
+
+
+@pytest.mark.parametrize("value", [None, "", [], [None], True, 3.1, {"a": "b"}])
+def test_an_empty_or_unreadable_key_in_a_serve_config_stops_the_start(value):
+    with pytest.raises(InvalidValue, match="api_key"):
+        read_blueprint({"model": "model", "api-key": value})
+
+
+def test_an_empty_key_in_the_environment_stops_the_start(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    for start in (lambda: read("model"), lambda: read_blueprint({"model": "model"})):
+        with pytest.raises(InvalidValue, match="VLLM_API_KEY is empty"):
+            start()
+    assert read("model --api-key a")[1].api_key == ("a",)
+
+
+def test_a_config_file_keeps_text_as_it_was_typed(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "api-key: [0123456, no, 1:30]\nserved-model-name: 3.10\n"
+        "default-chat-template-kwargs: {date: 2026-01-02, enable_thinking: false}\n"
+    )
+    _, server, engine = read(f"model --config {tmp_path}/c.yaml")
+    assert (server.api_key, server.served_model_name) == (("0123456", "no", "1:30"), ("3.10",))
+    assert engine.template_variables == {"date": "2026-01-02", "enable_thinking": False}
 
 
 def test_a_bare_hf_token_keeps_the_saved_one(monkeypatch):

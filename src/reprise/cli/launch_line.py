@@ -14,7 +14,7 @@ from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.files import read_text
 from reprise.fleet.settings import FleetSettings
-from reprise.server.settings import ServerSettings
+from reprise.server.settings import ServerSettings, api_keys
 
 _SETTINGS = EngineConfig, ServerSettings, FleetSettings
 _DEFAULTS = {f.name: f.default for own in _SETTINGS for f in fields(own)}
@@ -35,6 +35,7 @@ _FOREIGN_LISTS = (
     "logits_processors",
     "lora_modules",
 )
+_NULL, _DATE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:timestamp"
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -45,8 +46,8 @@ def translate(arguments: list[str]) -> list[str]:
         return ["--help"]
     if "config" in options:
         options = _read_file(Path(str(options.pop("config")))) | options
-    if key := os.environ.get("VLLM_API_KEY"):
-        options.setdefault("api_key", key)
+    if keys := api_keys(options):
+        options["api_key"] = list(keys)
     if isinstance(token := options.pop("hf_token", None), str):  # Bare, it means the saved one.
         os.environ["HF_TOKEN"] = token
     foreign = {
@@ -104,19 +105,36 @@ def _read_line(arguments: list[str]) -> dict[str, Any]:
 def _read_file(path: Path) -> dict[str, Any]:
     import yaml
 
+    loader = yaml.SafeLoader("")
+    # JSON has no dates, so one inside an object stays text.
+    loader.yaml_constructors = {**loader.yaml_constructors, _DATE: type(loader).construct_scalar}
+
+    def value_of(node: yaml.Node, switch: bool) -> Any:
+        """Text stays as it was typed, where YAML would make 0123456 octal and 3.10 a float."""
+        if isinstance(node, yaml.SequenceNode):
+            return [value_of(item, switch) for item in node.value]
+        if isinstance(node, yaml.ScalarNode) and not switch and node.tag != _NULL:
+            return node.value
+        return loader.construct_object(node, deep=True)
+
+    options = {}
     try:
-        content = yaml.safe_load(read_text(path.expanduser())) or {}
+        root = yaml.compose(read_text(path.expanduser()), yaml.SafeLoader)
+        if root is None or root.tag == _NULL:
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise InvalidValue(f"{path} must hold lines of the form `flag: value`.")
+        loader.flatten_mapping(root)
+        for key, node in root.value:
+            name = _canonical(str(key.value).lstrip("-").lower())
+            value = value_of(node, _is_switch(name.removeprefix("no_")))
+            if name.startswith("no_") and isinstance(value, bool):
+                name, value = name.removeprefix("no_"), not value
+            # A flag without a value keeps its default, but a key's default is to have none.
+            if value is not None or name == "api_key":
+                options[name] = value
     except yaml.YAMLError as error:
         raise InvalidValue(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, dict):
-        raise InvalidValue(f"{path} must hold lines of the form `flag: value`.")
-    options = {}
-    for key, value in content.items():
-        name = _canonical(str(key).lstrip("-").lower())
-        if name.startswith("no_") and isinstance(value, bool):
-            name, value = name.removeprefix("no_"), not value
-        if value is not None:
-            options[name] = value
     return options
 
 

@@ -1,7 +1,6 @@
 """A fleet's settings."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeVar, get_args
@@ -10,7 +9,7 @@ from reprise.compat import check_foreign_options
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.fleet.rule import Routing
-from reprise.server.settings import ServerSettings
+from reprise.server.settings import ServerSettings, api_keys
 from reprise.validation import require_choice, require_integer
 
 _T = TypeVar("_T", EngineConfig, ServerSettings, "FleetSettings")
@@ -55,8 +54,7 @@ def read_blueprint(args: Mapping[str, Any]) -> Blueprint:
     options = {name.lstrip("-").replace("-", "_").lower(): value for name, value in args.items()}
     if not isinstance(model := options.pop("model", None), str):
         raise InvalidValue("args needs model: a Hugging Face name, or a folder on every node.")
-    if key := os.environ.get("VLLM_API_KEY"):
-        options.setdefault("api_key", key)
+    options["api_key"] = api_keys(options)
     options.setdefault("replicas", 1)
     # GPUs are asked of Ray before any node is known, so they have to be named.
     if options.get("device") in (None, "auto"):
