@@ -14,7 +14,7 @@ from functools import cache
 from reprise import LLM, SamplingParams
 from reprise.bench.workloads import words
 from reprise.engine.request import Terms
-from reprise.insight.watch import Watch
+from reprise.insight.live.watch import Watch
 
 ENGINES = {
     "plain": {},

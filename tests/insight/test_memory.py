@@ -7,7 +7,7 @@ import pytest
 
 from reprise.cache.chain import Chain, root_key
 from reprise.insight.history import History
-from reprise.insight.ledger import LONGEST_WINDOW, Ledger, in_periods, summary
+from reprise.insight.live.ledger import LONGEST_WINDOW, Ledger, in_periods, summary
 
 ROOT = root_key("", None)
 

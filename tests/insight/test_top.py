@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from reprise.errors import InvalidValue
-from reprise.insight.counters import Window, read_scrape
+from reprise.insight.live.counters import Window, read_scrape
 from tests.server.harness import cached, serving
 
 

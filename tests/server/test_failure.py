@@ -11,8 +11,8 @@ import uvicorn
 
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
-from reprise.server import reply
 from reprise.server.app import create_app
+from reprise.server.http import reply
 from reprise.server.settings import ServerSettings
 from tests.server.harness import Server
 

@@ -2,7 +2,7 @@ import asyncio
 import logging
 
 import reprise
-from reprise.server.heartbeat import log_recent_work
+from reprise.server.monitoring.stats_log import log_recent_work
 from tests.support import ask, tokens
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from reprise import LLM
-from reprise.server.inventory import Inventory
+from reprise.server.cache_api.inventory import Inventory
 from tests.support import answers, ask
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -4,7 +4,7 @@ import pytest
 
 from reprise import LLM, InvalidValue
 from reprise.cache.chain import Chain, root_key
-from reprise.server.inventory import Inventory, prefix_id
+from reprise.server.cache_api.inventory import Inventory, prefix_id
 from reprise.tiers import stored as tiers
 from tests.support import ask, tokens
 from tests.tiers.checks import WHOLE, P, counts, reused

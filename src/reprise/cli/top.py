@@ -11,7 +11,7 @@ from reprise.errors import InvalidValue
 from reprise.validation import parse_duration, require_integer, require_number
 
 if TYPE_CHECKING:
-    from reprise.insight.counters import Window
+    from reprise.insight.live.counters import Window
 
 _ROW = "{:8}  {:>8}  {:>13}  {:>13}  {:>11}  {:>7}  {:>7}  {}"
 _HEADINGS = "Time", "Hit rate", "Hit tokens", "Prompt tokens", "Since start", "Running", "Waiting"
@@ -42,7 +42,7 @@ def top(
         For a proxy that guards /metrics.
     """
     from reprise.connection import Connection
-    from reprise.insight.counters import Scrape, Window, read_scrape
+    from reprise.insight.live.counters import Scrape, Window, read_scrape
 
     seconds = parse_duration("window", window)
     require_number("interval", interval, 0.01, 86400)

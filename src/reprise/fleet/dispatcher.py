@@ -16,7 +16,7 @@ from reprise.fleet.roster import POLL_SECONDS, Roster
 from reprise.fleet.router import Router, Ticket, marks_of
 from reprise.fleet.wire import Admission, Card, Order
 from reprise.server.driver import Stream
-from reprise.server.reply import KEEP_ALIVE_SECONDS
+from reprise.server.http.reply import KEEP_ALIVE_SECONDS
 
 log = logging.getLogger(__name__)
 REPLICA_HEADER = "x-reprise-replica"

@@ -20,7 +20,7 @@ from reprise.fleet.feed import Feed, Report
 from reprise.fleet.settings import Blueprint
 from reprise.fleet.wire import Admission, Card, Order, Refusal, Token
 from reprise.server.app import host, running
-from reprise.server.reply import KEEP_ALIVE_SECONDS
+from reprise.server.http.reply import KEEP_ALIVE_SECONDS
 
 log = logging.getLogger(__name__)
 # Ray spends 1 to 2 ms of the gateway's time on a message, so a busy replica fills its messages.

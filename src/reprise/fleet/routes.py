@@ -15,11 +15,13 @@ from starlette.responses import Response
 from reprise.errors import InvalidValue
 from reprise.fleet.dispatcher import REPLICA_HEADER, FleetDispatcher
 from reprise.fleet.wire import Card, Refusal
-from reprise.server import dashboard, explain, operations, prefixes
-from reprise.server.body import Object
-from reprise.server.errors import Json
-from reprise.server.limits import BoundedRoute
-from reprise.server.prefixes import ChosenBody, PrefixBody
+from reprise.server import operations
+from reprise.server.cache_api import explain, prefixes
+from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
+from reprise.server.http.errors import Json
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.monitoring import dashboard
+from reprise.server.protocols.body import Object
 from reprise.server.service import Host, Service, service_of
 
 router = APIRouter(route_class=BoundedRoute)

@@ -1,1 +1,1 @@
-"""The HTTP server: one file for each protocol, over one engine."""
+"""The HTTP server: several protocols over one engine."""

@@ -17,24 +17,17 @@ from starlette.middleware.cors import CORSMiddleware
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.errors import InvalidValue
-from reprise.insight.watch import Watch
-from reprise.server import (
-    chat,
-    completions,
-    dashboard,
-    explain,
-    messages,
-    operations,
-    prefixes,
-    responses,
-    tokens,
-)
+from reprise.insight.live.watch import Watch
+from reprise.server import operations
+from reprise.server.cache_api import explain, prefixes
 from reprise.server.driver import Driver
-from reprise.server.errors import install_error_handlers
-from reprise.server.gate import Gate, allowed_origins, tenants
-from reprise.server.heartbeat import log_recent_work
+from reprise.server.http.errors import install_error_handlers
+from reprise.server.http.gate import Gate, allowed_origins, tenants
 from reprise.server.logs.writer import RequestLog
-from reprise.server.metrics import Metrics
+from reprise.server.monitoring import dashboard
+from reprise.server.monitoring.metrics import Metrics
+from reprise.server.monitoring.stats_log import log_recent_work
+from reprise.server.protocols import chat, completions, messages, responses, tokenization
 from reprise.server.service import Host, Service
 from reprise.server.settings import ServerSettings
 from reprise.version import __version__
@@ -103,7 +96,7 @@ def assemble(
     )
     app.state.service = service
     install_error_handlers(app)
-    common = completions, chat, messages, responses, tokens, dashboard, operations
+    common = completions, chat, messages, responses, tokenization, dashboard, operations
     for router in (*(routes.router for routes in common), *routers):
         app.include_router(router)
     app.add_middleware(Gate, settings=service.settings, driver=service.driver)

@@ -15,7 +15,7 @@ from reprise.engine.engine import Engine
 from reprise.engine.keeper import Deletions
 from reprise.engine.request import Delta, Request
 from reprise.errors import GenerationError
-from reprise.server.metrics import Metrics
+from reprise.server.monitoring.metrics import Metrics
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")

@@ -8,9 +8,9 @@ from fastapi import Depends, HTTPException, Request
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.engine.request import Origin
-from reprise.insight.watch import Watch
+from reprise.insight.live.watch import Watch
 from reprise.server.driver import Dispatcher, Driver
-from reprise.server.metrics import Metrics
+from reprise.server.monitoring.metrics import Metrics
 from reprise.server.settings import ServerSettings
 
 

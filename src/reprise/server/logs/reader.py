@@ -14,13 +14,13 @@ from reprise.errors import InvalidValue
 from reprise.insight.findings import rendered
 from reprise.insight.log import PLAIN, Entry
 from reprise.records import Record
-from reprise.server.bodies import reads_cache, recognise
-from reprise.server.body import Many, Object
-from reprise.server.completions import CompletionBody
-from reprise.server.errors import describe
-from reprise.server.limits import is_too_deep
+from reprise.server.http.errors import describe
+from reprise.server.http.limits import is_too_deep
 from reprise.server.logs.wrappers import Exchange, exchanges, members, time_of
 from reprise.server.logs.writer import Setup
+from reprise.server.protocols.body import Many, Object
+from reprise.server.protocols.completions import CompletionBody
+from reprise.server.protocols.detection import reads_cache, recognise
 from reprise.text.dialect import Conversation
 from reprise.text.messages import plain_message
 from reprise.validation import require_integer, require_token_ids

@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from reprise.errors import InvalidValue
-from reprise.server.bodies import PROMPT_FIELDS, objects
-from reprise.server.body import Object
+from reprise.server.protocols.body import Object
+from reprise.server.protocols.detection import PROMPT_FIELDS, objects
 
 # Where Batch API files and our own log have the body.
 _WRAPPERS = ("body", "params", "request")

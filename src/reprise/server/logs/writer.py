@@ -19,7 +19,7 @@ from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 from reprise.engine.witness import Witness
 from reprise.errors import InvalidValue
-from reprise.server.errors import to_json
+from reprise.server.http.errors import to_json
 
 log = logging.getLogger(__name__)
 # So many ended requests wait for an earlier one. Then that is written as far as it has got.

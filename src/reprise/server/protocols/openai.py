@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from reprise.engine.request import Delta, Request
 from reprise.outputs import Scores
 from reprise.sampling_params import SamplingParams
-from reprise.server.body import AnswerFormat, Body, GenerationBody
-from reprise.server.reply import Event, Reply
+from reprise.server.http.reply import Event, Reply
+from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody
 from reprise.server.service import Service
 
 

@@ -13,12 +13,12 @@ from starlette.responses import HTMLResponse
 
 from reprise.cache.chain import root_key
 from reprise.engine.engine import Engine
-from reprise.insight.ledger import LONGEST_WINDOW, Miss, Prefix, Tally, in_periods, summary
+from reprise.insight.live.ledger import LONGEST_WINDOW, Miss, Prefix, Tally, in_periods, summary
 from reprise.insight.pages import render
-from reprise.server.body import Body
-from reprise.server.errors import Json
-from reprise.server.explain import stop_fields
-from reprise.server.limits import BoundedRoute
+from reprise.server.cache_api.explain import stop_fields
+from reprise.server.http.errors import Json
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.protocols.body import Body
 from reprise.server.service import Host, Hosted
 
 router = APIRouter(include_in_schema=False)

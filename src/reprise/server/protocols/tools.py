@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from reprise.errors import InvalidValue
-from reprise.server.body import Body, Many, Object
+from reprise.server.protocols.body import Body, Many, Object
 
 
 class ToolChoice(Body):

@@ -11,12 +11,12 @@ from starlette.responses import Response
 
 from reprise.engine.request import Delta, Request
 from reprise.errors import InvalidValue
-from reprise.server.body import AnswerFormat, Body, GenerationBody, Many, Object
-from reprise.server.limits import BoundedRoute
-from reprise.server.reply import Event, Reply
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.reply import Event, Reply
+from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Many, Object
+from reprise.server.protocols.tools import ToolFields
+from reprise.server.protocols.turn import Part, Turn
 from reprise.server.service import Served, Service
-from reprise.server.tools import ToolFields
-from reprise.server.turn import Part, Turn
 from reprise.text.dialect import Conversation
 
 router = APIRouter(route_class=BoundedRoute)

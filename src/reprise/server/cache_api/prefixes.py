@@ -19,13 +19,13 @@ from reprise.engine.request import Request, Terms
 from reprise.errors import GenerationError, InvalidValue
 from reprise.files import read_prefixes
 from reprise.sampling_params import SamplingParams
-from reprise.server.body import Body, Many, ModelBody, Object
-from reprise.server.chat import ChatFields
+from reprise.server.cache_api.inventory import Inventory, prefix_id
 from reprise.server.driver import succeeded
-from reprise.server.inventory import Inventory, prefix_id
-from reprise.server.limits import BoundedRoute
-from reprise.server.messages import Message
-from reprise.server.reply import KEEP_ALIVE_SECONDS
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.reply import KEEP_ALIVE_SECONDS
+from reprise.server.protocols.body import Body, Many, ModelBody, Object
+from reprise.server.protocols.chat import ChatFields
+from reprise.server.protocols.messages import Message
 from reprise.server.service import Host, Hosted
 from reprise.validation import parse_duration
 

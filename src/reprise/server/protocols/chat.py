@@ -9,13 +9,13 @@ from starlette.responses import Response
 from reprise.engine.request import Delta, Request
 from reprise.outputs import CompletionOutput, Scores
 from reprise.sampling_params import MAX_LOGPROBS
-from reprise.server.body import Many, Object
-from reprise.server.limits import BoundedRoute
-from reprise.server.openai import OpenAIBody, OpenAIReply
-from reprise.server.reply import Event
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.reply import Event
+from reprise.server.protocols.body import Many, Object
+from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
+from reprise.server.protocols.tools import ToolFields
+from reprise.server.protocols.turn import Part, Turn
 from reprise.server.service import Served, Service
-from reprise.server.tools import ToolFields
-from reprise.server.turn import Part, Turn
 from reprise.text.dialect import Conversation, effort_variables
 from reprise.validation import require_integer
 

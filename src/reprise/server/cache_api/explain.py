@@ -9,13 +9,13 @@ from starlette.concurrency import run_in_threadpool
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.insight.verdict import Stop, Verdict, holders, stop_of
+from reprise.insight.live.verdict import Stop, Verdict, holders, stop_of
 from reprise.sampling_params import SamplingParams
-from reprise.server.bodies import AnyBody, reads_cache, recognise
-from reprise.server.body import Object
-from reprise.server.completions import CompletionBody
-from reprise.server.errors import Json
-from reprise.server.limits import BoundedRoute
+from reprise.server.http.errors import Json
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.protocols.body import Object
+from reprise.server.protocols.completions import CompletionBody
+from reprise.server.protocols.detection import AnyBody, reads_cache, recognise
 from reprise.server.service import Host, Hosted
 from reprise.text.formats import ReplyForm
 

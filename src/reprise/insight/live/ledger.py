@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from reprise.cache.chain import Chain
-from reprise.insight.verdict import REASONS, Stop
+from reprise.insight.live.verdict import REASONS, Stop
 
 TICK_SECONDS = 5
 LONGEST_WINDOW = 24 * 3600

@@ -6,10 +6,10 @@ from fastapi import APIRouter
 from pydantic import StrictInt
 
 from reprise.errors import InvalidValue
-from reprise.server.body import Many, ModelBody, Object
-from reprise.server.chat import ChatFields
-from reprise.server.errors import Json
-from reprise.server.limits import BoundedRoute
+from reprise.server.http.errors import Json
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.protocols.body import Many, ModelBody, Object
+from reprise.server.protocols.chat import ChatFields
 from reprise.server.service import Served
 from reprise.validation import require_token_ids
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from reprise.engine.engine import Engine
 from reprise.engine.request import Delta
-from reprise.insight.watch import Watch
+from reprise.insight.live.watch import Watch
 from reprise.outputs import RequestOutput
 from reprise.tiers.tier import Tier
 

@@ -8,8 +8,8 @@ from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 from reprise.engine.witness import Witness
 from reprise.insight.history import History
-from reprise.insight.ledger import Ledger, Miss
-from reprise.insight.verdict import REASONS, Stop, Verdict, holders, judge, stop_of
+from reprise.insight.live.ledger import Ledger, Miss
+from reprise.insight.live.verdict import REASONS, Stop, Verdict, holders, judge, stop_of
 from reprise.text.tokenizer import Tokenizer
 
 # For each tenant. A token takes about 15 bytes here, and tens of kilobytes in the pool.

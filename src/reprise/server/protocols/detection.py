@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from reprise.errors import InvalidValue
-from reprise.server.chat import ChatBody
-from reprise.server.completions import CompletionBody
-from reprise.server.errors import describe
-from reprise.server.messages import CountBody
-from reprise.server.responses import ResponsesBody
+from reprise.server.http.errors import describe
+from reprise.server.protocols.chat import ChatBody
+from reprise.server.protocols.completions import CompletionBody
+from reprise.server.protocols.messages import CountBody
+from reprise.server.protocols.responses import ResponsesBody
 
 AnyBody = ChatBody | CompletionBody | CountBody | ResponsesBody
 PROMPT_FIELDS = ("messages", "input", "prompt")

@@ -10,9 +10,9 @@ from starlette.responses import Response
 from reprise.engine.request import Delta, Request
 from reprise.errors import InvalidValue
 from reprise.outputs import Scores
-from reprise.server.body import Many
-from reprise.server.limits import BoundedRoute
-from reprise.server.openai import OpenAIBody, OpenAIReply
+from reprise.server.http.limits import BoundedRoute
+from reprise.server.protocols.body import Many
+from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
 from reprise.server.service import Served, Service
 
 MAX_ANSWERS = 1024

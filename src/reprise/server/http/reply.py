@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from reprise.engine.request import Delta, Request
 from reprise.errors import GenerationError
 from reprise.server.driver import Dispatcher, Stream
-from reprise.server.errors import Json, error_body, status_of, to_json
+from reprise.server.http.errors import Json, error_body, status_of, to_json
 
 KEEP_ALIVE_SECONDS = 5
 _EVENT_HEADERS = {

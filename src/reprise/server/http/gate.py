@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reprise.server.driver import Dispatcher
-from reprise.server.errors import error_response
+from reprise.server.http.errors import error_response
 from reprise.server.settings import ServerSettings
 
 OPEN_PATHS = ("/health", "/ping", "/metrics", "/dashboard")

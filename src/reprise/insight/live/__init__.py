@@ -1,0 +1,1 @@
+"""Explaining the misses of a running server."""

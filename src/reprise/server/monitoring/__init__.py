@@ -1,0 +1,1 @@
+"""What an operator watches: metrics, the dashboard and the periodic log line."""
