@@ -105,9 +105,11 @@ def _read_line(arguments: list[str]) -> dict[str, Any]:
 def _read_file(path: Path) -> dict[str, Any]:
     import yaml
 
-    loader = yaml.SafeLoader("")
-    # JSON has no dates, so one inside an object stays text.
-    loader.yaml_constructors = {**loader.yaml_constructors, _DATE: type(loader).construct_scalar}
+    class Loader(yaml.SafeLoader):
+        """JSON has no dates, so one inside an object stays text."""
+
+    Loader.add_constructor(_DATE, Loader.construct_yaml_str)
+    loader = Loader("")
 
     def value_of(node: yaml.Node, switch: bool) -> Any:
         """Text stays as it was typed, where YAML would make 0123456 octal and 3.10 a float."""
