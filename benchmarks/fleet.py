@@ -20,7 +20,8 @@ from reprise.bench.client import Client
 from reprise.bench.launch import launch
 from reprise.bench.measure import Tally
 from reprise.bench.workloads import Conversation, Workload, words
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.fleet.router import Member, Router, marks_of
 
 TALKS, TURNS, DOCUMENT_TOKENS, BLOCKS = 9, 5, 600, 300
@@ -74,7 +75,7 @@ def router_times(replicas):
     members = {str(n): Member({rng.getrandbits(64) for _ in range(2000)}) for n in range(replicas)}
 
     def route():
-        chain = Chain(root_key("", None), range(2000), 16)
+        chain = Chain(Namespace().root, range(2000), 16)
         ticket = router.route(marks_of(chain), 2000, members)
         ticket.ended()
         ticket.reported()

@@ -8,6 +8,7 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
+from reprise.cache.labels import Namespace
 from reprise.compat import check_foreign_options
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
@@ -70,7 +71,7 @@ class LLM:
         requests = []
         for prompt, params, urgency in zip(listed, each_params, each_priority, strict=True):
             content, salt = _unpack(prompt)
-            terms = Terms(salt=salt, priority=urgency)
+            terms = Terms(namespace=Namespace(salt=salt), priority=urgency)
             requests.append(self._intake.request(content, params, terms))
         return self._run(requests, use_tqdm)
 
@@ -104,7 +105,7 @@ class LLM:
                     variables=chat_template_kwargs or {},
                 ),
                 params,
-                Terms(salt=cache_salt),
+                Terms(namespace=Namespace(salt=cache_salt)),
                 chat_template,
             )
             for conversation, params in zip(conversations, each_params, strict=True)

@@ -3,17 +3,18 @@ import tracemalloc
 
 import pytest
 
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
 from reprise.cache.density import HitDensity
 from reprise.cache.eviction import LeastRecent
 from reprise.cache.factory import RECORD_BYTES
+from reprise.cache.labels import Namespace
 from reprise.cache.pool import BlockPool
 from reprise.insight import replay
 
 
 def serve(pool, blocks):
     """How many of a prompt's blocks hit."""
-    return replay.serve(pool, Chain(root_key("", None), blocks, 1))
+    return replay.serve(pool, Chain(Namespace().root, blocks, 1))
 
 
 def fresh(rng, count):

@@ -1,6 +1,7 @@
 import pytest
 
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.cache.pins import MAX_PINS, Pin, Pins
 from tests.engine.rig import Rig
 from tests.support import tokens
@@ -14,7 +15,7 @@ def rig():
 
 
 def pin(prompt, expires=100, explicit=False, tenant=""):
-    return Pin(tenant, tenant, Chain(root_key(tenant, None), prompt, 4), expires, explicit)
+    return Pin(tenant, tenant, Chain(Namespace(tenant).root, prompt, 4), expires, explicit)
 
 
 def flood(rig):

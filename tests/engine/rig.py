@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
 from reprise.cache.factory import new_pool
+from reprise.cache.labels import Namespace
 from reprise.cache.pool import BlockPool
 from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
@@ -25,7 +26,7 @@ class Rig:
         self.computed = 0
 
     def add(self, prompt, answer=1, tenant="", salt=None, **options):
-        chain = Chain(root_key(tenant, salt), prompt, self.size)
+        chain = Chain(Namespace(tenant, salt).root, prompt, self.size)
         sequence = Sequence(chain, len(prompt) - 1, tenant, **options)
         self.lengths[sequence] = len(prompt) + answer
         self.scheduler.add(sequence)
@@ -163,4 +164,4 @@ class HybridRig(Rig):
 
 
 def _prefix(sequence, position):
-    return (sequence.chain.key(0), *[*sequence.chain.tokens, *sequence.draft][: position + 1])
+    return (sequence.chain.root, *[*sequence.chain.tokens, *sequence.draft][: position + 1])

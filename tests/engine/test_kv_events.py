@@ -11,7 +11,8 @@ import pytest
 import zmq
 
 from reprise import LLM, InvalidValue
-from reprise.cache.chain import KEY_BYTES, Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace, length_of
 from reprise.config import parse_kv_events
 from reprise.engine.events.block_hashes import BlockHasher
 from tests.server.harness import serving, wait_until
@@ -70,7 +71,7 @@ class Subscriber:
                 self.blocks[name] = (*start, *event["token_ids"][: count * size])
 
     def keys(self):
-        chains = (Chain(root_key("", None), run, 16) for run in self.blocks.values())
+        chains = (Chain(Namespace().root, run, 16) for run in self.blocks.values())
         return {chain.key(len(chain.tokens) // 16) for chain in chains}
 
 
@@ -81,7 +82,7 @@ def subscriber(tmp_path_factory):
 
 def whole_blocks(llm):
     labels = llm._engine.scheduler.pool.labels(None)
-    return {sha256(label).digest() for label in labels if len(label) == KEY_BYTES + 64}
+    return {sha256(label).digest() for label in labels if length_of(label) == 16}
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
@@ -137,8 +138,8 @@ def test_a_server_sends_vllms_hashes_and_no_salt(tiny, subscriber):
 
 @pytest.mark.parametrize("algorithm", ["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"])
 def test_tenants_and_salts_have_hashes_of_their_own(algorithm):
-    scopes = ("", None), ("a", None), ("", "a"), ("a", "a")
-    assert len({BlockHasher(algorithm).first(array("I", range(16)), *s) for s in scopes}) == 4
+    scopes = Namespace(), Namespace("a"), Namespace("", "a"), Namespace("a", "a")
+    assert len({BlockHasher(algorithm).first(array("I", range(16)), s) for s in scopes}) == 4
 
 
 def test_an_engine_that_is_gone_frees_its_ports(tiny):

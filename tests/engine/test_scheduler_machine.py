@@ -7,8 +7,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
 from reprise.cache.density import HitDensity
+from reprise.cache.labels import length_of
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Worth
 from tests.engine.rig import HybridRig, Rig
@@ -35,7 +35,7 @@ class Traffic(RuleBasedStateMachine):
 
         def match(chain, limit, match=self.rig.pool.match):
             hit = match(chain, limit)
-            wanted = (chain.key(0), *chain.tokens[:limit])
+            wanted = (chain.root, *chain.tokens[:limit])
             assert hit.tokens == longest_match(wanted, self.cached())
             if self.roomy:
                 assert hit.tokens >= longest_match(wanted, self.finished)
@@ -46,7 +46,7 @@ class Traffic(RuleBasedStateMachine):
     def cached(self):
         """What each listed block really holds, up to its last listed token."""
         return {
-            self.rig.slots[block][(len(label) - KEY_BYTES) // TOKEN_BYTES - 1]
+            self.rig.slots[block][length_of(label) - 1]
             for block, label in self.rig.pool._index.items()
         }
 
@@ -108,7 +108,7 @@ class Traffic(RuleBasedStateMachine):
             assert sum(span.stop - span.start for span in spans) <= self.budget
             for sequence in before - set(self.rig.lengths):
                 if sequence.writes_cache:
-                    self.finished.add((sequence.chain.key(0), *sequence.chain.tokens[:-1]))
+                    self.finished.add((sequence.chain.root, *sequence.chain.tokens[:-1]))
 
     @precondition(lambda self: self.rig.lengths)
     @rule(data=st.data())
@@ -169,7 +169,7 @@ class HybridTraffic(Traffic):
         self.budget, self.seen, self.pins, self.finished = budget, [], [], set()
 
         def match(chain, limit, match=self.rig.pool.match):
-            hit, wanted = match(chain, limit), (chain.key(0), *chain.tokens[:limit])
+            hit, wanted = match(chain, limit), (chain.root, *chain.tokens[:limit])
             assert hit.tokens <= hit.reach == longest_match(wanted, self.cached())
             if spare == 1000 and layout.window:
                 assert hit.tokens == hit.reach

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from reprise import SamplingParams
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
@@ -70,7 +71,7 @@ def test_usage_is_a_share_though_more_blocks_run_than_fit_whole(tiny_family):
 
 
 def marks(prompt):
-    return marks_of(Chain(root_key("", None), prompt, SIZE))
+    return marks_of(Chain(Namespace().root, prompt, SIZE))
 
 
 def test_a_prompt_promises_every_fork_until_it_answers_and_then_its_stops():

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reprise import InvalidValue
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.cache.pool import BlockPool
 from reprise.cli.simulate import simulate as command
 from reprise.fleet.feed import Feed
@@ -29,7 +30,7 @@ class Fleet:
         self.members = {str(number): Member() for number in range(count)}
 
     def send(self, prompt, salt=None):
-        self.marks = marks_of(Chain(root_key("", salt), prompt, SIZE))
+        self.marks = marks_of(Chain(Namespace("", salt).root, prompt, SIZE))
         return self.router.route(self.marks, len(prompt), self.members)
 
     def ask(self, prompt, salt=None):
@@ -96,7 +97,7 @@ def test_the_index_is_the_pool_however_seldom_it_is_polled(script):
     pool.changes = []
     for prompt in [*script, None]:
         if prompt:
-            chain = Chain(root_key("", None), prompt, 1)
+            chain = Chain(Namespace().root, prompt, 1)
             serve(pool, chain)
             feed.changed(pool.take_changes())
             seen[tuple(prompt)] = chain

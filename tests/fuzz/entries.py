@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.cache.pins import Pin
 from reprise.tiers import catalog
 from reprise.tiers.disk import DiskStore
@@ -18,7 +19,7 @@ from reprise.tiers.store import Entry, Space, StoreError, state_of
 from tests.fuzz.choices import Choices
 
 SPACE, REALM, KV = Space("model", "cpu", 2), "realm", b"keys and values"
-CHAIN = Chain(root_key("tenant", None), range(6), 2)
+CHAIN = Chain(Namespace("tenant").root, range(6), 2)
 PIN = Pin("tenant", REALM, CHAIN, time.time() + 86400, explicit=True)
 NAMED = [*zip(CHAIN.keys(3), CHAIN.labels(3), strict=True), state_of(CHAIN.key(3))]
 ENTRIES = [Entry(n, key, label, SPACE.seal(label, KV)) for n, (key, label) in enumerate(NAMED)]

@@ -5,11 +5,12 @@ import tracemalloc
 
 import pytest
 
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.insight.history import History
 from reprise.insight.live.ledger import LONGEST_WINDOW, Ledger, in_periods, summary
 
-ROOT = root_key("", None)
+ROOT = Namespace().root
 
 
 def test_history_and_ledger_stop_growing():

@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from reprise import LLM
-from reprise.cache.chain import EXTRA, KEY_BYTES
+from reprise.cache.labels import SQL_IS_BLOCK
 from reprise.engine.migration import migrate
 from reprise.engine.request import Terms
 from tests.support import ask, greedy, tokens
@@ -32,7 +32,7 @@ def test_blocks_without_their_state_are_no_hit_but_show_where_to_save_one(model,
 def test_a_damaged_state_is_a_counted_miss_and_is_stored_again(model, tmp_path):
     ask(LLM(model, cache_dir=tmp_path), [P], greedy(1))
     with sqlite3.connect(tmp_path / "blocks-1.sqlite") as db:
-        states = f"SELECT id FROM entries WHERE length(label) = {KEY_BYTES + len(EXTRA)}"
+        states = f"SELECT id FROM entries WHERE NOT {SQL_IS_BLOCK}"
         assert db.execute(f"UPDATE payloads SET sealed = x'00' WHERE id IN ({states})").rowcount
     llm = LLM(model, cache_dir=tmp_path)
     assert (reused(llm, model), counts(llm).damaged) == (0, 1)

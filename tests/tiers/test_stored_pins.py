@@ -7,7 +7,8 @@ from contextlib import closing
 import pytest
 
 from reprise import LLM
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.cache.pins import Pin
 from reprise.engine.migration import migrate
 from reprise.engine.request import Terms
@@ -21,7 +22,7 @@ def start(tiny, tmp_path):
 
 
 def pin(llm, prompt):
-    chain = Chain(root_key("", None), prompt, 16)
+    chain = Chain(Namespace().root, prompt, 16)
     placed = llm._engine.keeper.pin(Pin("", "", chain, time.time() + 3600, explicit=True))
     ask(llm, [prompt], greedy(1))
     return placed

@@ -3,7 +3,8 @@ import signal
 import pytest
 
 from reprise import LLM, InvalidValue
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.server.cache_api.inventory import Inventory, prefix_id
 from reprise.tiers import stored as tiers
 from tests.support import ask, tokens
@@ -71,7 +72,7 @@ def test_a_drop_reaches_what_only_valkey_holds(tiny, store):
     assert [(p["tokens"], p["tiers"]) for p in inventory.listing()["prefixes"]] == [
         (WHOLE, ["valkey"])
     ]
-    start = prefix_id(Chain(root_key("", None), P, 16).key(2))
+    start = prefix_id(Chain(Namespace().root, P, 16).key(2))
     assert all(done.result() for done in engine.keeper.drop("", inventory.branch(start)))
     assert store.client.dbsize() == 0
 

@@ -4,7 +4,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain, key_of
+from reprise.cache.chain import Chain
+from reprise.cache.labels import ids_of, key_of, length_of, parent_of
 
 
 class Forest:
@@ -14,7 +15,7 @@ class Forest:
         self.labels = {key_of(label): label for label in labels}
         self._children: defaultdict[bytes, list[bytes]] = defaultdict(list)
         for key, label in self.labels.items():
-            self._children[label[:KEY_BYTES]].append(key)
+            self._children[parent_of(label)].append(key)
 
     def walk(self) -> Iterator[tuple[bytes, int]]:
         """Each block's key and the tokens up to its end, parents first."""
@@ -22,7 +23,7 @@ class Forest:
         while stack:
             parent, tokens = stack.pop()
             for key in self._children.get(parent, ()):
-                stack.append((key, tokens + (len(self.labels[key]) - KEY_BYTES) // TOKEN_BYTES))
+                stack.append((key, tokens + length_of(self.labels[key])))
                 yield stack[-1]
 
     def leaves(self) -> dict[bytes, int]:
@@ -32,13 +33,13 @@ class Forest:
         """The tokens up to a block's end, in blocks of any size."""
         parts = []
         while label := self.labels.get(key):
-            key = label[:KEY_BYTES]
-            parts.append(label[KEY_BYTES:])
+            key = parent_of(label)
+            parts.append(ids_of(label))
         return Chain(key, array("I", b"".join(reversed(parts))), block_size)
 
     def branch(self, key: bytes, spared: Container[bytes]) -> dict[bytes, bytes]:
         """A block, all that continue it, and its ancestors up to a fork or a spared one."""
-        while (parent := self.labels[key][:KEY_BYTES]) in self.labels:
+        while (parent := parent_of(self.labels[key])) in self.labels:
             if len(self._children[parent]) > 1 or parent in spared:
                 break
             key = parent

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, MutableSequence
 
-from reprise.cache.chain import EXTRA
+from reprise.cache.changes import Change
 from reprise.cache.eviction import Policy
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Hit, Worth
@@ -102,9 +102,9 @@ class HybridPool(BlockPool, ABC):
         super()._discard(block)
         self._vacant_blocks.add(block)
 
-    def _note(self, key: bytes, flagged: bool) -> None:
+    def _note(self, change: Change) -> None:
         if self.changes is not None:
-            self.changes.append((key + EXTRA, flagged))
+            self.changes.append(change)
 
     @property
     def _filled_bytes(self) -> int:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from sortedcontainers import SortedList
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES
+from reprise.cache.labels import common_length, parent_of
 
 
 class PrefixIndex:
@@ -43,7 +43,7 @@ class PrefixIndex:
         """The sibling that starts most like `label`, and how many tokens they have in common."""
         block, tokens = None, 0
         for other in self._neighbours(label):
-            common = (_common_bytes(label, other) - KEY_BYTES) // TOKEN_BYTES
+            common = common_length(label, other)
             if common > tokens:
                 block, tokens = self._blocks[other], common
         return block, tokens
@@ -62,30 +62,24 @@ class PrefixIndex:
         """The label must have no relatives."""
         self._blocks[label] = block
         self._labels[block] = label
-        siblings = self._children.setdefault(label[:KEY_BYTES], label)
+        siblings = self._children.setdefault(parent_of(label), label)
         if not isinstance(siblings, bytes):
             siblings.add(label)
         elif siblings is not label:
-            self._children[label[:KEY_BYTES]] = SortedList([siblings, label])
+            self._children[parent_of(label)] = SortedList([siblings, label])
 
     def remove(self, block: int) -> None:
         label = self._labels.pop(block)
         del self._blocks[label]
-        siblings = self._children[label[:KEY_BYTES]]
+        siblings = self._children[parent := parent_of(label)]
         if isinstance(siblings, bytes) or len(siblings) == 1:
-            del self._children[label[:KEY_BYTES]]
+            del self._children[parent]
         else:
             siblings.remove(label)
 
     def _neighbours(self, label: bytes) -> Sequence[bytes]:
-        siblings = self._children.get(label[:KEY_BYTES])
+        siblings = self._children.get(parent_of(label))
         if siblings is None or isinstance(siblings, bytes):
             return (siblings,) if siblings else ()
         before = siblings.irange(None, label, (True, False), reverse=True)
         return [*islice(before, 1), *islice(siblings.irange(label), 1)]
-
-
-def _common_bytes(a: bytes, b: bytes) -> int:
-    size = min(len(a), len(b))
-    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
-    return size - (difference.bit_length() + 7) // 8

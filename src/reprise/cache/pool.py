@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from reprise.cache.chain import Chain
+from reprise.cache.changes import BlockChange, Change
 from reprise.cache.eviction import LeastRecent, Policy
 from reprise.cache.index import PrefixIndex
 from reprise.cache.lease import Hit, Lease, Worth
@@ -39,9 +40,8 @@ class BlockPool:
         self.capacity = capacity
         self.evictions = 0
         self._slots = capacity
-        # Labels as they come and go, if somebody has set a list here to follow them. A key with
-        # EXTRA comes and goes with a state in the next block, or with its block's being bare.
-        self.changes: list[tuple[bytes, bool]] | None = None
+        # Recorded only if somebody has set a list here.
+        self.changes: list[Change] | None = None
         self._policy = policy or LeastRecent()
         self._index = PrefixIndex()
         self._users: dict[int, int] = {}
@@ -178,7 +178,7 @@ class BlockPool:
             if (block := self._index.get(label)) is not None:
                 self._lose_block(block)
 
-    def take_changes(self) -> list[tuple[bytes, bool]]:
+    def take_changes(self) -> list[Change]:
         if not self.changes:
             return []
         changes, self.changes = self.changes, []
@@ -223,7 +223,7 @@ class BlockPool:
 
     def _list(self, block: int, label: bytes, parent: int) -> None:
         if self.changes is not None:
-            self.changes.append((label, True))
+            self.changes.append(BlockChange(label, cached=True))
         self._index.add(label, block)
         self._parents[block] = parent
         if parent != ROOT:
@@ -231,7 +231,7 @@ class BlockPool:
 
     def _unlist(self, block: int) -> None:
         if self.changes is not None:
-            self.changes.append((self._index[block], False))
+            self.changes.append(BlockChange(self._index[block], cached=False))
         self._withdraw(block)
         self._index.remove(block)
         self._policy.gone(block)

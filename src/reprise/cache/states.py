@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain, key_of
+from reprise.cache.chain import Chain
+from reprise.cache.changes import StateChange
 from reprise.cache.eviction import Policy
 from reprise.cache.hybrid import HybridPool
+from reprise.cache.labels import key_of, parent_of, prefixes_of
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Hit, Lease, Route, Worth
 
@@ -106,7 +108,7 @@ class StatePool(HybridPool):
         if name not in self._slot_of:
             self._slot_of[name] = slot
             self._saved[slot] = _Saved(name, None if offset else chain.label(depth - 1), worth)
-            self._count(name[:KEY_BYTES], +1)
+            self._count(parent_of(name), +1)
 
     def let_go(self, slot: int) -> None:
         self.unhold(slot, self._saved[slot].worth if slot in self._saved else Worth.SPARE)
@@ -123,9 +125,8 @@ class StatePool(HybridPool):
         label = self._index[block]
         super()._lose_block(block)
         names = [key_of(label)]
-        if label[:KEY_BYTES] in self._after:
-            ends = range(KEY_BYTES + TOKEN_BYTES, len(label) + 1, TOKEN_BYTES)
-            starts = (label[:end] for end in ends if label[:end] in self._slot_of)
+        if parent_of(label) in self._after:
+            starts = (name for name in prefixes_of(label) if name in self._slot_of)
             names += (name for name in starts if self._index.relatives(name)[0] is None)
         for name in names:
             if name in self._slot_of:
@@ -145,14 +146,14 @@ class StatePool(HybridPool):
     def _forget_name(self, slot: int) -> None:
         if saved := self._saved.pop(slot, None):
             del self._slot_of[saved.name]
-            self._count(saved.name[:KEY_BYTES], -1)
+            self._count(parent_of(saved.name), -1)
 
     def _count(self, key: bytes, change: int) -> None:
         before = self._after.pop(key, 0)
         if before + change:
             self._after[key] = before + change
         if not before or not before + change:
-            self._note(key, not before)
+            self._note(StateChange(key, saved=not before))
 
     def _is_pinned(self, extra: int) -> bool:
         return self._saved[extra].pin_label in self._pin_ends

@@ -3,9 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Mapping, MutableSequence, Sequence
 
-from reprise.cache.chain import Chain, key_of
+from reprise.cache.chain import Chain
+from reprise.cache.changes import WindowChange
 from reprise.cache.eviction import Policy
 from reprise.cache.hybrid import HybridPool
+from reprise.cache.labels import key_of
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Hit, Lease, Worth
 
@@ -75,7 +77,7 @@ class WindowPool(HybridPool):
 
     def _unlist(self, block: int) -> None:
         if block in self.bare:
-            self._note(key_of(self._index[block]), False)
+            self._note(WindowChange(key_of(self._index[block]), dropped=False))
         super()._unlist(block)
 
     def _discard(self, block: int) -> None:
@@ -91,7 +93,7 @@ class WindowPool(HybridPool):
     def _mark(self, block: int, bare: bool) -> None:
         (self.bare.add if bare else self.bare.discard)(block)
         if block in self._index:
-            self._note(key_of(self._index[block]), bare)
+            self._note(WindowChange(key_of(self._index[block]), dropped=bare))
 
     def _is_pinned(self, extra: int) -> bool:
         return self._index.label(extra) in self._pins

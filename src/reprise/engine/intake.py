@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from reprise.cache.boundaries import Boundaries
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
 from reprise.cache.lease import Worth
 from reprise.config import EngineConfig
 from reprise.engine.request import Request, Terms
@@ -106,13 +106,13 @@ class Intake:
         pinned, chain = [*request.pinned], request.chain
         for seconds, start in marked_starts(conversation).items():
             with suppress(InvalidValue):  # A template may refuse a conversation that is cut there.
-                marked = self._continued(start, "?", chain.key(0), template)
+                marked = self._continued(start, "?", chain.root, template)
                 pinned.append((common_start(marked, chain.tokens), seconds))
         return request.pinning(pinned)
 
     def prefix(self, start: Conversation, terms: Terms) -> Sequence[int]:
         """The tokens of every conversation that begins so, up to the user's next words."""
-        root = root_key(terms.realm, terms.salt)
+        root = terms.namespace.root
         one, other = (self._continued(start, text, root) for text in ("This", "How"))
         return one[: common_start(one, other)]
 
@@ -137,11 +137,11 @@ class Intake:
         skip_special = params.skip_special_tokens and not self._hides_marks(form)
         params = replace(params, skip_special_tokens=skip_special)
         self._check_params(params)
-        _check_salt(terms.salt)
+        _check_salt(terms.namespace.salt)
         require_integer("priority", terms.priority, -(2**63), 2**63)
         if self._config.scheduling_policy != "priority":
             terms = replace(terms, priority=0)
-        root = root_key(terms.realm, terms.salt)
+        root = terms.namespace.root
         tokens = self._tokens(prompt, root, add_special_tokens, terms.truncate, field)
         chain = Chain(root, tokens, self._config.block_size)
         text = well_formed(prompt) if isinstance(prompt, str) else None
@@ -166,7 +166,7 @@ class Intake:
         end_tokens = set(params.stop_token_ids or ())
         if grammar or not params.ignore_eos:
             end_tokens |= self._eos_tokens
-        found = self._tiers.find(terms.realm, chain) if self._tiers else Found()
+        found = self._tiers.find(terms.namespace.realm, chain) if self._tiers else Found()
         request = Request(
             chain=chain,
             params=params,

@@ -35,7 +35,7 @@ class Keeper:
         for tokens, seconds in request.pinned:
             if tokens >= size:
                 chain = request.chain.copy(tokens - tokens % size)
-                self.pin(Pin(terms.tenant, terms.realm, chain, time.time() + seconds))
+                self.pin(Pin(terms.tenant, terms.namespace.realm, chain, time.time() + seconds))
 
     def pin(self, wanted: Pin) -> Pin | None:
         """None if the tenant's quota has no room."""

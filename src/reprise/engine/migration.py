@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from reprise.cache.forest import Forest
+from reprise.cache.labels import Namespace
 from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.engine.request import Terms
@@ -47,7 +48,7 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     work = [(shelf, key) for shelf in old for key in forests[shelf].labels if key in ends[shelf]]
     for shelf, key in progress(work):
         chain = forests[shelf].chain(key, engine.config.block_size)
-        terms = Terms(tenant=shelf.realm, realm=shelf.realm)
+        terms = Terms(tenant=shelf.realm, namespace=Namespace(shelf.realm))
         size = shelf.space.block_size
         keys = enumerate(forests[shelf].chain(key, size).keys(ends[shelf][key] // size), start=1)
         states = [blocks * size for blocks, own in keys if own in resumable[shelf]]

@@ -50,7 +50,7 @@ class Fetch:
         request, extras = self._request, self._runner.extras
         key, label = state_of(request.chain.key(self.stop))
         for tier in (tier for tier, held in request.found.keys.items() if key in held):
-            for state in tier.read(request.terms.realm, [key], [label]):
+            for state in tier.read(request.terms.namespace.realm, [key], [label]):
                 with self._writing:
                     if extras and not self._cancelled:
                         extras.restore_state(slot, state)
@@ -61,12 +61,13 @@ class Fetch:
     def _read_blocks(self) -> None:
         request, end = self._request, len(self._table)
         keys, labels = request.chain.keys(end), request.chain.labels(end)
+        realm = request.terms.namespace.realm
         while self.stop < end and not self._cancelled:
             start, stop = self.stop, self.stop + READ_BLOCKS
             tier = next((t for t, held in request.found.keys.items() if keys[start] in held), None)
             if tier is None:
                 return
-            with closing(tier.read(request.terms.realm, keys[start:], labels[start:])) as blocks:
+            with closing(tier.read(realm, keys[start:], labels[start:])) as blocks:
                 for kv in blocks:
                     with self._writing:
                         if self._cancelled:
@@ -154,5 +155,5 @@ class Offload:
 
 
 def _offer(request: Request, sequence: Sequence, tier: Tier, depths: range) -> Offer:
-    found = request.found
-    return Offer(request.terms.realm, sequence.chain, depths, found.keys[tier], found.time)
+    found, realm = request.found, request.terms.namespace.realm
+    return Offer(realm, sequence.chain, depths, found.keys[tier], found.time)

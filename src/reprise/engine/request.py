@@ -1,10 +1,11 @@
 """The one request that every protocol turns into, and the pieces that its answer comes back in."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.cache.lease import Worth
 from reprise.errors import GenerationError
 from reprise.outputs import RequestOutput, Scores
@@ -28,8 +29,7 @@ class Terms:
     """How a request is to be treated, whatever it asks."""
 
     tenant: str = ""  # Whose share of the engine it runs in.
-    realm: str = ""  # Whose cache it uses: the tenant's, unless tenants share one.
-    salt: str | None = None
+    namespace: Namespace = field(default_factory=Namespace)  # Whose cache it uses.
     priority: int = 0
     truncate: int | None = None
     retention: float = 0  # Seconds to pin the whole prompt for.
@@ -72,7 +72,7 @@ class Request:
         result, origin = self.result, self.terms.origin
         if origin and not origin.url.startswith("/v1/completions"):
             return origin
-        body = origin.body if origin else {"cache_salt": self.terms.salt}
+        body = origin.body if origin else {"cache_salt": self.terms.namespace.salt}
         prompt = result.prompt or result.prompt_token_ids
         return Origin("/v1/completions", body | {"prompt": prompt})
 

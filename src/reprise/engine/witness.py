@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, abc
 
+from reprise.cache.changes import Change
 from reprise.cache.pool import BlockPool
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
@@ -28,8 +29,8 @@ class Witness:
     def cleared(self, tenant: str | None, wholly: bool) -> None:
         """Some or all of a tenant's cache, or of everybody's, was dropped on purpose."""
 
-    def changed(self, changes: abc.Sequence[tuple[bytes, bool]]) -> None:
-        """Blocks, by label, and a hybrid's `EXTRA` flags. See `Engine.follow_changes`."""
+    def changed(self, changes: abc.Sequence[Change]) -> None:
+        """The pool's contents have changed. See `Engine.follow_changes`."""
 
 
 class Witnesses(list[Witness]):

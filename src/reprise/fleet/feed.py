@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from reprise.cache.changes import Change
 from reprise.engine.witness import Witness
 from reprise.fleet.router import changed_marks
 
@@ -27,7 +28,7 @@ class Feed(Witness):
         self._count = 0
         self._lock = threading.Lock()
 
-    def changed(self, changes: Sequence[tuple[bytes, bool]]) -> None:
+    def changed(self, changes: Sequence[Change]) -> None:
         marks = changed_marks(changes, self._block_size)
         with self._lock:
             for mark, held in marks:

@@ -5,7 +5,9 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reprise.cache.chain import EXTRA, KEY_BYTES, Chain, key_of, whole_label_bytes
+from reprise.cache.chain import Chain
+from reprise.cache.changes import BlockChange, Change, StateChange, WindowChange
+from reprise.cache.labels import key_of, length_of
 from reprise.cache.layout import Layout
 from reprise.fleet.resumption import Resumption, flag
 from reprise.fleet.rule import Routing, Standing, choose
@@ -18,14 +20,16 @@ def marks_of(chain: Chain) -> list[int]:
     return list(map(_mark, chain.keys(len(chain.tokens) // chain.block_size)))
 
 
-def changed_marks(changes: Iterable[tuple[bytes, bool]], size: int) -> list[tuple[int, bool]]:
-    """Those of a pool's changes that concern whole blocks, or a hybrid's flags."""
-    whole = whole_label_bytes(size)
-    return [
-        (_mark(key_of(label)) if len(label) == whole else flag(_mark(label)), held)
-        for label, held in changes
-        if len(label) == whole or label[KEY_BYTES:] == EXTRA
-    ]
+def changed_marks(changes: Iterable[Change], block_size: int) -> list[tuple[int, bool]]:
+    """A pool's changes as marks that come and go. Blocks that are not full are left out."""
+    marks = []
+    for change in changes:
+        match change:
+            case BlockChange(label, cached) if length_of(label) == block_size:
+                marks.append((_mark(key_of(label)), cached))
+            case StateChange(key, flagged) | WindowChange(key, flagged):
+                marks.append((flag(_mark(key)), flagged))
+    return marks
 
 
 def _mark(key: bytes) -> int:

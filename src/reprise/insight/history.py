@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from reprise.cache.chain import KEY_BYTES, Chain
+from reprise.cache.chain import Chain
+from reprise.cache.labels import ids_of, length_of
 from reprise.cache.pool import ROOT, BlockPool
 
 # A pool matches to the token whatever its blocks' size, and large ones cost less to keep.
@@ -40,9 +41,9 @@ class _TextPool(BlockPool):
         while len(chain.tokens) < start + count:
             label = chain.label(len(chain.tokens) // chain.block_size)
             block, _ = self._index.relatives(label)
-            if block is None or not (more := self._index[block][len(label) :]):
+            if block is None or not (more := ids_of(self._index[block])[length_of(label) :]):
                 break
-            chain.tokens.frombytes(more)
+            chain.tokens += more
         return chain.tokens[start : start + count]
 
     def spelling(self, label: bytes) -> "array[int]":
@@ -50,7 +51,7 @@ class _TextPool(BlockPool):
         block, _ = self._index.relatives(label)
         parts = []
         while block is not None and block != ROOT:
-            parts.append(self._index[block][KEY_BYTES:])
+            parts.append(ids_of(self._index[block]))
             block = self._parents[block]
         return array("I", b"".join(reversed(parts)))
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprise.cache.boundaries import Boundaries
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
 from reprise.cache.factory import new_pool
 from reprise.cache.hybrid import HybridPool
+from reprise.cache.labels import Namespace
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Worth
 from reprise.cache.pool import BlockPool
@@ -87,7 +88,9 @@ class Playback:
         prompt, number, size = entry.tokens, len(self.log), self.cache.block_size
         assert prompt is not None
         self._forget(entry)
-        root = root_key(f"{self._eras[None]} {self._eras[entry.tenant]} {entry.tenant}", entry.salt)
+        root = Namespace(
+            f"{self._eras[None]} {self._eras[entry.tenant]} {entry.tenant}", entry.salt
+        ).root
         # An answer's last token is drawn, but never computed.
         first, *others = [prompt + reply[:-1] for reply in entry.replies] or [prompt]
         kept = len(first) if entry.kept is None else min(entry.kept, len(first))

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reprise.cache.chain import Chain, root_key
+from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.errors import InvalidValue
 from reprise.files import read_records
 
@@ -27,7 +28,7 @@ class Trace:
 def read_trace(path: Path, block_size: int) -> Trace:
     """A prompt's last block is left out unless it is full."""
     numbers: dict[Any, int] = {}
-    chains, calls, root = [], [], root_key("", None)
+    chains, calls, root = [], [], Namespace().root
     for place, request in read_records(path):
         length, ids = request.get("input_length"), request.get("hash_ids")
         listed = isinstance(ids, list) and all(isinstance(id_, int | float | str) for id_ in ids)

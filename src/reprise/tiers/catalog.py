@@ -2,14 +2,10 @@
 
 import sqlite3
 from dataclasses import dataclass
-from hashlib import sha256
 
-from reprise.cache.chain import EXTRA, KEY_BYTES
+from reprise.cache.labels import SQL_IS_BLOCK, is_state, key_of, parent_of
 from reprise.tiers.database import Database, shrink
 from reprise.tiers.store import Space
-
-# A block's label is a key and tokens of four bytes. A state's ends in the five of EXTRA.
-_IS_BLOCK = "length(label) % 4 = 0"
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,7 @@ class Shelf:
 
 def shelves(database: Database) -> list[Shelf]:
     query = f"""SELECT space, model, arithmetic, block_size, name, realm,
-        count(*) FILTER (WHERE {_IS_BLOCK})
+        count(*) FILTER (WHERE {SQL_IS_BLOCK})
         FROM entries JOIN spaces ON space = spaces.id GROUP BY space, realm"""
     found = []
     with database.transaction() as db:
@@ -40,24 +36,24 @@ def shelves(database: Database) -> list[Shelf]:
 def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
     """The blocks, not states, that are whole and have their ancestors, the least wanted first."""
     query = f"""SELECT key, label, depth FROM entries WHERE space = ? AND realm = ?
-        AND typeof(label) = 'blob' AND typeof(depth) = 'integer' AND {_IS_BLOCK}
+        AND typeof(label) = 'blob' AND typeof(depth) = 'integer' AND {SQL_IS_BLOCK}
         ORDER BY wanted"""
     with database.transaction() as db:
         rows = db.execute(query, (shelf.space.id, shelf.realm)).fetchall()
     sound: set[bytes] = set()
     for key, label, depth in sorted(rows, key=lambda row: row[2]):
-        if sha256(label).digest() == key and (not depth or label[:KEY_BYTES] in sound):
+        if key_of(label) == key and (not depth or parent_of(label) in sound):
             sound.add(key)
     return [label for key, label, _ in rows if key in sound]
 
 
 def resumable_on(database: Database, shelf: Shelf) -> set[bytes]:
     """The keys of the blocks that have a recurrent state after them."""
-    query = """SELECT substr(label, 1, :key) FROM entries
-        WHERE space = :space AND realm = :realm AND substr(label, :key + 1) = :extra"""
-    values = {"key": KEY_BYTES, "extra": EXTRA, "space": shelf.space.id, "realm": shelf.realm}
+    query = f"""SELECT label FROM entries WHERE space = ? AND realm = ?
+        AND typeof(label) = 'blob' AND NOT {SQL_IS_BLOCK}"""
     with database.transaction() as db:
-        return {key for (key,) in db.execute(query, values)}
+        rows = db.execute(query, (shelf.space.id, shelf.realm))
+        return {parent_of(label) for (label,) in rows if is_state(label)}
 
 
 def hollow(database: Database, shelf: Shelf) -> None:

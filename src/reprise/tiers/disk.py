@@ -4,13 +4,12 @@ import logging
 import math
 import sqlite3
 import time
-from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 
-from reprise.cache.chain import KEY_BYTES, TOKEN_BYTES, Chain
+from reprise.cache.chain import Chain
+from reprise.cache.labels import ids_of, key_of, label_bytes, label_of, length_of, parent_of
 from reprise.cache.pins import Pin
 from reprise.tiers.database import Database, shrink, used_bytes
 from reprise.tiers.store import Entry, Space, pinned_keys
@@ -75,7 +74,7 @@ class DiskStore:
             for depth, key, label, sealed in entries:
                 if self._has(db, key):
                     continue
-                orphan = depth and not self._has(db, label[:KEY_BYTES])
+                orphan = depth and not self._has(db, parent_of(label))
                 if orphan or not self._make_room(db, _cost(sealed), now):
                     self.refusals += 1
                     break
@@ -102,7 +101,7 @@ class DiskStore:
             self._for_keys(db, "UPDATE entries SET wanted = max(wanted, ?)", keys, pin.expires)
             self._delete_pin(db, pin)
             if self._make_room(db, _cost(label), time.time()):
-                owner = self._space.model, pin.tenant, sha256(label).digest(), pin.realm
+                owner = self._space.model, pin.tenant, key_of(label), pin.realm
                 row = *owner, label, pin.expires, pin.explicit
                 db.execute("REPLACE INTO pins VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
@@ -123,16 +122,16 @@ class DiskStore:
         with self.database.transaction() as db:
             rows = db.execute(query, (self._space.model, now, now + _NO_PIN_SECONDS))
             for tenant, digest, realm, label, expires, explicit in rows:
-                whole = (len(label) - KEY_BYTES) // (size * TOKEN_BYTES) * size
-                if whole and sha256(label).digest() == digest:
-                    chain = Chain(label[:KEY_BYTES], array("I", label[KEY_BYTES:])[:whole], size)
+                whole = length_of(label) // size * size
+                if whole and key_of(label) == digest:
+                    chain = Chain(parent_of(label), ids_of(label)[:whole], size)
                     pins.append(Pin(tenant, realm, chain, expires, bool(explicit)))
         return pins
 
     def _delete_pin(self, db: sqlite3.Connection, pin: Pin) -> None:
         """It may have been made under another block size, and so be longer by part of a block."""
         label = _whole_label(pin)
-        longest = len(label) + (self._space.block_size - 1) * TOKEN_BYTES
+        longest = label_bytes(length_of(label) + self._space.block_size - 1)
         db.execute(
             """DELETE FROM pins WHERE model = ? AND tenant = ? AND length(label) BETWEEN ? AND ?
             AND substr(label, 1, ?) = ?""",
@@ -166,4 +165,4 @@ def _cost(blob: bytes) -> int:
 
 
 def _whole_label(pin: Pin) -> bytes:
-    return pin.chain.key(0) + pin.chain.tokens.tobytes()
+    return label_of(pin.chain.root, pin.chain.ids())

@@ -4,10 +4,9 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from hashlib import sha256
 from typing import Any
 
-from reprise.cache.chain import whole_label_bytes
+from reprise.cache.labels import key_of, label_bytes
 from reprise.cache.pins import Pin
 from reprise.errors import InvalidValue
 from reprise.tiers.store import DIGEST_BYTES, FORMAT, Entry, Space, StoreError, pinned_keys
@@ -52,14 +51,14 @@ class ValkeyStore:
             return list(self._client.mget(self._names(realm, keys)))
 
     def labels(self, realm: str) -> list[bytes]:
-        end = DIGEST_BYTES + whole_label_bytes(self._space.block_size)
+        end = DIGEST_BYTES + label_bytes(self._space.block_size)
         with self._round_trip() as batch:
             names = list(self._client.scan_iter(f"{self._prefix(realm)}:{self._space.id}:*", 1000))
             for name in names:
                 batch.getrange(name, DIGEST_BYTES, end - 1)
             # A state's label is shorter, so what is read of it does not hash to its name.
             found = zip(names, batch.execute(), strict=True)
-            return [own for name, own in found if name.endswith(sha256(own).hexdigest().encode())]
+            return [own for name, own in found if name.endswith(key_of(own).hex().encode())]
 
     def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         with self._round_trip() as batch:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import xxhash
 
-from reprise.cache.chain import EXTRA
+from reprise.cache.labels import key_of, state_label
 from reprise.cache.pins import Pin
 
 FORMAT = 1
@@ -63,7 +63,8 @@ class Entry(NamedTuple):
 
 def state_of(key: bytes) -> tuple[bytes, bytes]:
     """The key and label of the recurrent state after a block. It is stored as its child."""
-    return hashlib.sha256(key + EXTRA).digest(), key + EXTRA
+    label = state_label(key)
+    return key_of(label), label
 
 
 def pinned_keys(pin: Pin) -> list[bytes]:

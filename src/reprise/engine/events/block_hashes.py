@@ -10,6 +10,7 @@ from typing import Any
 import cbor2
 from xxhash import xxh3_128_digest
 
+from reprise.cache.labels import Namespace
 from reprise.config import HashAlgorithm
 
 
@@ -21,10 +22,11 @@ class BlockHasher:
         )
         self._origin = self._hash(os.environ.get("PYTHONHASHSEED", "vllm-none-hash"))
 
-    def first(self, tokens: "array[int]", realm: str, salt: str | None) -> bytes:
+    def first(self, tokens: "array[int]", namespace: Namespace) -> bytes:
         """vLLM has no tenants. Ours is one more extra key, so that their blocks stay apart."""
-        extras = tuple(pair for pair in (("cache_salt", salt), ("tenant", realm)) if pair[1])
-        return self._hash((self._origin, tuple(tokens), extras or None))
+        extras = ("cache_salt", namespace.salt), ("tenant", namespace.realm)
+        given = tuple((name, value) for name, value in extras if value)
+        return self._hash((self._origin, tuple(tokens), given or None))
 
     def next(self, parent: bytes, tokens: "array[int]") -> bytes:
         return self._hash((parent, tuple(tokens), None))

@@ -2,7 +2,6 @@
 
 import os
 import time
-from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from reprise.cache.chain import KEY_BYTES, key_of, whole_label_bytes
+from reprise.cache.changes import BlockChange, Change
+from reprise.cache.labels import Namespace, ids_of, key_of, length_of, parent_of
 from reprise.config import EngineConfig, KvEvents
 from reprise.engine.events.block_hashes import BlockHasher
 from reprise.engine.events.publisher import Publisher
@@ -20,7 +20,7 @@ from reprise.engine.sequence import Sequence as Running
 from reprise.engine.witness import Witness
 
 Event = dict[str, Any]
-_Roots = dict[bytes, tuple[str, str | None]]  # Realm and salt, by root key.
+_Roots = dict[bytes, Namespace]
 _PLACE = {"medium": "GPU", "group_idx": 0}  # vLLM calls its main pool so on a CPU too.
 
 
@@ -33,22 +33,23 @@ class EventSource(Witness):
         self._rank = rank
         self._roots: dict[Request, bytes] = {}
         self._ended: list[Request] = []
-        self._label_bytes = whole_label_bytes(config.block_size)
+        self._block_size = config.block_size
 
     def admitted(self, request: Request, sequence: Running, restored: Counter[str]) -> None:
-        self._roots[request] = request.chain.key(0)
+        self._roots[request] = request.chain.root
 
     def ended(self, request: Request) -> None:
         self._ended.append(request)
 
-    def changed(self, changes: Sequence[tuple[bytes, bool]]) -> None:
-        if whole := [change for change in changes if len(change[0]) == self._label_bytes]:
-            roots = {root: (r.terms.realm, _salt(r)) for r, root in self._roots.items()}
+    def changed(self, changes: Sequence[Change]) -> None:
+        blocks = (change for change in changes if isinstance(change, BlockChange))
+        if whole := [block for block in blocks if length_of(block.label) == self._block_size]:
+            roots = {root: _encodable(r.terms.namespace) for r, root in self._roots.items()}
             self._publisher.send(partial(self._batch, time.time(), whole, roots))
         while self._ended:
             self._roots.pop(self._ended.pop(), None)
 
-    def _batch(self, now: float, changes: list[tuple[bytes, bool]], roots: _Roots) -> bytes:
+    def _batch(self, now: float, changes: list[BlockChange], roots: _Roots) -> bytes:
         return msgspec.msgpack.encode([now, self._translator.events(changes, roots), self._rank])
 
 
@@ -59,7 +60,7 @@ class _Translator:
         self._as_integers = os.environ.get("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"
         self._digests: dict[bytes, bytes] = {}  # Of the blocks that are held, by our key.
 
-    def events(self, changes: list[tuple[bytes, bool]], roots: _Roots) -> list[Event]:
+    def events(self, changes: list[BlockChange], roots: _Roots) -> list[Event]:
         events: list[Event] = []
         for event in self._singly(changes, roots):
             last = events[-1] if events else {}
@@ -72,21 +73,21 @@ class _Translator:
                 events.append(event)
         return events if self._digests else [{"type": "AllBlocksCleared"}]
 
-    def _singly(self, changes: list[tuple[bytes, bool]], roots: _Roots) -> Iterator[Event]:
+    def _singly(self, changes: list[BlockChange], roots: _Roots) -> Iterator[Event]:
         for label, held in changes:
-            key, tokens = key_of(label), array("I", label[KEY_BYTES:])
+            key, tokens = key_of(label), ids_of(label)
             if not held:
                 gone = self._name(self._digests.pop(key))
                 yield {"type": "BlockRemoved", "block_hashes": [gone], **_PLACE}
                 continue
             extras = {}
-            if parent := self._digests.get(label[:KEY_BYTES]):
+            if parent := self._digests.get(parent_of(label)):
                 self._digests[key] = self._hasher.next(parent, tokens)
             else:
-                realm, salt = roots[label[:KEY_BYTES]]
-                self._digests[key] = self._hasher.first(tokens, realm, salt)
-                # Where vLLM has the salt itself.
-                extras = {"extra_keys": [[sha256(salt.encode()).hexdigest()]]} if salt else {}
+                namespace = roots[parent_of(label)]
+                self._digests[key] = self._hasher.first(tokens, namespace)
+                if namespace.salt:  # vLLM sends the salt itself here.
+                    extras = {"extra_keys": [[sha256(namespace.salt.encode()).hexdigest()]]}
             yield {
                 "type": "BlockStored",
                 "block_hashes": [self._name(self._digests[key])],
@@ -104,6 +105,7 @@ class _Translator:
         return int.from_bytes(digest[-8:]) if self._as_integers else digest
 
 
-def _salt(request: Request) -> str | None:
+def _encodable(namespace: Namespace) -> Namespace:
     """CBOR has no room for half a surrogate pair."""
-    return request.terms.salt and request.terms.salt.encode(errors="backslashreplace").decode()
+    salt = namespace.salt and namespace.salt.encode(errors="backslashreplace").decode()
+    return namespace._replace(salt=salt)

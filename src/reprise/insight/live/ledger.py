@@ -67,7 +67,7 @@ class Ledger:
             return
         key = chain.key(1 << blocks.bit_length() - 1)
         tail = chain.tokens[max(_SHOWN, tokens - _SHOWN) : tokens]
-        fresh = Prefix(chain.key(0), tokens, chain.tokens[:_SHOWN], tail)
+        fresh = Prefix(chain.root, tokens, chain.tokens[:_SHOWN], tail)
         prefix = self.prefixes.setdefault(key, fresh)
         if tokens < prefix.tokens:
             prefix.tokens, prefix.tail = tokens, tail

@@ -58,7 +58,7 @@ def judge(request: Request, hit: int, reach: int, reads: bool, history: History)
 
 
 def _judge_uncached(request: Request, hit: int, history: History) -> Verdict:
-    root, tokens = request.chain.key(0), request.chain.tokens
+    root, tokens = request.chain.root, request.chain.tokens
     seen = history.recall(root, tokens)
     known = max(hit, min(seen.matched, len(tokens) - 1))
     rest, earlier = len(tokens) - known, None

@@ -50,7 +50,7 @@ class Watch(Witness):
             # The text of a request that asks not to be stored is not kept here either.
             kept = sequence.writes_cache
             stop = stop_of(request, hit, verdict, self.tokenizer) if kept else Stop()
-            miss = Miss(chain.key(0), now, len(chain.tokens), hit, verdict.reason, stop)
+            miss = Miss(chain.root, now, len(chain.tokens), hit, verdict.reason, stop)
             ledger.misses.append(miss)
 
     def answering(self, request: Request, sequence: Sequence) -> None:
@@ -73,7 +73,7 @@ class Watch(Witness):
         if sequence.writes_cache and sequence.computed:
             tokens = sequence.chain.tokens[: sequence.computed]
             history = self._histories[request.terms.tenant]
-            history.visit(request.chain.key(0), tokens, 0, len(tokens), 0)
+            history.visit(request.chain.root, tokens, 0, len(tokens), 0)
 
 
 def _may_read(request: Request) -> bool:

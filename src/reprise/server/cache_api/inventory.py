@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from reprise.cache.chain import whole_label_bytes
 from reprise.cache.forest import Forest
+from reprise.cache.labels import length_of
 from reprise.engine.engine import Engine
 
 _TIERS = ("memory", "host", "disk", "valkey")
@@ -23,7 +23,7 @@ class Inventory:
         engine.keeper.expire_pins()
         self._tiers, self._realm = engine.tiers, owner or ""
         self._labels = engine.scheduler.pool.labels(owner)
-        self._label_bytes = whole_label_bytes(size)
+        self._block_size = size
         self._pins = {pin.key: pin for pin in pins.of(tenant)}
         self._spared = {pin.key for pin in pins.of()}
         self._totals = {"pinned_tokens": pins.held(tenant) * size, "pin_quota": pins.quota * size}
@@ -65,7 +65,7 @@ class Inventory:
     def _places(self) -> dict[str, list[bytes]]:
         """Whole blocks in each tier, and on disk under each other arithmetic."""
         places: dict[str, list[bytes]] = {name: [] for name in _TIERS}
-        places["memory"] = [label for label in self._labels if len(label) == self._label_bytes]
+        places["memory"] = [label for label in self._labels if length_of(label) == self._block_size]
         if tiers := self._tiers:
             tiers.flush()
             places["host"] = tiers.host.labels(self._realm) if tiers.host else []

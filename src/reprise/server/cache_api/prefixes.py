@@ -13,6 +13,7 @@ from fastapi import APIRouter, HTTPException
 from pydantic import StrictInt, ValidationError
 from starlette.concurrency import run_in_threadpool
 
+from reprise.cache.labels import Namespace
 from reprise.cache.pins import Pin
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request, Terms
@@ -54,7 +55,7 @@ class PrefixBody(ChatFields, ModelBody):
             raise InvalidValue(
                 "Send either prompt, or some of messages, system and tools.", "prompt"
             )
-        terms = Terms(tenant=service.tenant, realm=service.realm, salt=self.cache_salt)
+        terms = Terms(tenant=service.tenant, namespace=Namespace(service.realm, self.cache_salt))
         if prompt is None:
             opening = [{"role": "system", "content": system}] if system else []
             start = self.model_copy(update={"messages": opening + _as_chat(self.messages)})
@@ -81,7 +82,8 @@ class PrefixBody(ChatFields, ModelBody):
         if not chain.tokens:
             raise InvalidValue(f"Only a prefix of {size} tokens or more can be pinned.", "ttl")
         expires = time.time() + parse_duration("ttl", self.ttl)
-        if pin := engine.keeper.pin(Pin(terms.tenant, terms.realm, chain, expires, explicit=True)):
+        wanted = Pin(terms.tenant, terms.namespace.realm, chain, expires, explicit=True)
+        if pin := engine.keeper.pin(wanted):
             return pin
         raise InvalidValue(
             f"These {len(chain.tokens)} tokens do not fit the quota of {pins.quota * size}, of "

@@ -83,8 +83,8 @@ class RequestLog(Witness):
             "time": round(time.time(), 3),
             "url": url,
             "body": body,
-            "tenant": request.terms.realm[:16],
-            "resets": self._resets[request.terms.realm],
+            "tenant": request.terms.namespace.realm[:16],
+            "resets": self._resets[request.terms.namespace.realm],
             "prompt_tokens": len(request.chain.tokens),
             "cached_tokens": request.result.num_cached_tokens,
         }

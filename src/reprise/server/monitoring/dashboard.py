@@ -11,7 +11,7 @@ from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import HTMLResponse
 
-from reprise.cache.chain import root_key
+from reprise.cache.labels import Namespace
 from reprise.engine.engine import Engine
 from reprise.insight.live.ledger import LONGEST_WINDOW, Miss, Prefix, Tally, in_periods, summary
 from reprise.insight.pages import render
@@ -91,7 +91,7 @@ class _Snapshot:
         self._service, self._seconds, self._now = service, view.seconds, time.time()
         ledger, root = (
             service.watch.ledgers[service.tenant],
-            root_key(service.realm, view.cache_salt),
+            Namespace(service.realm, view.cache_salt).root,
         )
 
         def is_shown(item: Miss | Prefix) -> bool:

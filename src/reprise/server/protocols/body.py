@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
+from reprise.cache.labels import Namespace
 from reprise.engine.request import Terms
 from reprise.errors import InvalidValue
 from reprise.sampling_params import SamplingParams, StructuredOutputsParams
@@ -129,8 +130,7 @@ class GenerationBody(Sampling, ModelBody):
         return Terms(
             retention=retention,
             tenant=service.tenant,
-            realm=service.realm,
-            salt=self.cache_salt,
+            namespace=Namespace(service.realm, self.cache_salt),
             priority=self.priority,
             truncate=self.truncate_prompt_tokens,
             origin=service.origin,
