@@ -26,7 +26,7 @@ from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
 from reprise.models.generation import GenerationDefaults
 from reprise.models.hub import locate
-from reprise.text.dialect import Conversation
+from reprise.text.chat.conversation import Conversation
 from reprise.text.tokenizer import Tokenizer
 
 RUNNING = 256

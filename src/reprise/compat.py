@@ -51,7 +51,7 @@ FIXED: dict[str, tuple[str, ...]] = {
 }
 
 
-def check_foreign_options(
+def check_vllm_options(
     options: Mapping[str, object], model: object = None, *, flags: bool = False
 ) -> None:
     """Give one notice for the harmless options, and refuse any other by name."""

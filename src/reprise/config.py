@@ -19,7 +19,7 @@ ToolParser = Literal[
     "hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml", "gemma4"
 ]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral", "gemma4"]
-MOST_BLOCK_TOKENS = 4096
+MAX_BLOCK_SIZE = 4096
 
 
 def parse_size(field: str, size: int | str | None) -> int | None:
@@ -38,7 +38,7 @@ def parse_size(field: str, size: int | str | None) -> int | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculation:
+class SpeculativeConfig:
     num_speculative_tokens: int = 4
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 5
@@ -52,17 +52,19 @@ def parse_object(field: str, given: dict[str, Any] | str | None) -> dict[str, An
     raise InvalidValue(f'{field} must be a JSON object, such as {{"name": "value"}}.', field)
 
 
-def parse_speculation(config: dict[str, Any] | str) -> Speculation:
+def parse_speculation(config: dict[str, Any] | str) -> SpeculativeConfig:
     """Read vLLM's `speculative_config`."""
     options = parse_object("speculative_config", config)
     model = options.pop("model", "ngram")
     for method in (model, options.pop("method", model)):
         require_choice("The method of speculative_config", method, ("ngram", "[ngram]"))
     for name, value in options.items():
-        require_choice("A key of speculative_config", name, [f.name for f in fields(Speculation)])
+        require_choice(
+            "A key of speculative_config", name, [f.name for f in fields(SpeculativeConfig)]
+        )
         require_integer(name, value, 1, 32)
     longest = options.get("prompt_lookup_max", max(5, options.get("prompt_lookup_min", 0)))
-    speculation = Speculation(
+    speculation = SpeculativeConfig(
         **{"prompt_lookup_min": min(2, longest), "prompt_lookup_max": longest} | options
     )
     require_integer("prompt_lookup_min", speculation.prompt_lookup_min, 1, longest)
@@ -70,7 +72,7 @@ def parse_speculation(config: dict[str, Any] | str) -> Speculation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvEvents:
+class KvEventsConfig:
     """vLLM's `kv_events_config`, but on loopback by default."""
 
     enable_kv_cache_events: bool = False
@@ -83,7 +85,7 @@ class KvEvents:
     topic: str = ""
     bind: bool = False
 
-    def of_rank(self, rank: int) -> "KvEvents":
+    def for_rank(self, rank: int) -> "KvEventsConfig":
         """Each replica of a fleet has endpoints of its own."""
 
         def offset(endpoint: str) -> str:
@@ -95,10 +97,10 @@ class KvEvents:
         return replace(self, endpoint=endpoint, replay_endpoint=replay)
 
 
-def parse_kv_events(config: dict[str, Any] | str | None) -> KvEvents | None:
+def parse_kv_events(config: dict[str, Any] | str | None) -> KvEventsConfig | None:
     given = parse_object("kv_events_config", config)
     options = {name: value for name, value in given.items() if value is not None}
-    kinds = get_type_hints(KvEvents)
+    kinds = get_type_hints(KvEventsConfig)
     for name, value in options.items():
         require_choice("A key of kv_events_config", name, kinds)
         if kinds[name] is int:
@@ -106,7 +108,7 @@ def parse_kv_events(config: dict[str, Any] | str | None) -> KvEvents | None:
         elif not isinstance(value, kinds[name]):
             raise InvalidValue(f"{name} in kv_events_config must be a {kinds[name].__name__}.")
     binds = bool(re.search(r"\*|::|^ipc:|^inproc:", options.get("endpoint", "*")))
-    events = replace(KvEvents(bind=binds), **options)
+    events = replace(KvEventsConfig(bind=binds), **options)
     require_choice("The publisher of kv_events_config", events.publisher, ("zmq", "null"))
     return events if events.enable_kv_cache_events and events.publisher == "zmq" else None
 
@@ -205,7 +207,7 @@ class EngineConfig:
             raise InvalidValue(
                 "Offloading and a cache folder or URL need prefix caching. Turn that on again."
             )
-        require_integer("block_size", self.block_size, 16, MOST_BLOCK_TOKENS)
+        require_integer("block_size", self.block_size, 16, MAX_BLOCK_SIZE)
         if self.block_size % 16:
             raise InvalidValue("block_size must be a multiple of 16, such as 32.", "block_size")
         require_integer("max_num_seqs", self.max_num_seqs, 1)
@@ -235,12 +237,12 @@ class EngineConfig:
         return self.dtype in ("float32", "float")
 
     @property
-    def speculation(self) -> Speculation | None:
+    def speculation(self) -> SpeculativeConfig | None:
         given = self.speculative_config
         return None if given is None else parse_speculation(given)
 
     @property
-    def kv_events(self) -> KvEvents | None:
+    def kv_events(self) -> KvEventsConfig | None:
         return parse_kv_events(self.kv_events_config)
 
     @property

@@ -9,15 +9,14 @@ from numbers import Integral
 from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from reprise.cache.labels import Namespace
-from reprise.compat import check_foreign_options
+from reprise.compat import check_vllm_options
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.engine.request import Request, Terms
 from reprise.errors import InvalidValue
 from reprise.outputs import RequestOutput
 from reprise.sampling_params import SamplingParams
-from reprise.text.dialect import Conversation
-from reprise.text.template import Message
+from reprise.text.chat.conversation import Conversation, Message
 from reprise.text.tokenizer import Tokenizer
 from reprise.validation import require_type
 
@@ -46,7 +45,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
         own = {field.name: options.pop(field.name, None) for field in fields(EngineConfig)}
-        check_foreign_options(options, os.fspath(model))
+        check_vllm_options(options, os.fspath(model))
         config = EngineConfig(**{name: value for name, value in own.items() if value is not None})
         self._intake, self._engine = load(os.fspath(model), config)
         self._lock = threading.Lock()
@@ -61,7 +60,7 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. The outputs are in the prompts' order."""
-        check_foreign_options({"lora_request": lora_request})
+        check_vllm_options({"lora_request": lora_request})
         require_type("prompts", prompts, Sized, "a prompt or a list of them")
         listed: Any = prompts
         if isinstance(prompts, str | Mapping) or (len(listed) and isinstance(listed[0], Integral)):
@@ -91,7 +90,7 @@ class LLM:
         cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
-        check_foreign_options({"lora_request": lora_request})
+        check_vllm_options({"lora_request": lora_request})
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         each_params = self._each_params(sampling_params, len(conversations))

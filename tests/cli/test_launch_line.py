@@ -10,7 +10,7 @@ from reprise.cli import app
 from reprise.cli.launch_line import translate
 from reprise.compat import FIXED, IGNORED
 from reprise.config import EngineConfig
-from reprise.fleet.settings import read_blueprint
+from reprise.fleet.settings import read_serve_args
 from reprise.server.settings import ServerSettings
 
 
@@ -111,12 +111,12 @@ def test_an_empty_or_unreadable_key_in_a_file_stops_the_start(tmp_path, monkeypa
 @pytest.mark.parametrize("value", [None, "", [], [None], True, 3.1, {"a": "b"}])
 def test_an_empty_or_unreadable_key_in_a_serve_config_stops_the_start(value):
     with pytest.raises(InvalidValue, match="api_key"):
-        read_blueprint({"model": "model", "api-key": value})
+        read_serve_args({"model": "model", "api-key": value})
 
 
 def test_an_empty_key_in_the_environment_stops_the_start(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "")
-    for start in (lambda: read("model"), lambda: read_blueprint({"model": "model"})):
+    for start in (lambda: read("model"), lambda: read_serve_args({"model": "model"})):
         with pytest.raises(InvalidValue, match="VLLM_API_KEY is empty"):
             start()
     assert read("model --api-key a")[1].api_key == ("a",)

@@ -158,7 +158,7 @@ def test_an_engine_that_is_gone_frees_its_ports(tiny):
 def test_endpoints():
     default = parse_kv_events({"enable_kv_cache_events": True})
     assert (default.endpoint, default.bind) == ("tcp://127.0.0.1:5557", True)
-    assert default.of_rank(2).endpoint == "tcp://127.0.0.1:5559"
+    assert default.for_rank(2).endpoint == "tcp://127.0.0.1:5559"
     assert not parse_kv_events({"enable_kv_cache_events": True, "endpoint": "tcp://r:1"}).bind
     assert parse_kv_events({"endpoint": "tcp://*:1"}) is None
 

@@ -3,7 +3,7 @@ from array import array
 import pytest
 
 from reprise import LLM, InvalidValue
-from reprise.config import Speculation
+from reprise.config import SpeculativeConfig
 from reprise.engine.speculation import Drafter
 from tests.support import answers, ask, greedy, tokens
 
@@ -11,7 +11,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
 
 
 def test_a_draft_is_checked_only_after_a_guess_came_true():
-    drafter, text = Drafter(Speculation()), array("I", [1, 2, 3, 4, 5, 6, 7, 8, 1, 2])
+    drafter, text = Drafter(SpeculativeConfig()), array("I", [1, 2, 3, 4, 5, 6, 7, 8, 1, 2])
     assert drafter.propose(text, 9) == []
     text.append(3)
     assert drafter.propose(text, 9) == [4, 5, 6, 7]

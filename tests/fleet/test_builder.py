@@ -14,7 +14,7 @@ import yaml
 
 from reprise import InvalidValue
 from reprise.fleet.quiet import quiet_environment
-from reprise.fleet.settings import read_blueprint
+from reprise.fleet.settings import read_serve_args
 from tests.fleet.network import calls_abroad
 from tests.server.harness import Server, cached, wait_until
 
@@ -55,7 +55,7 @@ def test_args_are_spelled_as_flags():
         "api_key": 7,
         "speculative-config": {"method": "ngram", "num_speculative_tokens": 3},
     }
-    _, engine, server, fleet = read_blueprint(args | {"routing": "round-robin"})
+    _, engine, server, fleet = read_serve_args(args | {"routing": "round-robin"})
     assert (engine.block_size, server.api_key, fleet.routing) == (32, ("7",), "round-robin")
     assert engine.speculation.num_speculative_tokens == 3
 
@@ -63,12 +63,12 @@ def test_args_are_spelled_as_flags():
 @pytest.mark.parametrize("bad", [{"model": None}, {"routing": "x"}, {"replicas": 0}, {"blok": 1}])
 def test_a_bad_arg_is_named(bad):
     with pytest.raises(InvalidValue, match=next(iter(bad))):
-        read_blueprint({"model": "m"} | bad)
+        read_serve_args({"model": "m"} | bad)
 
 
 def test_replicas_may_not_share_a_port():
     events = {"enable_kv_cache_events": True, "replay_endpoint": "tcp://127.0.0.1:5559"}
     args = {"model": "m", "kv-events-config": events}
-    read_blueprint(args | {"replicas": 2})
+    read_serve_args(args | {"replicas": 2})
     with pytest.raises(InvalidValue, match="3 or more apart"):
-        read_blueprint(args | {"replicas": 3})
+        read_serve_args(args | {"replicas": 3})

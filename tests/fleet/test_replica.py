@@ -13,7 +13,7 @@ from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.engine.request import Origin, Terms
 from reprise.fleet.replica import Replica
-from reprise.fleet.settings import read_blueprint
+from reprise.fleet.settings import read_serve_args
 from reprise.fleet.wire import Order
 
 
@@ -23,7 +23,7 @@ def on_a_replica(tiny, monkeypatch):
 
     async def live(work):
         replica, core = Replica(), min(os.sched_getaffinity(0))
-        await replica.start(read_blueprint({"model": str(tiny)}), "a", 0, 1, [core])
+        await replica.start(read_serve_args({"model": str(tiny)}), "a", 0, 1, [core])
         try:
             return await work(replica)
         finally:

@@ -20,7 +20,7 @@ def check(data):
     form = replace(
         form,
         tools=({"name": "f", "parameters": choices.altered(known.TYPED, known.TYPED)},),
-        thinking_begun=bool(form.thinking) and choices.below(4) == 3,
+        starts_in_reasoning=bool(form.thinking) and choices.below(4) == 3,
         must_call=choices.below(4) == 3,
     )
     whole = parse(form, [text])
@@ -30,6 +30,6 @@ def check(data):
     assert parse(form, [*text[:300], text[300:]]) == whole, text
     for (before, _), (kind, _) in pairwise([("", ""), *whole]):
         assert kind != "arguments" or before == "call", text
-    if not form.thinking_begun and all(kind == "content" for kind, _ in whole):
+    if not form.starts_in_reasoning and all(kind == "content" for kind, _ in whole):
         thought = form.thinking and form.thinking.opening in text
         assert thought or "".join(part for _, part in whole) == text, text

@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from reprise.text.parser import ReplyParser
+from reprise.text.parsing.reply import ReplyParser
 
 
 def parse(form, chunks):

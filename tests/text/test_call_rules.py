@@ -1,4 +1,4 @@
-"""Grammars for calls that are not JSON, whether or not their marks are tokens."""
+"""GrammarCompiler for calls that are not JSON, whether or not their marks are tokens."""
 
 import json
 import random
@@ -7,8 +7,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from reprise.text.dialect import Conversation, Dialect
-from reprise.text.grammar import Grammars
+from reprise.text.chat.conversation import Conversation
+from reprise.text.chat.renderer import ChatRenderer
+from reprise.text.grammar.compiler import GrammarCompiler
 from reprise.text.tokenizer import Tokenizer
 from tests.templates import FAMILIES
 from tests.text.parsing import parse
@@ -51,19 +52,19 @@ UNFITTING = [
 @cache
 def vocabulary(folder):
     tokenizer = Tokenizer(folder)
-    return tokenizer, Grammars(tokenizer, len(tokenizer), [END])
+    return tokenizer, GrammarCompiler(tokenizer, len(tokenizer), [END])
 
 
 class Caller:
     def __init__(self, folder, template):
         self.tokenizer, self.grammars = vocabulary(folder)
-        self.dialect = Dialect(self.tokenizer, FAMILIES[template])
+        self.renderer = ChatRenderer(self.tokenizer, FAMILIES[template])
 
     def start(self, schema):
         tools = [{"function": {"name": "f", "parameters": schema}}]
         question, off = [{"role": "user", "content": "Go."}], {"enable_thinking": False}
         asked = Conversation(question, tools, "required", parallel_calls=False, variables=off)
-        form = self.dialect.render(asked)[1]
+        form = self.renderer.render(asked)[1]
         return form, self.grammars.compile(None, form)
 
     def allowed(self, matcher):

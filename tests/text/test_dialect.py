@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from reprise.text.dialect import Conversation, Dialect
+from reprise.text.chat.conversation import Conversation
+from reprise.text.chat.renderer import ChatRenderer
 from reprise.text.tokenizer import Tokenizer
 from tests.templates import FAMILIES, TOOLS
 from tests.templates import TEMPLATES as JSON_TEMPLATES
@@ -22,8 +23,8 @@ def tokenizer(small):
 @pytest.fixture
 def render(tokenizer):
     def render(messages, template="hermes", tools=(), prompting=True, **options):
-        dialect = Dialect(tokenizer, TEMPLATES.get(template, template), **options)
-        return dialect.render(Conversation(messages, tools, add_generation_prompt=prompting))[0]
+        renderer = ChatRenderer(tokenizer, TEMPLATES.get(template, template), **options)
+        return renderer.render(Conversation(messages, tools, add_generation_prompt=prompting))[0]
 
     return render
 
@@ -51,8 +52,8 @@ def calling(arguments):
     ],
 )
 def test_the_parser_follows_the_template_unless_told(tokenizer, template, flag, family):
-    dialect = Dialect(tokenizer, TEMPLATES[template], flag)
-    _, form = dialect.render(Conversation([USER], TOOLS, variables={"enable_thinking": True}))
+    renderer = ChatRenderer(tokenizer, TEMPLATES[template], flag)
+    _, form = renderer.render(Conversation([USER], TOOLS, variables={"enable_thinking": True}))
     assert (form.calls.family, bool(form.thinking)) == (
         family,
         template in ("hermes", "qwen3.5", "gemma4"),
@@ -168,9 +169,9 @@ def test_a_tool_loop_with_thinking_off_keeps_its_empty_thoughts(tokenizer):
     template = TEMPLATES["hermes"].replace(
         "turn.reasoning_content +", "turn.reasoning_content | trim +"
     )
-    dialect, off = Dialect(tokenizer, template), {"enable_thinking": False}
+    renderer, off = ChatRenderer(tokenizer, template), {"enable_thinking": False}
     first, second = (
-        dialect.render(Conversation(messages, TOOLS, variables=off))[0]
+        renderer.render(Conversation(messages, TOOLS, variables=off))[0]
         for messages in ([USER], [USER, calling("{}"), RESULT])
     )
     assert second.startswith(first + "<tool_call>")
@@ -221,17 +222,17 @@ GEMMA_CALL = "<|tool_call>call:weather{metric:true,rain:1.50}<tool_call|>"
     ],
 )
 def test_each_prompt_of_a_tool_loop_repeats_the_reply(tokenizer, template, thinks, first, second):
-    dialect, messages = Dialect(tokenizer, TEMPLATES[template]), [USER]
+    renderer, messages = ChatRenderer(tokenizer, TEMPLATES[template]), [USER]
     types = {"metric": {"type": "boolean"}, "rain": {"type": "number"}}
     tools = [{"function": {"name": "weather", "parameters": {"properties": types}}}]
     conversation = Conversation(messages, tools, variables={"enable_thinking": thinks})
     for reply in (first, second):
-        prompt, form = dialect.render(conversation)
+        prompt, form = renderer.render(conversation)
         said = dict(parse(form, [reply]))
         assert said["arguments"] == '{"metric": true, "rain": 1.50}'
         texts = {kind: said.get(kind) for kind in ("reasoning", "content")}
         messages += [calling(said["arguments"]) | texts, RESULT]
-        assert dialect.render(conversation)[0].startswith(prompt + reply)
+        assert renderer.render(conversation)[0].startswith(prompt + reply)
 
 
 def test_a_gemma_tool_loop_without_thinking_outlasts_the_next_question(render):

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reprise.text.formats import (
+from reprise.text.formats.reply import (
     CALL_FORMATS,
     THINK_BRACKETS,
     THINK_TAGS,
     THOUGHT_CHANNEL,
-    ReplyForm,
+    ReplyFormat,
 )
-from reprise.text.parser import ReplyParser
+from reprise.text.parsing.reply import ReplyParser
 from tests.text.parsing import parse
 
 TYPED = {
@@ -29,11 +29,11 @@ TYPED = {
     "$defs": {"n": {"type": "number"}},
 }
 HERMES, LISTED, _, MISTRAL, LLAMA, XML, GEMMA = (
-    ReplyForm(THINK_TAGS, calls=calls, tools=({"name": "f", "parameters": TYPED},))
+    ReplyFormat(THINK_TAGS, calls=calls, tools=({"name": "f", "parameters": TYPED},))
     for calls in CALL_FORMATS
 )
 GEMMA = replace(GEMMA, thinking=THOUGHT_CHANNEL)
-BEGUN = ReplyForm(THINK_TAGS, thinking_begun=True)
+BEGUN = ReplyFormat(THINK_TAGS, starts_in_reasoning=True)
 HARD = '{"s": "}\\"</tool_call>\\\\", "l": [{}]}'
 
 
@@ -64,7 +64,7 @@ CASES = [
     (HERMES, "<think>\n\n</think>\n\nc", content("c")),
     (HERMES, "<think>a</thi", [("reasoning", "a</thi")]),
     (BEGUN, "a</think>b", [("reasoning", "a"), *content("b")]),
-    (ReplyForm(THINK_BRACKETS), "[THINK]a\n[/THINK]b", [("reasoning", "a\n"), *content("b")]),
+    (ReplyFormat(THINK_BRACKETS), "[THINK]a\n[/THINK]b", [("reasoning", "a\n"), *content("b")]),
     (HERMES, f"Hm.\n{tagged(F)}\n{tagged(F)}", [*content("Hm."), *call("f", HARD) * 2]),
     (HERMES, f"{tagged(F)}\nDone.", [*call("f", HARD), *content("Done.")]),
     (HERMES, tagged('{"arguments":{"b":1,"a":2},"name":"g"}'), call("g", '{"b": 1, "a": 2}')),
@@ -123,7 +123,7 @@ NO_CALLS = [
     (HERMES, tagged('{"arguments": [NaN], "name": "f"}')),
     (HERMES, tagged('{"arguments": [1e999], "name": "f"}')),
     (HERMES, '<tool_call>{"name": "f'),
-    (ReplyForm(), tagged(F)),
+    (ReplyFormat(), tagged(F)),
     (LLAMA, '{"name": "Ada", "parameters": {}}'),
     (LLAMA, ' {"name": "f"} and more'),
     (LLAMA, "<|python_tag|>print(1)"),

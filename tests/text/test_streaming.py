@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from reprise.text.detokenizer import Detokenizer
-from reprise.text.stops import StopScanner
 from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.detokenizer import Detokenizer
+from reprise.text.tokenizing.stops import StopScanner
 
 FRAGMENTS = [
     "a",

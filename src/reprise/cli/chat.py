@@ -11,8 +11,8 @@ from reprise.engine.engine import Engine
 from reprise.engine.loader import load
 from reprise.engine.request import Request, Terms
 from reprise.errors import GenerationError, InvalidValue
-from reprise.text.dialect import Conversation
-from reprise.text.parser import ReplyParser
+from reprise.text.chat.conversation import Conversation
+from reprise.text.parsing.reply import ReplyParser
 
 # What a terminal would obey instead of showing.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -59,7 +59,7 @@ def chat(
 
 
 def _answer(engine: Engine, request: Request) -> dict[str, Any]:
-    parser, message = ReplyParser(request.form), {"content": "", "reasoning": ""}
+    parser, message = ReplyParser(request.reply_format), {"content": "", "reasoning": ""}
     with suppress(KeyboardInterrupt), closing(engine.run([request])) as deltas:
         for delta in deltas:
             print(_CONTROL.sub("\ufffd", delta.text), end="", flush=True)

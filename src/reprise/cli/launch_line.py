@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from reprise.compat import FIXED, SWITCHES, check_foreign_options
+from reprise.compat import FIXED, SWITCHES, check_vllm_options
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.files import read_text
@@ -63,7 +63,7 @@ def translate(arguments: list[str]) -> list[str]:
 
 def _check_foreign(options: dict[str, Any], model: object) -> None:
     try:
-        check_foreign_options(options, model, flags=True)
+        check_vllm_options(options, model, flags=True)
     except InvalidValue as error:
         close = get_close_matches(error.field or "", [*_DEFAULTS, "config", "model"], 1, 0.75)
         if not close or error.field in FIXED:

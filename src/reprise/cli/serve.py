@@ -13,7 +13,7 @@ from cyclopts import Group, Parameter
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.errors import InvalidValue
-from reprise.fleet.settings import Blueprint, FleetSettings
+from reprise.fleet.settings import FleetSettings, LaunchSettings
 from reprise.models.hub import locate
 from reprise.server.gil import switch_threads_quickly
 from reprise.server.settings import ServerSettings
@@ -49,7 +49,7 @@ def serve(
     if fleet and fleet.replicas:
         from reprise.fleet.launch import serve_fleet
 
-        return serve_fleet(Blueprint(model, config, settings, fleet), listener)
+        return serve_fleet(LaunchSettings(model, config, settings, fleet), listener)
     _require_files(settings)
     log.info("Loading %s.", model)
     # Starting makes many objects and little garbage.

@@ -3,7 +3,7 @@
 from collections import abc
 
 from reprise.backends.base import Draw
-from reprise.config import Speculation
+from reprise.config import SpeculativeConfig
 from reprise.engine.request import Delta, Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
 from reprise.engine.scheduler import MAX_SCORED
@@ -11,9 +11,9 @@ from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import Drafter
 from reprise.errors import GenerationError
 from reprise.outputs import Logprob, Scores
-from reprise.text.detokenizer import Detokenizer
-from reprise.text.stops import StopScanner
 from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.detokenizer import Detokenizer
+from reprise.text.tokenizing.stops import StopScanner
 
 
 class Branch:
@@ -23,7 +23,7 @@ class Branch:
         index: int,
         tokenizer: Tokenizer | None,
         caching: bool,
-        speculation: Speculation | None,
+        speculation: SpeculativeConfig | None,
     ) -> None:
         params, prompt = request.params, request.chain.tokens
         scores_prompt = index == 0 and params.prompt_logprobs is not None

@@ -21,19 +21,20 @@ from reprise.errors import InvalidValue
 from reprise.models.generation import GenerationDefaults
 from reprise.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from reprise.sampling_params import SamplingParams
-from reprise.text.compare import common_start
-from reprise.text.dialect import Conversation, Dialect
-from reprise.text.formats import ReplyForm
-from reprise.text.marks import followed_by, marked_starts
+from reprise.text.chat.cache_control import prefixes_by_ttl, with_user_text
+from reprise.text.chat.conversation import Conversation
+from reprise.text.chat.renderer import ChatRenderer
+from reprise.text.diff import common_prefix_len
+from reprise.text.formats.reply import ReplyFormat
 from reprise.text.tokenizer import Tokenizer, well_formed
 from reprise.tiers.stack import Found, Tiers
 from reprise.validation import require_integer, require_token_ids
 
 if TYPE_CHECKING:
-    from reprise.text.grammar import Grammars
+    from reprise.text.grammar.compiler import GrammarCompiler
 
 MAX_SALT_LENGTH = 128
-_PLAIN = ReplyForm()
+_PLAIN = ReplyFormat()
 
 
 class Intake:
@@ -76,23 +77,23 @@ class Intake:
         return SamplingParams(max_tokens=max_tokens, **self.defaults.sampling | given)
 
     @cached_property
-    def dialect(self) -> Dialect:
+    def renderer(self) -> ChatRenderer:
         config = self._config
         parsers = config.tool_call_parser, config.reasoning_parser
-        return Dialect(self.tokenizer, None, *parsers, config.sort_tools)
+        return ChatRenderer(self.tokenizer, None, *parsers, config.sort_tools)
 
     @cached_property
-    def grammars(self) -> "Grammars":
-        from reprise.text.grammar import Grammars
+    def grammars(self) -> "GrammarCompiler":
+        from reprise.text.grammar.compiler import GrammarCompiler
 
-        return Grammars(self.tokenizer, self.vocab_size, self._eos_tokens)
+        return GrammarCompiler(self.tokenizer, self.vocab_size, self._eos_tokens)
 
     def render(
         self, conversation: Conversation, template: str | None = None
-    ) -> tuple[str, ReplyForm]:
-        dialect = replace(self.dialect, template=template) if template else self.dialect
+    ) -> tuple[str, ReplyFormat]:
+        renderer = replace(self.renderer, template=template) if template else self.renderer
         variables = {**self._template_variables, **conversation.variables}
-        return dialect.render(replace(conversation, variables=variables))
+        return renderer.render(replace(conversation, variables=variables))
 
     def chat(
         self,
@@ -101,25 +102,25 @@ class Intake:
         terms: Terms,
         template: str | None = None,
     ) -> Request:
-        prompt, form = self.render(conversation, template)
-        request = self.request(prompt, params, terms, form, add_special_tokens=False)
+        prompt, reply_format = self.render(conversation, template)
+        request = self.request(prompt, params, terms, reply_format, add_special_tokens=False)
         pinned, chain = [*request.pinned], request.chain
-        for seconds, start in marked_starts(conversation).items():
+        for seconds, start in prefixes_by_ttl(conversation).items():
             with suppress(InvalidValue):  # A template may refuse a conversation that is cut there.
                 marked = self._continued(start, "?", chain.root, template)
-                pinned.append((common_start(marked, chain.tokens), seconds))
+                pinned.append((common_prefix_len(marked, chain.tokens), seconds))
         return request.pinning(pinned)
 
     def prefix(self, start: Conversation, terms: Terms) -> Sequence[int]:
         """The tokens of every conversation that begins so, up to the user's next words."""
         root = terms.namespace.root
         one, other = (self._continued(start, text, root) for text in ("This", "How"))
-        return one[: common_start(one, other)]
+        return one[: common_prefix_len(one, other)]
 
     def _continued(
         self, start: Conversation, text: str, root: bytes, template: str | None = None
     ) -> Sequence[int]:
-        prompt, _ = self.render(followed_by(start, text), template)
+        prompt, _ = self.render(with_user_text(start, text), template)
         return self._tokens(prompt, root, False, None, "messages")
 
     def request(
@@ -127,14 +128,15 @@ class Intake:
         prompt: str | Sequence[int],
         params: SamplingParams,
         terms: Terms,
-        form: ReplyForm | None = None,
+        reply_format: ReplyFormat | None = None,
         *,
         add_special_tokens: bool = True,
     ) -> Request:
-        """Raises InvalidValue for anything that cannot run. Only a chat has a `form`."""
-        arrival, field, form = time.monotonic(), "messages" if form else "prompt", form or _PLAIN
+        """Raises InvalidValue for anything that cannot run. Only a chat has a `reply_format`."""
+        arrival, field = time.monotonic(), "messages" if reply_format else "prompt"
+        reply_format = reply_format or _PLAIN
         # The copy is checked again, since the caller may have changed the original.
-        skip_special = params.skip_special_tokens and not self._hides_marks(form)
+        skip_special = params.skip_special_tokens and not self._hides_tags(reply_format)
         params = replace(params, skip_special_tokens=skip_special)
         self._check_params(params)
         _check_salt(terms.namespace.salt)
@@ -145,14 +147,14 @@ class Intake:
         tokens = self._tokens(prompt, root, add_special_tokens, terms.truncate, field)
         chain = Chain(root, tokens, self._config.block_size)
         text = well_formed(prompt) if isinstance(prompt, str) else None
-        return self.request_for(chain, params, terms, form, text, arrival)
+        return self.request_for(chain, params, terms, reply_format, text, arrival)
 
     def request_for(
         self,
         chain: Chain,
         params: SamplingParams,
         terms: Terms,
-        form: ReplyForm = _PLAIN,
+        reply_format: ReplyFormat = _PLAIN,
         text: str | None = None,
         arrival: float = 0,
     ) -> Request:
@@ -160,8 +162,8 @@ class Intake:
         tokens = chain.tokens
         chain.key(len(tokens) // chain.block_size)  # Hashed here, off the engine's thread.
         grammar = None
-        if params.structured_outputs or form.must_call:
-            grammar = self.grammars.compile(params.structured_outputs, form)
+        if params.structured_outputs or reply_format.must_call:
+            grammar = self.grammars.compile(params.structured_outputs, reply_format)
         limits = (self.max_model_len - len(tokens), params.max_tokens, self.defaults.max_tokens)
         end_tokens = set(params.stop_token_ids or ())
         if grammar or not params.ignore_eos:
@@ -174,7 +176,7 @@ class Intake:
             max_tokens=min(limit for limit in limits if limit is not None),
             end_tokens=frozenset(end_tokens),
             banned_runs=self._banned_runs(params.bad_words or []),
-            form=form,
+            reply_format=reply_format,
             grammar=grammar,
             terms=terms,
             found=found,
@@ -197,9 +199,9 @@ class Intake:
             points[found.unbroken_blocks * chain.block_size] = Worth.LASTING
         return points
 
-    def _hides_marks(self, form: ReplyForm) -> bool:
+    def _hides_tags(self, reply_format: ReplyFormat) -> bool:
         """Whether text without special tokens would lack what the reply is parsed by."""
-        return any(mark in self.tokenizer.all_special_tokens for mark in form.marks)
+        return any(mark in self.tokenizer.all_special_tokens for mark in reply_format.tags)
 
     def _check_params(self, params: SamplingParams) -> None:
         for field in ("stop_token_ids", "allowed_token_ids", "logit_bias"):

@@ -10,11 +10,11 @@ from reprise.cache.lease import Worth
 from reprise.errors import GenerationError
 from reprise.outputs import RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
-from reprise.text.formats import ReplyForm
+from reprise.text.formats.reply import ReplyFormat
 from reprise.tiers.stack import Found
 
 if TYPE_CHECKING:
-    from reprise.text.matcher import Matcher
+    from reprise.text.grammar.matcher import GrammarMatcher
 
 
 class Origin(NamedTuple):
@@ -46,8 +46,8 @@ class Request:
     max_tokens: int
     end_tokens: frozenset[int]
     banned_runs: tuple[tuple[int, ...], ...]
-    form: ReplyForm
-    grammar: "Matcher | None"  # At its start. Each branch takes a copy.
+    reply_format: ReplyFormat
+    grammar: "GrammarMatcher | None"  # At its start. Each branch takes a copy.
     terms: Terms
     found: Found
     resume_points: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.

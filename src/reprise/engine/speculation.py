@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from reprise.config import Speculation
+from reprise.config import SpeculativeConfig
 
 
 @dataclass
@@ -22,7 +22,7 @@ class DraftCounts:
 class Drafter:
     """Guesses at every step, which is free, but asks for a check only while it guesses right."""
 
-    def __init__(self, settings: Speculation) -> None:
+    def __init__(self, settings: SpeculativeConfig) -> None:
         self._settings = settings
         self._guessed_at = 0
         self._guess: list[int] = []

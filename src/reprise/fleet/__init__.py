@@ -12,6 +12,6 @@ __all__ = ["build"]
 def build(args: Mapping[str, Any]) -> "Application":
     """The Ray Serve application. `args` holds `model` and any flags of `reprise serve`."""
     from reprise.fleet.application import application
-    from reprise.fleet.settings import read_blueprint
+    from reprise.fleet.settings import read_serve_args
 
-    return application(read_blueprint(args))
+    return application(read_serve_args(args))

@@ -12,7 +12,7 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 from reprise.fleet.gateway import create_gateway
 from reprise.fleet.quiet import keep_replica_on_loopback
 from reprise.fleet.replica import Replica
-from reprise.fleet.settings import Blueprint
+from reprise.fleet.settings import LaunchSettings
 from reprise.server.gil import switch_threads_quickly
 
 # Engines queue for themselves, so Ray never holds a request back.
@@ -33,7 +33,7 @@ class AsAddressed(RequestRouter):
 
 
 class ServedReplica(Replica):
-    async def __init__(self, blueprint: Blueprint, cores: list[list[int]]) -> None:  # type: ignore[misc]
+    async def __init__(self, launch: LaunchSettings, cores: list[list[int]]) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         logging.basicConfig(format="%(levelname)s %(message)s")
         logging.getLogger("reprise").setLevel(logging.INFO)
@@ -42,7 +42,7 @@ class ServedReplica(Replica):
         if ray.util.get_node_ip_address() == "127.0.0.1":
             keep_replica_on_loopback()
         own = cores[context.rank.local_rank % len(cores)] if cores else []
-        await self.start(blueprint, context.replica_tag, context.rank.rank, cpus, own)
+        await self.start(launch, context.replica_tag, context.rank.rank, cpus, own)
 
     async def __del__(self) -> None:
         await self.stop()
@@ -50,39 +50,39 @@ class ServedReplica(Replica):
 
 @serve.ingress()
 class ServedGateway:
-    async def __init__(self, blueprint: Blueprint, replicas: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
-        self._gateway = create_gateway(blueprint, replicas, await replicas.card.remote())
+    async def __init__(self, launch: LaunchSettings, replicas: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+        self._gateway = create_gateway(launch, replicas, await replicas.card.remote())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._gateway
 
 
 def replicas(
-    blueprint: Blueprint, cores: list[list[int]], **actor_options: Any
+    launch: LaunchSettings, cores: list[list[int]], **actor_options: Any
 ) -> serve.Application:
     """`cores` are those to bind each replica to, where Ray has the machine to itself."""
     deployment = serve.deployment(
         name="Replica",
-        num_replicas=blueprint.fleet.replicas,
+        num_replicas=launch.fleet.replicas,
         request_router_config={"request_router_class": AsAddressed},
-        ray_actor_options={"num_gpus": int(blueprint.engine.device == "cuda"), **actor_options},
+        ray_actor_options={"num_gpus": int(launch.engine.device == "cuda"), **actor_options},
         health_check_period_s=2,
         health_check_timeout_s=10,  # Ray replaces a replica that misses three in a row.
-        **_common(blueprint),
+        **_common(launch),
     )
-    return deployment(ServedReplica).bind(blueprint, cores)
+    return deployment(ServedReplica).bind(launch, cores)
 
 
-def application(blueprint: Blueprint) -> serve.Application:
-    options = {"ray_actor_options": {"num_cpus": 0}, **_common(blueprint)}
+def application(launch: LaunchSettings) -> serve.Application:
+    options = {"ray_actor_options": {"num_cpus": 0}, **_common(launch)}
     deployment = serve.deployment(name="Gateway", **options)
-    return deployment(ServedGateway).bind(blueprint, replicas(blueprint, []))
+    return deployment(ServedGateway).bind(launch, replicas(launch, []))
 
 
-def _common(blueprint: Blueprint) -> dict[str, Any]:
+def _common(launch: LaunchSettings) -> dict[str, Any]:
     return {
         "max_ongoing_requests": _UNBOUNDED,
-        "graceful_shutdown_timeout_s": blueprint.server.shutdown_timeout,
+        "graceful_shutdown_timeout_s": launch.server.shutdown_timeout,
         "graceful_shutdown_wait_loop_s": 0.2,
         "logging_config": {"enable_access_log": False},
     }

@@ -16,7 +16,7 @@ from reprise.fleet.dispatcher import FleetDispatcher
 from reprise.fleet.roster import Roster
 from reprise.fleet.router import Router
 from reprise.fleet.routes import Gateway
-from reprise.fleet.settings import Blueprint
+from reprise.fleet.settings import LaunchSettings
 from reprise.fleet.wire import Card
 from reprise.models.hub import locate
 from reprise.server.app import assemble
@@ -24,9 +24,9 @@ from reprise.server.app import assemble
 log = logging.getLogger(__name__)
 
 
-def create_gateway(blueprint: Blueprint, replicas: DeploymentHandle[Any], card: Card) -> FastAPI:
+def create_gateway(launch: LaunchSettings, replicas: DeploymentHandle[Any], card: Card) -> FastAPI:
     """`card` is any replica's."""
-    model, config, settings, fleet = blueprint
+    model, config, settings, fleet = launch
     folder = locate(model, config.revision, config.download_dir, weights=False)
     limits = card.defaults, card.vocab_size, card.max_model_len
     intake = Intake(config, load_tokenizer(folder, config), *limits, hybrid=card.layout.is_hybrid)

@@ -20,7 +20,7 @@ import psutil
 from reprise.backends.cpu.machine import usable_cores
 from reprise.errors import InvalidValue, ModelError
 from reprise.fleet.quiet import quiet_environment
-from reprise.fleet.settings import Blueprint
+from reprise.fleet.settings import LaunchSettings
 from reprise.models.hub import locate
 from reprise.models.spec import read_spec
 
@@ -37,11 +37,11 @@ _RAY_DEFAULTS = {
 }
 
 
-def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
+def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
     if not find_spec("ray"):
         raise InvalidValue("--replicas needs Ray. In Reprise's folder, run `pip install '.[ray]'`.")
-    model, config, settings, fleet = blueprint
-    blueprint.check_event_ports()
+    model, config, settings, fleet = launch
+    launch.check_event_ports()
     # What is wrong with the model is better said here, once, than by each replica.
     weights = config.has_weights and not fleet.ray_address
     read_spec(locate(model, config.revision, config.download_dir, weights=weights))
@@ -54,28 +54,26 @@ def serve_fleet(blueprint: Blueprint, listener: socket.socket) -> None:
         from reprise.fleet.gateway import create_gateway
         from reprise.server.app import run
 
-        blueprint = _on_device(blueprint, int(ray.cluster_resources().get("GPU", 0)))
+        launch = _on_device(launch, int(ray.cluster_resources().get("GPU", 0)))
         cpus = _cpus_each(nodes, fleet.replicas)
         cores = [] if fleet.ray_address else _cores_each(max(1, int(cpus)))
         name = f"reprise-{socket.gethostname()}-{listener.getsockname()[1]}"
         log.info("Starting %d replicas, each with %g of the cores.", fleet.replicas, cpus)
         try:
-            application = replicas(blueprint, cores, num_cpus=cpus, **options)
+            application = replicas(launch, cores, num_cpus=cpus, **options)
             try:
                 handle = serve.run(application, name=name, route_prefix=None)
             except RuntimeError as error:
                 reason = str(error).strip().splitlines()[-1]
                 raise ModelError(f"The replicas did not start. {reason}") from error
-            run(
-                create_gateway(blueprint, handle, handle.card.remote().result()), settings, listener
-            )
+            run(create_gateway(launch, handle, handle.card.remote().result()), settings, listener)
         finally:
             _while_ray_lives(partial(serve.delete, name))
 
 
-def _on_device(blueprint: Blueprint, gpus: int) -> Blueprint:
+def _on_device(launch: LaunchSettings, gpus: int) -> LaunchSettings:
     """Settle on one device for all the replicas. On cuda, each gets a GPU of its own."""
-    config, replicas = blueprint.engine, blueprint.fleet.replicas or 1
+    config, replicas = launch.engine, launch.fleet.replicas or 1
     if config.device == "auto":
         usable = gpus and not config.quantization and find_spec("torch") and find_spec("triton")
         config = replace(config, device="cuda" if usable else "cpu")
@@ -84,7 +82,7 @@ def _on_device(blueprint: Blueprint, gpus: int) -> Blueprint:
             f"Each replica needs a GPU, and Ray has {gpus} for {replicas}. Lower --replicas, or "
             "use --device cpu."
         )
-    return blueprint._replace(engine=config)
+    return launch._replace(engine=config)
 
 
 def _while_ray_lives(call: Callable[[], object]) -> None:

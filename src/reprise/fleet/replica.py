@@ -17,7 +17,7 @@ from reprise.backends.cpu.machine import usable_cores
 from reprise.engine.loader import load
 from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
 from reprise.fleet.feed import Feed, Report
-from reprise.fleet.settings import Blueprint
+from reprise.fleet.settings import LaunchSettings
 from reprise.fleet.wire import Admission, Card, Order, Refusal, Token
 from reprise.server.app import host, running
 from reprise.server.http.reply import KEEP_ALIVE_SECONDS
@@ -33,10 +33,10 @@ class Replica:
     """Errors that are the request's own are returned. One that is raised is the replica's."""
 
     async def start(
-        self, blueprint: Blueprint, name: str, rank: int, cpus: float, cores: list[int]
+        self, launch: LaunchSettings, name: str, rank: int, cpus: float, cores: list[int]
     ) -> None:
         self._running = AsyncExitStack()
-        model, config, settings, _ = blueprint
+        model, config, settings, _ = launch
         share = min(1, cpus / usable_cores())  # Replicas divide the memory as they do the cores.
         if cores:  # For this thread, and so for the engine's, which it starts.
             os.sched_setaffinity(0, cores)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeVar, get_args
 
-from reprise.compat import check_foreign_options
+from reprise.compat import check_vllm_options
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.fleet.rule import Routing
@@ -33,7 +33,7 @@ class FleetSettings:
             raise InvalidValue(f"{name} needs --replicas. Add that.", name)
 
 
-class Blueprint(NamedTuple):
+class LaunchSettings(NamedTuple):
     model: str
     engine: EngineConfig
     server: ServerSettings
@@ -41,7 +41,7 @@ class Blueprint(NamedTuple):
 
     def check_event_ports(self) -> None:
         if events := self.engine.kv_events:
-            each = [events.of_rank(rank) for rank in range(self.fleet.replicas or 1)]
+            each = [events.for_rank(rank) for rank in range(self.fleet.replicas or 1)]
             if {own.endpoint for own in each} & {own.replay_endpoint for own in each}:
                 raise InvalidValue(
                     "Each replica adds its number to the ports of kv_events_config, so these would "
@@ -49,7 +49,7 @@ class Blueprint(NamedTuple):
                 )
 
 
-def read_blueprint(args: Mapping[str, Any]) -> Blueprint:
+def read_serve_args(args: Mapping[str, Any]) -> LaunchSettings:
     """From the `args` of a Serve config, which are spelled as in a --config file."""
     options = {name.lstrip("-").replace("-", "_").lower(): value for name, value in args.items()}
     if not isinstance(model := options.pop("model", None), str):
@@ -60,10 +60,10 @@ def read_blueprint(args: Mapping[str, Any]) -> Blueprint:
     if options.get("device") in (None, "auto"):
         options["device"] = "cpu"
     own = _take(EngineConfig, options), _take(ServerSettings, options)
-    blueprint = Blueprint(model, *own, _take(FleetSettings, options))
-    check_foreign_options(options, model)
-    blueprint.check_event_ports()
-    return blueprint
+    launch = LaunchSettings(model, *own, _take(FleetSettings, options))
+    check_vllm_options(options, model)
+    launch.check_event_ports()
+    return launch
 
 
 def _take(kind: type[_T], options: dict[str, Any]) -> _T:

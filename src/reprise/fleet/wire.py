@@ -10,7 +10,7 @@ from reprise.engine.request import Delta, Request, Terms
 from reprise.models.generation import GenerationDefaults
 from reprise.outputs import Scores
 from reprise.sampling_params import SamplingParams
-from reprise.text.formats import ReplyForm
+from reprise.text.formats.reply import ReplyFormat
 
 
 class Card(NamedTuple):
@@ -34,7 +34,7 @@ class Order(NamedTuple):
     params: SamplingParams
     seed: int
     terms: Terms
-    form: ReplyForm
+    reply_format: ReplyFormat
     pinned: tuple[tuple[int, float], ...]
     drawn: tuple[tuple[int, ...], ...]
 
@@ -43,11 +43,11 @@ class Order(NamedTuple):
         result = request.result
         drawn = tuple(tuple(output.token_ids) for output in result.outputs)
         terms = replace(request.terms, origin=request.own_origin)
-        asked = request.params, request.seed, terms, request.form, request.pinned
+        asked = request.params, request.seed, terms, request.reply_format, request.pinned
         return cls(request.chain.tokens, result.prompt, *asked, drawn)
 
     def request(self, intake: Intake) -> Request:
-        request = intake.request(self.tokens, self.params, self.terms, self.form)
+        request = intake.request(self.tokens, self.params, self.terms, self.reply_format)
         request.result.prompt = self.prompt
         return replace(request.pinning(self.pinned), seed=self.seed, drawn=self.drawn)
 

@@ -11,7 +11,7 @@ from reprise.insight.causes.suspect import LEAST_TOKENS, Clue, Fix, Suspect, sai
 from reprise.insight.log import PLAIN, Entry, tokenized
 from reprise.insight.places import locate
 from reprise.insight.playback import Cache, Playback
-from reprise.text.compare import common_start
+from reprise.text.diff import common_prefix_len
 
 LEAST_SHARE = 0.005  # Of the log's prompt tokens.
 _STAGES = 6
@@ -81,7 +81,7 @@ class Investigation:
     def _trials(self, playback: Playback) -> Iterator[_Trial]:
         entries = self._progress(playback.log, "Comparing", len(playback.log))
         context = max(self._intake.max_model_len, max(self._original.prompt) + 1)
-        found = suspects(playback, entries, self._intake.dialect, context)
+        found = suspects(playback, entries, self._intake.renderer, context)
         for suspect in sorted(found, key=lambda suspect: -suspect.tokens)[:_TRIALS]:
             if suspect.tokens >= self._least:
                 tried = (
@@ -139,7 +139,10 @@ class Investigation:
         offset = sum(map(len, texts[:index]))
         if texts:
             offset += max(
-                0, texts[index].find(clue.excerpts[1][common_start(*clue.excerpts) :].rstrip("…"))
+                0,
+                texts[index].find(
+                    clue.excerpts[1][common_prefix_len(*clue.excerpts) :].rstrip("…")
+                ),
             )
         return locate({**entry.body, "tools": None}, "".join(texts), offset).where
 

@@ -13,8 +13,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from reprise.errors import InvalidValue
-from reprise.text.dialect import Conversation
-from reprise.text.template import Message
+from reprise.text.chat.conversation import Conversation, Message
 from reprise.text.tokenizer import Tokenizer
 
 PLAIN = "prompt"  # The role of the one message that stands for a completion's text.

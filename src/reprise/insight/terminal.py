@@ -10,7 +10,7 @@ from rich.text import Text
 from reprise.insight.analysis import Analysis
 from reprise.insight.findings import Finding
 from reprise.insight.wording import cache_name, counted, listed, size_name, visible
-from reprise.text.compare import common_start
+from reprise.text.diff import common_prefix_len
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_REASONS = 10
@@ -60,7 +60,7 @@ def _finding(rank: int, finding: Finding) -> Iterator[RenderableType]:
     )
     rows = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     marks = finding.cause == "invisible-difference"
-    same = common_start(*finding.excerpts)
+    same = common_prefix_len(*finding.excerpts)
     for line, excerpt in zip(finding.lines, finding.excerpts, strict=True):
         start, rest = (visible(part, marks=marks) for part in (excerpt[:same], excerpt[same:]))
         rows.add_row(f"line {line}", Text.assemble(start, (rest, "yellow")))

@@ -45,7 +45,7 @@ async def kv_event_sources(service: Hosted) -> dict[str, Any]:
     events = service.engine.config.kv_events
     if events is None:
         return {}
-    source = asdict(events.of_rank(service.rank))
+    source = asdict(events.for_rank(service.rank))
     return {str(service.rank): source | {"replay_endpoint": source["replay_endpoint"] or None}}
 
 

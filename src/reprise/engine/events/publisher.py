@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import zmq
 
-from reprise.config import KvEvents
+from reprise.config import KvEventsConfig
 from reprise.errors import InvalidValue
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _END = [b"", b"\xff" * 8, b""]
 class Publisher:
     """Nothing here waits for a subscriber. One that is `hwm` batches behind loses the next ones."""
 
-    def __init__(self, settings: KvEvents) -> None:
+    def __init__(self, settings: KvEventsConfig) -> None:
         self._topic = settings.topic.encode()
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=settings.buffer_steps)
         self._count = 0

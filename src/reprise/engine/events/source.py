@@ -12,7 +12,7 @@ import msgspec
 
 from reprise.cache.changes import BlockChange, Change
 from reprise.cache.labels import Namespace, ids_of, key_of, length_of, parent_of
-from reprise.config import EngineConfig, KvEvents
+from reprise.config import EngineConfig, KvEventsConfig
 from reprise.engine.events.block_hashes import BlockHasher
 from reprise.engine.events.publisher import Publisher
 from reprise.engine.request import Request
@@ -27,8 +27,8 @@ _PLACE = {"medium": "GPU", "group_idx": 0}  # vLLM calls its main pool so on a C
 class EventSource(Witness):
     """The engine's thread only hands changes over. They are hashed and sent on the publisher's."""
 
-    def __init__(self, config: EngineConfig, settings: KvEvents, rank: int) -> None:
-        self._publisher = Publisher(settings.of_rank(rank))
+    def __init__(self, config: EngineConfig, settings: KvEventsConfig, rank: int) -> None:
+        self._publisher = Publisher(settings.for_rank(rank))
         self._translator = _Translator(config)
         self._rank = rank
         self._roots: dict[Request, bytes] = {}

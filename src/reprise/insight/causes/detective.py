@@ -20,7 +20,7 @@ from reprise.insight.causes.tools import ToolSuspects
 from reprise.insight.causes.volatile import Volatile, opening
 from reprise.insight.log import Entry
 from reprise.insight.playback import NOBODY, Playback
-from reprise.text.dialect import Dialect
+from reprise.text.chat.renderer import ChatRenderer
 
 # The first that explains a pair has it.
 _KINDS = (
@@ -32,11 +32,11 @@ _SAMPLE = 1500
 
 
 def suspects(
-    playback: Playback, entries: Iterable[Entry], dialect: Dialect, context: int
+    playback: Playback, entries: Iterable[Entry], renderer: ChatRenderer, context: int
 ) -> list[Suspect]:
     """`entries` are those of the playback's log."""
-    rewritten, salted, evicted = Rewritten(dialect.tokenizer, context), Salted(), Evicted()
-    tools = ToolSuspects(dialect.sort_tools)
+    rewritten, salted, evicted = Rewritten(renderer.tokenizer, context), Salted(), Evicted()
+    tools = ToolSuspects(renderer.sort_tools)
     by_role: dict[str, list[PairSuspect]] = {}
     misses: Counter[tuple[int, int]] = Counter()
     weights = _sample(playback)

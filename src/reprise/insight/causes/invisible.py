@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 
 from reprise.insight.causes.suspect import Fix, Pair, PairSuspect
 from reprise.insight.playback import Playback
-from reprise.text.compare import common_start
+from reprise.text.diff import common_prefix_len
 
 _UNSEEN = "\xad\u200b-\u200f\u202a-\u202e\u2060\ufeff"
 _BLANK = re.compile(f"[\\s{_UNSEEN}]+")
@@ -47,7 +47,7 @@ class Invisible(PairSuspect):
         if own != other or pair.texts[0] == pair.texts[1]:
             return 0
         own, other = (_taken(_STEPS, text) for text in pair.texts)
-        lost = common_start(own, other) - len(_taken(_STEPS, pair.texts[0][: pair.start]))
+        lost = common_prefix_len(own, other) - len(_taken(_STEPS, pair.texts[0][: pair.start]))
         lost += pair.behind() if own == other else 0
         if lost < pair.least:
             return 0
@@ -64,7 +64,7 @@ class Invisible(PairSuspect):
 
         def agreement(steps: set[str]) -> tuple[int, bool]:
             a, b = _taken(steps, own), _taken(steps, other)
-            return len(look(a[: common_start(a, b)])), a == b
+            return len(look(a[: common_prefix_len(a, b)])), a == b
 
         if self._lessons == _LESSONS or agreement(self._steps) >= (best := agreement({*_STEPS})):
             return

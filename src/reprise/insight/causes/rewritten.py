@@ -14,8 +14,8 @@ from reprise.insight.causes.suspect import (
 )
 from reprise.insight.log import Entry, Spool
 from reprise.insight.playback import Playback
-from reprise.text.compare import common_end, common_start
-from reprise.text.template import Message
+from reprise.text.chat.conversation import Message
+from reprise.text.diff import common_prefix_len, common_suffix_len
 from reprise.text.tokenizer import Tokenizer
 
 _HANDLE = 20  # Characters at either end of a message, by which it is looked up.
@@ -62,7 +62,7 @@ class Rewritten(Suspect):
             place = len(entry.messages) - len(turns)
             if rewritten:
                 before = [(m["role"], said(m)) for m in _turns(earlier.messages)]
-                at = min(common_start(before, keys), len(before) - 1, len(keys) - 1)
+                at = min(common_prefix_len(before, keys), len(before) - 1, len(keys) - 1)
                 self.note(
                     Clue(number, previous, excerpts(before[at][1], keys[at][1]), place + at), lost
                 )
@@ -182,5 +182,5 @@ def _within(a: str, b: str) -> bool:
 
 def _alike(a: str, b: str) -> bool:
     shorter, longer = sorted((look(a), look(b)), key=len)
-    kept = common_start(shorter, longer) + common_end(shorter, longer)
+    kept = common_prefix_len(shorter, longer) + common_suffix_len(shorter, longer)
     return bool(shorter) and (2 * kept >= len(shorter) or shorter in longer)

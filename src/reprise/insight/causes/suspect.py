@@ -8,8 +8,8 @@ from typing import ClassVar, NamedTuple
 
 from reprise.insight.log import PLAIN, Entry
 from reprise.insight.playback import Cache, Playback
-from reprise.text.compare import common_start
-from reprise.text.template import Message
+from reprise.text.chat.conversation import Message
+from reprise.text.diff import common_prefix_len
 
 # Less repeated text than this is a stock phrase, and not worth moving anything for.
 LEAST_TOKENS = 32
@@ -64,7 +64,7 @@ class Pair:
     weight: float  # How many such requests it stands for.
 
     def __post_init__(self) -> None:
-        self.index = common_start(self.entry.messages, self.earlier.messages)
+        self.index = common_prefix_len(self.entry.messages, self.earlier.messages)
 
     @property
     def role(self) -> str | None:
@@ -79,7 +79,7 @@ class Pair:
 
     @cached_property
     def start(self) -> int:
-        return common_start(*self.texts)
+        return common_prefix_len(*self.texts)
 
     @cached_property
     def token_length(self) -> float:
@@ -99,14 +99,14 @@ class Pair:
             if own["role"] != other["role"] or (own["role"] == "assistant" and not past_answers):
                 break
             if own != other:
-                return agreed + common_start(said(own), said(other))
+                return agreed + common_prefix_len(said(own), said(other))
             agreed += len(said(own))
         return agreed
 
     def gained(self, rewrite: Callable[[str], str]) -> int:
         """How many more characters would agree if both texts were rewritten."""
         own, other = map(rewrite, self.texts)
-        missed = len(own) - common_start(own, other)
+        missed = len(own) - common_prefix_len(own, other)
         return len(self.texts[0]) - self.start - missed + (self.behind() if own == other else 0)
 
     def clue(self) -> Clue:
@@ -161,7 +161,7 @@ def token_length(entry: Entry) -> float:
 
 def excerpts(earlier: str, own: str) -> tuple[str, str]:
     """Both texts, around their first difference."""
-    at = common_start(earlier, own)
+    at = common_prefix_len(earlier, own)
     start, stop = max(0, at - _BEFORE), at + _AFTER
     one, other = (
         ("…" if start else "") + text[start:stop] + ("…" if len(text) > stop else "")

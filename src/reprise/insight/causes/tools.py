@@ -7,7 +7,8 @@ from reprise.insight.causes.invisible import look
 from reprise.insight.causes.suspect import SYSTEM_ROLES, Clue, Fix, Pair, Suspect, excerpts
 from reprise.insight.log import Entry
 from reprise.insight.playback import Playback
-from reprise.text.messages import Tool, plain_tool
+from reprise.text.chat.conversation import Tool
+from reprise.text.chat.normalize import normalize_tool
 
 
 class ShuffledTools(Suspect):
@@ -78,7 +79,9 @@ class ToolSuspects:
 
 
 def _by_name(entry: Entry, sort: bool = False) -> dict[str, Tool]:
-    tools = {tool["function"]["name"]: plain_tool(tool, sort) for tool in entry.conversation.tools}
+    tools = {
+        tool["function"]["name"]: normalize_tool(tool, sort) for tool in entry.conversation.tools
+    }
     return dict(sorted(tools.items())) if sort else dict(tools)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reprise.insight.causes.suspect import SYSTEM_ROLES, Clue, Fix, Pair, PairSuspect, said
 from reprise.insight.log import PLAIN, Entry, Spool
 from reprise.insight.playback import Playback
-from reprise.text.compare import REJOIN, gaps
+from reprise.text.diff import RESYNC_CHARS, gaps
 
 _EDGE = "\0"  # Stands before and after a text.
 _LEAD = 24
@@ -75,7 +75,7 @@ class Volatile(PairSuspect):
         for gap, run in zip(found[:count], runs, strict=False):
             before, after = _margins(own, gap.mine)
             start, stop = gap.mine.start - before, gap.mine.stop + after
-            lead, sequel = _lead(own, start, gap.mine), own[stop : stop + REJOIN]
+            lead, sequel = _lead(own, start, gap.mine), own[stop : stop + RESYNC_CHARS]
             sample = own[start:stop].strip()[: _EXAMPLE + 1]
             longest = before + max(len(gap.mine), len(gap.theirs)) + after
             differences.append(
@@ -221,7 +221,7 @@ def _cut(content: str, slots: dict[str, _Slot]) -> tuple[str, str]:
     for start, slot in starts[:_MOST_SLOTS]:
         firsts: dict[str, int] = {}
         for stop in range(start, min(start + 2 * slot.longest + 16, len(text))):
-            if (sequel := text[stop : stop + REJOIN]) in slot.sequels:
+            if (sequel := text[stop : stop + RESYNC_CHARS]) in slot.sequels:
                 firsts.setdefault(sequel, stop)
         spans.append((start, max(firsts.values(), default=start)))
     kept, moved, done = [], [], 1

@@ -9,7 +9,7 @@ import numpy as np
 from reprise.engine.request import Request
 from reprise.insight.history import WINDOW, History, windows
 from reprise.insight.places import Place, locate
-from reprise.text.compare import common_start
+from reprise.text.diff import common_prefix_len
 from reprise.text.tokenizer import Tokenizer
 
 REASONS = ("first_seen", "diverged", "evicted", "not_resumable", "not_read", "last_token")
@@ -93,7 +93,7 @@ def stop_of(request: Request, hit: int, verdict: Verdict, tokenizer: Tokenizer |
         return tokenizer.decode([*lead, *following])
 
     own, other = after(tokens[hit : hit + _AFTER]), after((verdict.earlier or ())[:_AFTER])
-    same = common_start(own, other)
+    same = common_prefix_len(own, other)
     place = None
     if origin and prompt:
         offset = len(prompt) - len(after(tokens[hit:])) + same

@@ -8,7 +8,7 @@ from reprise.insight.colouring import coloured
 from reprise.insight.pages import render
 from reprise.insight.prefix_map import Stretch, shared_stretches
 from reprise.insight.wording import cache_name, size_name
-from reprise.text.compare import common_start
+from reprise.text.diff import common_prefix_len
 from reprise.text.tokenizer import Tokenizer
 
 _SAMPLES = 3
@@ -38,7 +38,7 @@ def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
         findings=[
             (
                 f,
-                common_start(*f.excerpts),
+                common_prefix_len(*f.excerpts),
                 coloured(playback, f.numbers[1], tokenizer, f.numbers[:1]),
             )
             for f in analysis.findings

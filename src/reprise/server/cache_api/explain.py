@@ -17,7 +17,7 @@ from reprise.server.protocols.body import Object
 from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.detection import AnyBody, reads_cache, recognise
 from reprise.server.service import Host, Hosted
-from reprise.text.formats import ReplyForm
+from reprise.text.formats.reply import ReplyFormat
 
 router = APIRouter(route_class=BoundedRoute)
 
@@ -54,7 +54,9 @@ def _request(body: AnyBody, service: Host) -> Request:
     params, terms = SamplingParams(max_tokens=1, seed=0), body.terms(service)
     if not isinstance(body, CompletionBody):
         prompt, _ = service.intake.render(body.conversation())
-        return service.intake.request(prompt, params, terms, ReplyForm(), add_special_tokens=False)
+        return service.intake.request(
+            prompt, params, terms, ReplyFormat(), add_special_tokens=False
+        )
     if len(body.prompts) > 1:
         raise InvalidValue("prompt holds several prompts. Ask about one at a time.", "prompt")
     special = body.add_special_tokens

@@ -21,8 +21,8 @@ from reprise.server.logs.writer import Setup
 from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.detection import reads_cache, recognise
-from reprise.text.dialect import Conversation
-from reprise.text.messages import plain_message
+from reprise.text.chat.conversation import Conversation
+from reprise.text.chat.normalize import normalize_message
 from reprise.validation import require_integer, require_token_ids
 
 _TOO_DEEP = "It is nested too deeply."
@@ -161,7 +161,7 @@ def _plain(conversation: Conversation) -> Conversation:
     """With each message's text in one string. Calls stay as they were spelled."""
     messages: list[dict[str, Any]] = []
     for given in conversation.messages:
-        if message := plain_message(given):
+        if message := normalize_message(given):
             if "tool_calls" in message:
                 calls = given["tool_calls"]
                 message["tool_calls"] = calls if isinstance(calls, list) else [calls]

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Worth
-from reprise.config import MOST_BLOCK_TOKENS, EvictionPolicy, ReasoningParser, ToolParser
+from reprise.config import MAX_BLOCK_SIZE, EvictionPolicy, ReasoningParser, ToolParser
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
@@ -37,7 +37,7 @@ class Setup(BaseModel, frozen=True):
 
     format: Literal[1] = 1
     run: str
-    block_size: Annotated[int, Field(gt=0, le=MOST_BLOCK_TOKENS)]
+    block_size: Annotated[int, Field(gt=0, le=MAX_BLOCK_SIZE)]
     blocks: Annotated[int, Field(gt=0)]
     layout: Annotated[Layout, AfterValidator(_possible)]
     step_tokens: Annotated[int, Field(gt=0)]

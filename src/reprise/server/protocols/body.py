@@ -9,7 +9,7 @@ from reprise.engine.request import Terms
 from reprise.errors import InvalidValue
 from reprise.sampling_params import SamplingParams, StructuredOutputsParams
 from reprise.server.service import Service
-from reprise.text.marks import seconds_of
+from reprise.text.chat.cache_control import ttl_seconds
 from reprise.validation import parse_duration
 
 _T = TypeVar("_T")
@@ -124,7 +124,7 @@ class GenerationBody(Sampling, ModelBody):
         return data | {"structured_outputs": guided} if guided else data
 
     def terms(self, service: Service) -> Terms:
-        retention = seconds_of(self.cache_control) if self.cache_control else 0
+        retention = ttl_seconds(self.cache_control) if self.cache_control else 0
         if self.prompt_cache_retention not in ("in_memory", "in-memory"):
             retention = parse_duration("prompt_cache_retention", self.prompt_cache_retention)
         return Terms(

@@ -16,7 +16,7 @@ from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
 from reprise.server.protocols.tools import ToolFields
 from reprise.server.protocols.turn import Part, Turn
 from reprise.server.service import Served, Service
-from reprise.text.dialect import Conversation, effort_variables
+from reprise.text.chat.conversation import Conversation, effort_variables
 from reprise.validation import require_integer
 
 router = APIRouter(route_class=BoundedRoute)
@@ -82,7 +82,7 @@ class ChatReply(OpenAIReply):
         super().__init__(service, body, [request])
         self._request = request
         self._shows_reasoning = body.include_reasoning
-        self._turns = [Turn(request.form) for _ in range(body.n)]
+        self._turns = [Turn(request.reply_format) for _ in range(body.n)]
 
     def absorb(self, delta: Delta) -> None:
         self._message_delta(delta)

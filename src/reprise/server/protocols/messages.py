@@ -17,7 +17,7 @@ from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Ma
 from reprise.server.protocols.tools import ToolFields
 from reprise.server.protocols.turn import Part, Turn
 from reprise.server.service import Served, Service
-from reprise.text.dialect import Conversation
+from reprise.text.chat.conversation import Conversation
 
 router = APIRouter(route_class=BoundedRoute)
 
@@ -150,7 +150,7 @@ class MessageReply(Reply):
         super().__init__(service.driver, [request], body.stream)
         self._warms_only = body.max_tokens == 0  # The one token that is drawn is then withheld.
         self._result = request.result
-        self._turn = Turn(request.form, call_prefix="toolu_")
+        self._turn = Turn(request.reply_format, call_prefix="toolu_")
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",

@@ -17,7 +17,7 @@ from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Ma
 from reprise.server.protocols.tools import ToolFields, functions
 from reprise.server.protocols.turn import Change, Part, Turn
 from reprise.server.service import Served, Service
-from reprise.text.dialect import Conversation, effort_variables
+from reprise.text.chat.conversation import Conversation, effort_variables
 from reprise.validation import require_integer
 
 router = APIRouter(route_class=BoundedRoute)
@@ -137,7 +137,7 @@ class ResponseReply(Reply):
     def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
         super().__init__(service.driver, [request], body.stream)
         self._result = request.result
-        self._turn = Turn(request.form)
+        self._turn = Turn(request.reply_format)
         self._namespaces = {
             tool["function"].get("name"): tool.get("namespace") for tool in functions(body.tools)
         }

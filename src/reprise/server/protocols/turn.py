@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from reprise.engine.request import Delta
-from reprise.text.formats import ReplyForm
-from reprise.text.parser import Piece, ReplyParser
+from reprise.text.formats.reply import ReplyFormat
+from reprise.text.parsing.reply import Fragment, ReplyParser
 
 
 @dataclass
@@ -28,12 +28,12 @@ class Change(NamedTuple):
 
 
 class Turn:
-    def __init__(self, form: ReplyForm, call_prefix: str = "call_") -> None:
+    def __init__(self, reply_format: ReplyFormat, call_prefix: str = "call_") -> None:
         self.parts: list[Part] = []
         self.reasoning_tokens = 0
-        self._form = form
+        self._reply_format = reply_format
         self._call_prefix = call_prefix
-        self._parser = ReplyParser(form)
+        self._parser = ReplyParser(reply_format)
         self._tokens = 0
         self._surplus = False  # Within a call that the client did not want.
 
@@ -51,19 +51,19 @@ class Turn:
         if delta.finish_reason and self.parts:
             yield Change("close", self.parts[-1])
 
-    def _place(self, piece: Piece) -> Iterator[Change]:
+    def _place(self, piece: Fragment) -> Iterator[Change]:
         if piece.kind != "arguments":
             self._surplus = (
-                piece.kind == "call" and bool(self.calls) and not self._form.several_calls
+                piece.kind == "call" and bool(self.calls) and not self._reply_format.parallel_calls
             )
         if self._surplus:
             return
         if piece.kind == "reasoning":
             self.reasoning_tokens = self._tokens
         if piece.kind == "call":
-            assert self._form.calls
+            assert self._reply_format.calls
             call_id = piece.call_id or self._call_prefix + uuid.uuid4().hex[:24]
-            call_id = self._form.calls.call_id(call_id)
+            call_id = self._reply_format.calls.call_id(call_id)
             yield from self._open(Part("call", len(self.parts), name=piece.text, call_id=call_id))
             return
         if piece.kind != "arguments" and not (self.parts and self.parts[-1].kind == piece.kind):

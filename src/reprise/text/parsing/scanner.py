@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
-from reprise.text.stops import safe_length
+from reprise.text.tokenizing.stops import safe_length
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Sink = Callable[[str], None]
@@ -16,7 +16,7 @@ Step = Generator[None, None, _T]
 _LONGEST_HEAD = 200
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     kind: Kind
     text: str  # For a call, the function's name. Its arguments follow.
     call_id: str = ""  # If the model wrote one.
@@ -29,14 +29,14 @@ class Reader:
         self.text = ""
         self.final = False
         self.passed = ""  # Marks that were read for a call, and are content if none follows.
-        self.pieces: list[Piece] = []
+        self.pieces: list[Fragment] = []
         self.reasoning = partial(self._emit, "reasoning")
         self.content = partial(self._emit, "content")
         self.arguments = partial(self._emit, "arguments")
 
     def call(self, name: str, call_id: str = "") -> None:
         self.passed = ""
-        self.pieces.append(Piece("call", name, call_id))
+        self.pieces.append(Fragment("call", name, call_id))
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -93,4 +93,4 @@ class Reader:
     def _emit(self, kind: Kind, text: str) -> None:
         self.passed = ""
         if text:
-            self.pieces.append(Piece(kind, text))
+            self.pieces.append(Fragment(kind, text))

@@ -4,7 +4,7 @@ import re
 import uuid
 from typing import Any
 
-from reprise.text.formats import CallFormat
+from reprise.text.formats.reply import CallFormat
 
 _NAME = uuid.uuid4().hex  # No client can know it, and no prompt keeps it.
 

@@ -5,20 +5,20 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from reprise.text.dialect import Conversation
+from reprise.text.chat.conversation import Conversation
 from reprise.validation import parse_duration
 
 _DEFAULT_TTL = "5m"
 
 
-def seconds_of(control: Any) -> float:
+def ttl_seconds(control: Any) -> float:
     ttl = control.get("ttl") if isinstance(control, Mapping) else None
     return parse_duration("cache_control", ttl or _DEFAULT_TTL)
 
 
-def marked_starts(conversation: Conversation) -> dict[float, Conversation]:
+def prefixes_by_ttl(conversation: Conversation) -> dict[float, Conversation]:
     """For each time to live, the conversation up to the last mark that asks for it."""
-    ends = {seconds_of(control): (count, parts) for control, count, parts in _marks(conversation)}
+    ends = {ttl_seconds(control): (count, parts) for control, count, parts in _marks(conversation)}
     starts = {}
     for seconds, (count, parts) in ends.items():
         messages = list(conversation.messages[:count])
@@ -28,7 +28,7 @@ def marked_starts(conversation: Conversation) -> dict[float, Conversation]:
     return starts
 
 
-def followed_by(start: Conversation, text: str) -> Conversation:
+def with_user_text(start: Conversation, text: str) -> Conversation:
     """The conversation, once the user has said this next."""
     messages = list(start.messages)
     if messages and messages[-1].get("role") == "user":

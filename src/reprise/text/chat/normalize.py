@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from reprise.errors import InvalidValue
-from reprise.text.template import Message, Number, Verbatim
-
-Tool = Mapping[str, Any]
+from reprise.text.chat.conversation import Message, Tool
+from reprise.text.template import Number, Verbatim
 
 # Claude Code starts its system prompt with this line, which differs in every request.
 # It must start a line. Asking that after a literal lets the search skip ahead.
@@ -22,7 +21,7 @@ _SERIALIZERS: list[dict[str, Any]] = [
 ]
 
 
-def plain_message(message: Message) -> dict[str, Any] | None:
+def normalize_message(message: Message) -> dict[str, Any] | None:
     """No nulls, text in one string, and arguments as an object. None if nothing is left."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidValue("Each of messages must be an object with a role.", "messages")
@@ -51,7 +50,7 @@ def as_reasoning(text: str) -> dict[str, str]:
     return dict.fromkeys(_REASONING_NAMES, text)
 
 
-def plain_tool(tool: Tool, sort: bool) -> dict[str, Any]:
+def normalize_tool(tool: Tool, sort: bool) -> dict[str, Any]:
     function = tool.get("function") if isinstance(tool, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if not function or not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):

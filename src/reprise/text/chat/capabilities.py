@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reprise.errors import InvalidValue
-from reprise.text.formats import CALL_FORMATS, FAMILY_ALIASES, HERMES, CallFormat
-from reprise.text.messages import as_reasoning
+from reprise.text.chat.normalize import as_reasoning
+from reprise.text.formats.reply import CALL_FORMATS, FAMILY_ALIASES, HERMES, CallFormat
 
 Render = Callable[[list[dict[str, Any]], list[Any] | None], str]
 

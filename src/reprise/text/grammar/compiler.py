@@ -1,4 +1,4 @@
-"""Grammars that an answer must follow, for llguidance to enforce."""
+"""GrammarCompiler that an answer must follow, for llguidance to enforce."""
 
 import json
 import threading
@@ -9,9 +9,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from reprise.errors import InvalidValue
 from reprise.sampling_params import StructuredOutputsParams
-from reprise.text.calls.rules import LENIENT, ONE_LINE, GemmaRules, XmlRules
-from reprise.text.formats import SLOT, TAG, CallFormat, ReplyForm, Thinking
-from reprise.text.matcher import Matcher
+from reprise.text.formats.reply import SLOT, TAG, CallFormat, ReplyFormat, Thinking
+from reprise.text.grammar.arguments import LENIENT, ONE_LINE, GemmaRules, XmlRules
+from reprise.text.grammar.matcher import GrammarMatcher
 from reprise.text.tokenizer import Tokenizer, well_formed
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -20,7 +20,7 @@ _RULES: dict[str, type[XmlRules | GemmaRules]] = {"xml": XmlRules, "gemma": Gemm
 _Grammar = dict[str, Any]
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
@@ -41,7 +41,7 @@ class Grammars:
                 self._vocabulary = LLTokenizer(source, size, self._end_tokens)
             return self._vocabulary
 
-    def compile(self, wanted: StructuredOutputsParams | None, form: ReplyForm) -> Matcher:
+    def compile(self, wanted: StructuredOutputsParams | None, form: ReplyFormat) -> GrammarMatcher:
         """A reply of this form that is a call where it must be, and otherwise as wanted."""
         field = wanted.field if wanted and not form.must_call else "tools"
         try:
@@ -52,12 +52,12 @@ class Grammars:
             raise _unusable(field, f"it is over {MAX_GRAMMAR_BYTES:,} characters long")
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.prepare(), grammar, log_level=0, limits=limits)
-        started = Matcher(matcher, self.prepare())  # Some faults show only in the first mask.
+        started = GrammarMatcher(matcher, self.prepare())  # The first mask can fail too.
         if matcher.is_error():
             raise _unusable(field, matcher.get_error())
         return started
 
-    def _grammars(self, wanted: StructuredOutputsParams | None, form: ReplyForm) -> _Grammar:
+    def _grammars(self, wanted: StructuredOutputsParams | None, form: ReplyFormat) -> _Grammar:
         choices, rules, parts = [], [], []
         if wanted and not form.must_call:
             choices.append("@answer")
@@ -75,12 +75,12 @@ class Grammars:
                     parts.append({"json_schema": _arguments(schema), "name": name})
         lead = ""
         if form.thinking:
-            lead = "thoughts" if form.thinking_begun else "thoughts?"
-            rules += self._thinking_rules(form.thinking, form.thinking_begun)
+            lead = "thoughts" if form.starts_in_reasoning else "thoughts?"
+            rules += self._thinking_rules(form.thinking, form.starts_in_reasoning)
         start = f"start: {lead} ({' | '.join(choices)})"
         return {"grammars": [{"lark_grammar": "\n".join([start, *rules])}, *parts]}
 
-    def _call_rules(self, calls: CallFormat, form: ReplyForm) -> list[str]:
+    def _call_rules(self, calls: CallFormat, form: ReplyFormat) -> list[str]:
         def call(number: int, name: str) -> str:
             slots = {"ARGUMENTS": f"arguments_{number}", "CALL_NUMBER": "/[a-zA-Z0-9]{9}/"}
             symbols, literal = [], ""
@@ -92,7 +92,7 @@ class Grammars:
                     literal += name if part == "NAME" else part
             return " ".join([*symbols, self._literal(literal)])
 
-        several = form.several_calls and calls.between is not None
+        several = form.parallel_calls and calls.between is not None
         more = f"({self._literal(calls.between or '')} call)*" if several else ""
         return [
             f"calls: {self._literal(calls.opening)} call {more} {self._literal(calls.closing)}",

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from reprise.text.formats import ReplyForm
-from reprise.text.reader import Reader, Sink, Step
+from reprise.text.formats.reply import ReplyFormat
+from reprise.text.parsing.scanner import Reader, Sink, Step
 from reprise.text.template import to_json
 
 _OBJECT_HEAD = re.compile(
@@ -14,14 +14,14 @@ _OBJECT_HEAD = re.compile(
 _BARE_HEAD = re.compile(r"\s*([\w.:-]+)(?:\[CALL_ID\](\w+))?(?:\[ARGS\])?\s*(?=\{)")
 
 
-def read_hermes(reader: Reader, form: ReplyForm) -> Step[None]:
+def read_hermes(reader: Reader, form: ReplyFormat) -> Step[None]:
     while (yield from reader.until(reader.content, "\n<tool_call>", "<tool_call>")):
         if (yield from _object(reader, form)):
             yield from reader.accept("</tool_call>")
             yield from reader.skip(" \n")
 
 
-def read_llama(reader: Reader, form: ReplyForm) -> Step[None]:
+def read_llama(reader: Reader, form: ReplyFormat) -> Step[None]:
     yield from reader.accept("<|python_tag|>")
     while (yield from _object(reader, form)):
         if not (yield from reader.accept(";")):
@@ -29,7 +29,7 @@ def read_llama(reader: Reader, form: ReplyForm) -> Step[None]:
     return None
 
 
-def read_mistral(reader: Reader, form: ReplyForm) -> Step[None]:
+def read_mistral(reader: Reader, form: ReplyFormat) -> Step[None]:
     while (yield from reader.until(reader.content, "[TOOL_CALLS]")):
         if (yield from reader.accept("[")):
             while (yield from _object(reader, form)):
@@ -43,7 +43,7 @@ def read_mistral(reader: Reader, form: ReplyForm) -> Step[None]:
             reader.content(reader.passed)
 
 
-def _object(reader: Reader, form: ReplyForm) -> Step[bool]:
+def _object(reader: Reader, form: ReplyFormat) -> Step[bool]:
     """Read a call that is a JSON object. Its arguments stream if its name comes first."""
     start = yield from reader.first_visible()
     if not reader.text.startswith("{", start):
@@ -71,7 +71,7 @@ def _object(reader: Reader, form: ReplyForm) -> Step[bool]:
     return _whole_object(reader, form, reader.take(at))
 
 
-def _whole_object(reader: Reader, form: ReplyForm, text: str) -> bool:
+def _whole_object(reader: Reader, form: ReplyFormat, text: str) -> bool:
     try:
         call: dict[str, Any] = json.loads(text)
         arguments = call.get("arguments", call.get("parameters", {} if reader.passed else None))
@@ -87,7 +87,7 @@ def _whole_object(reader: Reader, form: ReplyForm, text: str) -> bool:
     return True
 
 
-def _may_call(reader: Reader, form: ReplyForm, name: object) -> bool:
+def _may_call(reader: Reader, form: ReplyFormat, name: object) -> bool:
     """Where no mark announces a call, only a function's name tells it from other JSON."""
     return isinstance(name, str) and bool(name) and bool(reader.passed or form.tool(name))
 

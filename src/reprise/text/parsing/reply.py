@@ -1,12 +1,12 @@
 """Splitting a reply into reasoning, content and tool calls, as it arrives."""
 
-from reprise.text.calls.gemma import read_gemma
-from reprise.text.calls.objects import read_hermes, read_llama, read_mistral
-from reprise.text.calls.xml import read_xml
-from reprise.text.formats import ReplyForm, Thinking
-from reprise.text.reader import Piece, Reader, Step
+from reprise.text.formats.reply import ReplyFormat, Thinking
+from reprise.text.parsing.gemma_calls import read_gemma
+from reprise.text.parsing.json_calls import read_hermes, read_llama, read_mistral
+from reprise.text.parsing.scanner import Fragment, Reader, Step
+from reprise.text.parsing.xml_calls import read_xml
 
-__all__ = ["Piece", "ReplyParser"]
+__all__ = ["Fragment", "ReplyParser"]
 
 _READ_CALLS = {
     "hermes": read_hermes,
@@ -22,12 +22,12 @@ _PORTION = 512
 class ReplyParser:
     """The pieces add up to the same reply however the text is cut. What is no call is content."""
 
-    def __init__(self, form: ReplyForm) -> None:
+    def __init__(self, form: ReplyFormat) -> None:
         self._form = form
         self._reader = Reader()
         self._steps = self._reply()
 
-    def feed(self, text: str, final: bool = False) -> list[Piece]:
+    def feed(self, text: str, final: bool = False) -> list[Fragment]:
         reader = self._reader
         for start in range(0, len(text) or 1, _PORTION):
             reader.text += text[start : start + _PORTION]
@@ -39,7 +39,7 @@ class ReplyParser:
     def _reply(self) -> Step[None]:
         form, reader = self._form, self._reader
         thinking = form.thinking
-        if thinking and (form.thinking_begun or (yield from reader.accept(thinking.opening))):
+        if thinking and (form.starts_in_reasoning or (yield from reader.accept(thinking.opening))):
             yield from self._reasoning(thinking)
         if form.calls:
             yield from _READ_CALLS[form.calls.family](reader, form)

@@ -2,10 +2,10 @@
 
 import re
 
-from reprise.text.calls.notation import QUOTE, escaped, read_value
-from reprise.text.calls.schema import Schema, properties
-from reprise.text.formats import ReplyForm
-from reprise.text.reader import Reader, Step
+from reprise.text.formats.arguments import QUOTE, escaped, read_value
+from reprise.text.formats.reply import ReplyFormat
+from reprise.text.formats.schema import Schema, properties
+from reprise.text.parsing.scanner import Reader, Step
 from reprise.text.template import to_json
 
 _END = "<tool_call|>"
@@ -13,7 +13,7 @@ _NAME = re.compile(r"\s*call:([^\s<{}]+)\s*\{")
 _KEY = re.compile(r'(?:<\|"\|>|")?([^:{}<"]+)(?:<\|"\|>|")?:')
 
 
-def read_gemma(reader: Reader, form: ReplyForm) -> Step[None]:
+def read_gemma(reader: Reader, form: ReplyFormat) -> Step[None]:
     while (yield from reader.until(reader.content, "<|tool_call>")):
         if name := (yield from reader.head(_NAME, "{")):
             reader.call(name[1])

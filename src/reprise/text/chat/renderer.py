@@ -1,18 +1,18 @@
 """Turning a conversation into the prompt that one model's template makes of it."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Any
 
 from reprise.errors import InvalidValue
-from reprise.text.abilities import Abilities, probe
-from reprise.text.calls.preface import Prefaces
-from reprise.text.formats import THINKING, CallFormat, ReplyForm
-from reprise.text.messages import Tool, as_reasoning, plain_message, plain_tool
-from reprise.text.template import Message, to_json
+from reprise.text.chat.capabilities import Abilities, probe
+from reprise.text.chat.conversation import Conversation
+from reprise.text.chat.normalize import as_reasoning, normalize_message, normalize_tool
+from reprise.text.chat.placeholders import Prefaces
+from reprise.text.formats.reply import THINKING, CallFormat, ReplyFormat
+from reprise.text.template import to_json
 from reprise.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -23,26 +23,7 @@ _EXAMPLE = {"name": "the function's name", "arguments": {"an argument's name": "
 
 
 @dataclass(frozen=True)
-class Conversation:
-    """What every chat protocol turns into. Messages and tools have OpenAI's shapes."""
-
-    messages: Sequence[Message]
-    tools: Sequence[Tool] = ()
-    tool_choice: str = "auto"  # Or none, or required.
-    callable_tools: Sequence[str] | None = None  # Where not all of them are.
-    parallel_calls: bool = True
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """What templates call OpenAI's reasoning effort."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-
-
-@dataclass(frozen=True)
-class Dialect:
+class ChatRenderer:
     """What the template cannot express is rewritten where it stands, so earlier turns still hit."""
 
     tokenizer: Tokenizer
@@ -51,12 +32,12 @@ class Dialect:
     reasoning_parser: str | None = None
     sort_tools: bool = False
 
-    def render(self, conversation: Conversation) -> tuple[str, ReplyForm]:
+    def render(self, conversation: Conversation) -> tuple[str, ReplyFormat]:
         """The prompt, and the form that a reply to it takes."""
-        tools = [plain_tool(tool, self.sort_tools) for tool in conversation.tools]
+        tools = [normalize_tool(tool, self.sort_tools) for tool in conversation.tools]
         if self.sort_tools:
             tools.sort(key=lambda tool: tool["function"]["name"])
-        messages = [plain for given in conversation.messages if (plain := plain_message(given))]
+        messages = [plain for given in conversation.messages if (plain := normalize_message(given))]
         messages = self._fit_roles(list(map(self._fit_turn, messages)))
         if tools and messages and not self._able.shows_tools:
             messages = _with_tool_note(messages, tools, self._able.calls)
@@ -101,7 +82,7 @@ class Dialect:
 
     def _reply_form(
         self, conversation: Conversation, tools: list[dict[str, Any]], prompt: str
-    ) -> ReplyForm:
+    ) -> ReplyFormat:
         names = conversation.callable_tools
         functions = [tool["function"] for tool in tools if conversation.tool_choice != "none"]
         functions = [f for f in functions if names is None or f["name"] in names]
@@ -117,14 +98,15 @@ class Dialect:
         ending = prompt[-100:].rstrip()
         if thinking and ending.endswith(thinking.closing):
             thinking = None
-        return ReplyForm(
+        return ReplyFormat(
             thinking,
-            thinking_begun=thinking is not None and ending.endswith(thinking.opening),
+            starts_in_reasoning=thinking is not None and ending.endswith(thinking.opening),
             calls=self._able.calls if functions else None,
             tools=tuple(functions),
             must_call=must_call,
             # A model that was never taught to call may never stop once it is made to.
-            several_calls=conversation.parallel_calls and (self._able.shows_calls or not must_call),
+            parallel_calls=conversation.parallel_calls
+            and (self._able.shows_calls or not must_call),
         )
 
     def _fit_tool(self, tool: dict[str, Any]) -> dict[str, Any]:

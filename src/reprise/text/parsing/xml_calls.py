@@ -2,10 +2,10 @@
 
 import re
 
-from reprise.text.calls.notation import escaped, read_value
-from reprise.text.calls.schema import TYPES, Schema, objects, options, properties
-from reprise.text.formats import ReplyForm
-from reprise.text.reader import Reader, Sink, Step
+from reprise.text.formats.arguments import escaped, read_value
+from reprise.text.formats.reply import ReplyFormat
+from reprise.text.formats.schema import TYPES, Schema, objects, options, properties
+from reprise.text.parsing.scanner import Reader, Sink, Step
 from reprise.text.template import to_json
 
 _OPENINGS = ("\n\n<tool_call>", "\n<tool_call>", "<tool_call>", "<function=")
@@ -16,7 +16,7 @@ _UNCLOSED_ENDS = ("\n<parameter=", "\n</function>\n</tool_call>")
 _AFTER_VALUE = ("<parameter=", "</function>", "</tool_call>")
 
 
-def read_xml(reader: Reader, form: ReplyForm) -> Step[None]:
+def read_xml(reader: Reader, form: ReplyFormat) -> Step[None]:
     while mark := (yield from reader.until(reader.content, *_OPENINGS)):
         bare = mark == "<function="  # Models forget the outer tag, so a tool's name will do.
         opened = bare or (yield from reader.accept("<function="))

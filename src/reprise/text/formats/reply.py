@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 from hashlib import sha256
 from typing import Any
 
-from reprise.text.calls.notation import Notation
+from reprise.text.formats.arguments import Notation
 
 SLOT = re.compile("(NAME|ARGUMENTS|CALL_NUMBER)")
 TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")  # What may be one special token.
@@ -120,22 +120,22 @@ CALL_FORMATS = (
 
 
 @dataclass(frozen=True)
-class ReplyForm:
+class ReplyFormat:
     """What may stand in one reply besides its content."""
 
     thinking: Thinking | None = None
-    thinking_begun: bool = False  # The prompt ends with the opening.
+    starts_in_reasoning: bool = False  # The prompt ends with the opening.
     calls: CallFormat | None = None
     tools: tuple[dict[str, Any], ...] = ()  # The functions that may be called.
     must_call: bool = False
-    several_calls: bool = True
+    parallel_calls: bool = True
 
     def tool(self, name: str) -> dict[str, Any]:
         """The function of this name, or nothing."""
         return next((tool for tool in self.tools if tool["name"] == name), {})
 
     @property
-    def marks(self) -> list[str]:
+    def tags(self) -> list[str]:
         """The tags that set the reply's parts apart."""
         written = [*astuple(self.thinking)] if self.thinking else []
         written += [self.calls.opening, self.calls.call] if self.calls else []

@@ -10,7 +10,7 @@ from reprise.errors import Unsatisfiable
 _FEW_WAYS = 32
 
 
-class Matcher:
+class GrammarMatcher:
     """How far one answer has got."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
@@ -18,8 +18,8 @@ class Matcher:
         self._vocabulary = vocabulary
         self._allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._vocabulary)
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._vocabulary)
 
     @property
     def is_complete(self) -> bool:

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from reprise.text.calls.notation import QUOTE, Notation
-from reprise.text.calls.schema import (
+from reprise.text.formats.arguments import QUOTE, Notation
+from reprise.text.formats.schema import (
     ANYTHING,
     TYPES,
     Schema,

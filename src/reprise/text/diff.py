@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 # Texts have met again once they agree for this many characters.
-REJOIN = 32
+RESYNC_CHARS = 32
 
 
 class Gap(NamedTuple):
@@ -15,7 +15,7 @@ class Gap(NamedTuple):
     run: int
 
 
-def common_start(a: Sequence[object], b: Sequence[object]) -> int:
+def common_prefix_len(a: Sequence[object], b: Sequence[object]) -> int:
     """Both must be of one type. Halving lets the comparisons run in C."""
     low, high = 0, min(len(a), len(b))
     while low < high:
@@ -27,26 +27,26 @@ def common_start(a: Sequence[object], b: Sequence[object]) -> int:
     return low
 
 
-def common_end(a: str, b: str) -> int:
-    return common_start(a[::-1], b[::-1])
+def common_suffix_len(a: str, b: str) -> int:
+    return common_prefix_len(a[::-1], b[::-1])
 
 
 def gaps(a: str, b: str) -> Iterator[Gap]:
     """The differences, in order. A short agreement in the midst of a long one may be missed."""
-    i = j = common_start(a, b)
-    tail = common_end(a[i:], b[j:])
+    i = j = common_prefix_len(a, b)
+    tail = common_suffix_len(a[i:], b[j:])
     a, b = a[: len(a) - tail], b[: len(b) - tail]
     while i < len(a) or j < len(b):
         x, y = _rejoin(a, b, i, j)
-        run = common_start(a[x:], b[y:])
+        run = common_prefix_len(a[x:], b[y:])
         yield Gap(range(i, x), range(j, y), run or tail)
         i, j = x + run, y + run
 
 
 def _rejoin(a: str, b: str, i: int, j: int) -> tuple[int, int]:
-    for x in _probes(i, len(a) - REJOIN):
-        if (y := b.find(a[x : x + REJOIN], j)) >= 0:
-            back = common_end(a[i:x], b[j:y])
+    for x in _probes(i, len(a) - RESYNC_CHARS):
+        if (y := b.find(a[x : x + RESYNC_CHARS], j)) >= 0:
+            back = common_suffix_len(a[i:x], b[j:y])
             return x - back, y - back
     return len(a), len(b)
 

@@ -1,0 +1,1 @@
+"""Constrained decoding, for structured outputs and required tool calls."""

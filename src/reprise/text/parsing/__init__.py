@@ -1,0 +1,1 @@
+"""Splitting a streamed reply into reasoning, content and tool calls."""
