@@ -32,6 +32,9 @@ class Valkey:
         )
         wait_until(self._answers)
 
+    def dump(self):
+        return {name: self.client.get(name) for name in sorted(self.client.keys())}
+
     def kill(self):
         self.process.kill()
         self.process.wait()
