@@ -72,12 +72,10 @@ def conversation(tokenizer):
             continue
         start = time.perf_counter()
         request = intake.chat(Conversation(messages), greedy(1), Terms())
-        engine.submit(request)
-        while engine.has_work:
-            engine.step()
+        (delta,) = engine.run([request])
         times.append(1000 * (time.perf_counter() - start))
     print(
-        f"A conversation with {request.result.num_cached_tokens:,} tokens cached: "
+        f"A conversation with {delta.prefill.cached_tokens:,} tokens cached: "
         f"{statistics.median(times[1:]):.1f} ms a turn\n"
     )
 
@@ -93,7 +91,7 @@ class Load:
         self.engine.submit(self.intake.request(random_tokens(prompt), greedy(answer), Terms()))
 
     def run(self):
-        return sum(delta.last for delta in self.engine.step())
+        return sum(bool(delta.finish_reason) for delta in self.engine.step())
 
     def fill(self, blocks, waiting):
         for _ in range(blocks // 400 + 1):

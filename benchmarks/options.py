@@ -78,7 +78,7 @@ COMPARISONS = {
 def load(model, engine):
     llm = LLM(model, **ENGINES.get(engine, {}))
     if engine == "watched":  # As a server's is.
-        llm._engine.witnesses.append(Watch(llm._engine, llm._engine.tokenizer))
+        llm._engine.observers.append(Watch(llm._engine, llm._engine.tokenizer))
     return llm
 
 
@@ -94,12 +94,14 @@ def compare(model, rng, workload, decoding, *sides):
         spent[llm._engine] = 0
         for request in batches[llm._engine]:
             llm._engine.submit(request)
+    prefills = dict.fromkeys(spent, len(prompts))  # Those still to finish.
     while busy := [engine for engine in spent if engine.has_work]:
         engine = min(busy, key=spent.get)
-        counts = not decoding or all(r.result.metrics.first_token_ts for r in batches[engine])
+        counts = not decoding or not prefills[engine]
         start = time.perf_counter()
-        engine.step()
+        deltas = engine.step()
         spent[engine] += counts * (time.perf_counter() - start)
+        prefills[engine] -= sum(bool(delta.prefill) for delta in deltas)
     option, baseline = (spent[load(model, name)._engine] for name, _ in sides)
     return baseline / option
 

@@ -243,8 +243,8 @@ class Soak:
 
     def _judge(self, call, reply, killed):
         reply.whole &= not killed  # A stream may seem to end.
-        hung_up = call.patience or len(reply.events) == call.events
-        if (reply.status or 0) >= 500 or not (reply.whole or killed or hung_up):
+        disconnected = call.patience or len(reply.events) == call.events
+        if (reply.status or 0) >= 500 or not (reply.whole or killed or disconnected):
             return f"It failed with {reply}"
         if not call.name:
             answer = reply.events[0] if reply.whole else {}

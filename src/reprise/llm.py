@@ -11,6 +11,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, cast
 from reprise.cache.labels import Namespace
 from reprise.compat import check_vllm_options
 from reprise.config import EngineConfig
+from reprise.engine.delta import OutputCollector
 from reprise.engine.loader import load
 from reprise.engine.request import Request, Terms
 from reprise.errors import InvalidValue
@@ -144,16 +145,16 @@ class LLM:
 
         bar: Any = use_tqdm if callable(use_tqdm) else tqdm
         progress = bar(total=len(requests), desc="Prompts", disable=not use_tqdm)
-        prompt_tokens = cached_tokens = 0
+        collector, prompt_tokens, cached_tokens = OutputCollector(requests), 0, 0
         with self._lock, progress, closing(self._engine.run(requests)) as deltas:
             for delta in deltas:
-                if delta.last:
-                    prompt_tokens += len(delta.request.result.prompt_token_ids)
-                    cached_tokens += delta.request.result.num_cached_tokens
+                if (output := collector.add(delta)).finished:
+                    prompt_tokens += len(output.prompt_token_ids)
+                    cached_tokens += output.num_cached_tokens
                     rate = f"{cached_tokens / prompt_tokens:.0%}"
                     progress.set_postfix(cached=rate, refresh=False)
                     progress.update()
-        return [request.result for request in requests]
+        return list(collector.outputs.values())
 
 
 def _one_each(field: str, given: _T | Sequence[_T], count: int) -> Sequence[_T]:

@@ -8,8 +8,15 @@ import pytest
 from reprise import LLM
 from reprise.backends.base import Outcome
 from reprise.cache.labels import Namespace
+from reprise.engine.observer import Observer
 from reprise.engine.request import Terms
+from tests.engine.collect import collect
 from tests.support import answers, ask, greedy, tokens
+
+
+class Admissions(dict, Observer):
+    def on_admit(self, state, restored):
+        self[state.request.id] = state.cached_tokens
 
 
 def draw_as_a_gpu_does(runner):
@@ -35,6 +42,8 @@ def test_answers_and_counts_are_those_of_one_step_at_a_time(tiny, seed):
     llm = LLM(tiny, max_num_batched_tokens=40, **sizes)
     engine, requests, paused, aborted = llm._engine, [], [], set()
     ahead = draw_as_a_gpu_does(engine.runner)
+    deltas, admissions = [], Admissions()
+    engine.observers.append(admissions)
     for _ in range(300):
         chance = rng.random()
         if chance < 0.06 or not requests:
@@ -54,14 +63,15 @@ def test_answers_and_counts_are_those_of_one_step_at_a_time(tiny, seed):
         elif chance < 0.205:
             engine.reset_prefix_cache(force=True)
         else:
-            engine.step()
+            deltas += engine.step()
     for request in paused:
         engine.resume(request)
-    list(engine.run([]))
+    deltas += engine.run([])
 
     whole = [request for request in requests if request not in aborted]
-    alone = ask(LLM(tiny), [r.result.prompt_token_ids for r in whole], [r.params for r in whole])
-    assert answers(request.result for request in whole) == answers(alone)
-    assert engine.counts.reused == sum(request.result.num_cached_tokens for request in requests)
+    alone = ask(LLM(tiny), [r.chain.tokens.tolist() for r in whole], [r.params for r in whole])
+    assert answers(collect(whole, deltas)) == answers(alone)
+    assert engine.counts.reused == sum(admissions.values())
+    assert all(o.num_cached_tokens == admissions[o.request_id] for o in collect(whole, deltas))
     assert engine.scheduler.pool.in_use == 0
     assert any(ahead)

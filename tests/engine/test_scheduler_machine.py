@@ -112,7 +112,7 @@ class Traffic(RuleBasedStateMachine):
 
     @precondition(lambda self: self.rig.lengths)
     @rule(data=st.data())
-    def hang_up(self, data):
+    def disconnect(self, data):
         self.rig.remove(data.draw(st.sampled_from(list(self.rig.lengths))))
 
     @rule(tenant=st.sampled_from([None, "a"]), force=st.booleans())

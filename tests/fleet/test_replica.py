@@ -10,6 +10,7 @@ import pytest
 from reprise import SamplingParams
 from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.config import EngineConfig
+from reprise.engine.delta import OutputCollector
 from reprise.engine.loader import load
 from reprise.engine.request import Origin, Terms
 from reprise.fleet.replica import Replica
@@ -50,7 +51,7 @@ def test_a_fault_in_one_request_is_returned_and_logged(on_a_replica, caplog):
         _, refusal = await replica.run(faulty, "", {})
         return refusal, [progress async for progress in replica.generate(None, to="a")]
 
-    refusal, [[error]] = on_a_replica(work)
+    refusal, [error] = on_a_replica(work)
     assert refusal.status == 500
     assert str(error).endswith("has failed on this request (AttributeError).")
     assert caplog.text.count("A request has failed") == 2
@@ -59,5 +60,6 @@ def test_a_fault_in_one_request_is_returned_and_logged(on_a_replica, caplog):
 def test_an_order_carries_only_its_own_prompt(babbler):
     intake, _ = load(str(babbler), EngineConfig(num_gpu_blocks_override=8))
     terms = Terms(origin=Origin("/v1/completions", {"prompt": ["Mine.", "Another's."]}))
-    sent = pickle.dumps(Order.of(intake.request("Mine.", SamplingParams(), terms)))
+    request = intake.request("Mine.", SamplingParams(), terms)
+    sent = pickle.dumps(Order.of(request, OutputCollector([request]).outputs[request.id]))
     assert (b"Mine." in sent, b"Another" in sent) == (True, False)

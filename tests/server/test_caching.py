@@ -88,7 +88,7 @@ def test_a_reset_under_a_running_request(server):
     assert cached(server.complete(P)) == 0
 
 
-def test_a_hang_up_in_mid_prefill_frees_blocks_and_keeps_the_work(real):
+def test_a_disconnect_in_mid_prefill_frees_blocks_and_keeps_the_work(real):
     prompt, steps = tokens(1000), real.metric("iteration_tokens_total_count")
     with real.complete(prompt, stream=True):
         wait_until(lambda: real.metric("iteration_tokens_total_count") > steps)

@@ -129,9 +129,9 @@ def test_others_run_during_a_fetch_and_a_cancelled_one_writes_nothing(slow, tiny
     waiting, running = (slow._intake.request(p, greedy(), Terms()) for p in (P, other))
     engine.submit(waiting)
     engine.submit(running)
-    while not running.result.finished:
-        engine.step()
-    assert not waiting.result.metrics.scheduled_ts
+    while not any(delta.finish_reason for delta in engine.step()):
+        pass
+    assert engine.counts.prompt == len(other)  # Only `running` has been admitted.
 
     engine.abort(waiting)
     heir = tokens(300, 2)

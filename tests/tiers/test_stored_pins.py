@@ -80,8 +80,8 @@ def test_a_folder_with_no_room_for_a_copy_migrates_whole_for_every_key(start):
 
     def cached(llm, key):
         request = llm._intake.request([*prompts[key], 5], greedy(1), Terms(tenant=key, realm=key))
-        list(llm._engine.run([request]))
-        return request.result.num_cached_tokens
+        (delta,) = llm._engine.run([request])
+        return delta.prefill.cached_tokens
 
     cached(old, "bob")
     new = start(block_size=32)

@@ -7,6 +7,7 @@ from typing import Any
 
 from reprise.cli.serve import EngineFlags
 from reprise.config import EngineConfig
+from reprise.engine.delta import OutputCollector
 from reprise.engine.engine import Engine
 from reprise.engine.loader import load
 from reprise.engine.request import Request, Terms
@@ -60,12 +61,13 @@ def chat(
 
 def _answer(engine: Engine, request: Request) -> dict[str, Any]:
     parser, message = ReplyParser(request.reply_format), {"content": "", "reasoning": ""}
+    collector = OutputCollector([request])
     with suppress(KeyboardInterrupt), closing(engine.run([request])) as deltas:
         for delta in deltas:
             print(_CONTROL.sub("\ufffd", delta.text), end="", flush=True)
-            for piece in parser.feed(delta.text, delta.last):
+            for piece in parser.feed(delta.text, collector.add(delta).finished):
                 message[piece.kind] += piece.text
-    result = request.result
+    result = collector.outputs[request.id]
     if result.metrics.first_token_ts:
         print(
             f"\n[{result.num_cached_tokens} of {len(result.prompt_token_ids)} prompt tokens cached,"

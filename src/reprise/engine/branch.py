@@ -1,10 +1,13 @@
-"""One answer in the making: from logits to tokens, text, scores and an end."""
+"""The engine's state for a running request, and for each of its `n` answers."""
 
+import time
 from collections import abc
+from dataclasses import dataclass, field
 
 from reprise.backends.base import Draw
 from reprise.config import SpeculativeConfig
-from reprise.engine.request import Delta, Request
+from reprise.engine.delta import Delta, Prefill
+from reprise.engine.request import Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
 from reprise.engine.scheduler import MAX_SCORED
 from reprise.engine.sequence import Sequence
@@ -17,6 +20,8 @@ from reprise.text.tokenizing.stops import StopScanner
 
 
 class Branch:
+    """One of a request's answers. It turns logits into deltas, and decides when to stop."""
+
     def __init__(
         self,
         request: Request,
@@ -28,7 +33,12 @@ class Branch:
         params, prompt = request.params, request.chain.tokens
         scores_prompt = index == 0 and params.prompt_logprobs is not None
         self.request = request
-        self.output = request.result.outputs[index]
+        self.index = index
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self.last_token_time = 0.0
+        # Nothing predicts a prompt's first token, so it has no logprob.
+        self.prompt_logprobs: list[Scores | None] | None = [None] if scores_prompt else None
         self.sequence = Sequence(
             request.chain.copy(len(prompt)),
             unscored=0 if scores_prompt else len(prompt) - 1,
@@ -43,122 +53,143 @@ class Branch:
             self.sequence.tier_tokens = (
                 min(request.found.blocks, self.sequence.reusable // size) * size
             )
-        self._sampler = Sampler(request, index)
-        self._drawn = request.drawn[index] if request.drawn else ()
+        self._sampler = Sampler(request, index, self.token_ids)
+        self._prior_tokens = request.prior_tokens[index] if request.prior_tokens else ()
         self._drafter = Drafter(speculation) if speculation else None
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
         if self._tokenizer:
             self._detokenizer = Detokenizer(self._tokenizer, prompt, params.skip_special_tokens)
         self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output)
-        self._last_token_at: float | None = None
-        if scores_prompt:
-            request.result.prompt_logprobs = [None]
-        if params.logprobs is not None:
-            self.output.logprobs, self.output.cumulative_logprob = [], 0.0
+        self._stop_reason: int | str | None = None
 
     @property
-    def is_resuming(self) -> bool:
-        return len(self.output.token_ids) < len(self._drawn)
+    def is_replaying(self) -> bool:
+        """Whether it is generating again what a failed replica had generated."""
+        return len(self.token_ids) < len(self._prior_tokens)
 
     @property
     def can_run_ahead(self) -> bool:
-        """Whether the step after its next needs nothing from the engine, not even a draft."""
-        return not (self._sampler.adjusts or self._drafter or self.is_resuming)
+        """Whether a second step can be launched before the token of the first is known."""
+        return not (self._sampler.adjusts or self._drafter or self.is_replaying)
 
     @property
     def is_at_last_token(self) -> bool:
-        return len(self.output.token_ids) + 1 == self.request.max_tokens
+        return len(self.token_ids) + 1 == self.request.max_tokens
 
     def draw(self, position: int) -> Draw:
-        """What a runner is to do with this position's logits."""
-        answered = position + 1 - len(self.request.chain.tokens)
-        if answered < 0:
+        """What a runner that samples should do with this position's logits."""
+        generated = position + 1 - len(self.request.chain.tokens)
+        if generated < 0:
             return Draw(shown=True)
-        return self._sampler.rule(answered, shown=self.output.logprobs is not None)
+        return self._sampler.rule(generated, shown=self.request.params.logprobs is not None)
 
     def advance(
-        self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
+        self, position: int, rows: Row, sampled: abc.Sequence[int], now: float
     ) -> list[Delta]:
-        """Take in the logits of the positions from `position` on, and what a runner drew.
+        """Take the logits from `position` on, and the tokens that the runner sampled, if any.
 
         If the request fails, the last delta has the error.
         """
         deltas: list[Delta] = []
+        tokens, draft = self.sequence.chain.tokens, iter(self.sequence.draft)
         try:
-            for delta in self._take(position, rows, drawn, now):
-                deltas.append(delta)
+            for row, logits in enumerate(rows):
+                if position + row + 1 < len(tokens):
+                    self._score_prompt_token(logits, tokens[position + row + 1])
+                    continue
+                deltas.append(self._generate(logits, sampled[row] if sampled else None, now))
+                # The next row was computed from the draft, so it is void if the draft was wrong.
+                if self.finish_reason or tokens[-1] != next(draft, None):
+                    break
         except GenerationError as error:
-            return [*deltas, Delta(self.request, self.output.index, last=True, error=error)]
-        if deltas and not self.output.finish_reason:
-            self.sequence.draft = self._draft()
+            return [*deltas, Delta(self.request.id, self.index, error=error)]
+        if (self._drafter or self._prior_tokens) and deltas and not self.finish_reason:
+            self.sequence.draft = self._next_draft()
         return deltas
 
-    def _take(
-        self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
-    ) -> abc.Iterator[Delta]:
-        request, tokens = self.request, self.sequence.chain.tokens
-        draft = iter(self.sequence.draft)
-        for following, logits in enumerate(rows, start=position + 1):
-            if following < len(tokens):
-                assert request.result.prompt_logprobs is not None
-                scores = self._score(logits, tokens[following], request.params.prompt_logprobs or 0)
-                request.result.prompt_logprobs.append(scores)
-                continue
-            yield self._extend(logits, drawn[following - position - 1] if drawn else None, now)
-            # The next row took the draft's token for granted.
-            if self.output.finish_reason or tokens[-1] != next(draft, None):
-                break
-
-    def _draft(self) -> list[int]:
-        done = len(self.output.token_ids)
+    def _next_draft(self) -> list[int]:
+        done = len(self.token_ids)
         room = self.request.max_tokens - done - 1
-        if self._drafter and not self.is_resuming:
+        if self._drafter and not self.is_replaying:
             return self._drafter.propose(self.sequence.chain.tokens, room)
-        # By law 1, what was drawn before is a draft that is never wrong.
-        return list(self._drawn[done : done + min(room, MAX_SCORED)])
+        # Generation is deterministic, so the prior tokens are a draft that is always right.
+        return list(self._prior_tokens[done : done + min(room, MAX_SCORED)])
 
-    def _extend(self, logits: Row, drawn: int | None, now: float) -> Delta:
-        output = self.output
-        token = self._sampler.sample(logits, drawn)
-        scores = None
-        if output.logprobs is not None:
-            scores = self._score(logits, token, self.request.params.logprobs or 0)
-            output.logprobs.append(scores)
-            output.cumulative_logprob = (output.cumulative_logprob or 0) + scores[token].logprob
+    def _generate(self, logits: Row, sampled: int | None, now: float) -> Delta:
+        token, count = self._sampler.sample(logits, sampled), self.request.params.logprobs
+        logprobs = None if count is None else self._score(logits, token, count)
+        latency = now - self.last_token_time if self.token_ids else None
+        self.last_token_time = now
         self.sequence.chain.tokens.append(token)
-        output.token_ids.append(token)
-        text = self._read(token)
-        output.text += text
-        seconds = self._last_token_at and now - self._last_token_at
-        self._last_token_at = now
-        return Delta(self.request, output.index, token, text, scores, output.finish_reason, seconds)
+        self.token_ids.append(token)
+        text = self._decode_and_check_stop(token)
+        finish, stop = self.finish_reason, self._stop_reason
+        return Delta(self.request.id, self.index, token, text, logprobs, finish, stop, now, latency)
 
-    def _read(self, token: int) -> str:
-        """The text that the new token releases. Decides whether the answer is over."""
-        params, output = self.request.params, self.output
-        ends = token in self.request.end_tokens
-        if ends:
-            output.finish_reason = "stop"
-            output.stop_reason = token if token in (params.stop_token_ids or ()) else None
-        elif len(output.token_ids) == self.request.max_tokens:
-            output.finish_reason = "length"
+    def _decode_and_check_stop(self, token: int) -> str:
+        """Return the text that the new token completes, and note if the answer ends with it."""
+        params = self.request.params
+        is_end_token = token in self.request.end_tokens
+        if is_end_token:
+            self.finish_reason = "stop"
+            self._stop_reason = token if token in (params.stop_token_ids or ()) else None
+        elif len(self.token_ids) == self.request.max_tokens:
+            self.finish_reason = "length"
         if self._detokenizer is None:
             return ""
 
-        hidden = ends and not params.include_stop_str_in_output
+        hidden = is_end_token and not params.include_stop_str_in_output
         text = "" if hidden else self._detokenizer.add(token)
-        if output.finish_reason:
+        if self.finish_reason:
             text += self._detokenizer.flush()
-        if len(output.token_ids) <= params.min_tokens:
+        if len(self.token_ids) <= params.min_tokens:
             return text
-        text, stop = self._stops.scan(text, final=output.finish_reason is not None)
+        text, stop = self._stops.scan(text, final=self.finish_reason is not None)
         if stop is not None:
-            output.finish_reason, output.stop_reason = "stop", stop
+            self.finish_reason, self._stop_reason = "stop", stop
         return text
+
+    def _score_prompt_token(self, logits: Row, token: int) -> None:
+        assert self.prompt_logprobs is not None
+        count = self.request.params.prompt_logprobs or 0
+        self.prompt_logprobs.append(self._score(logits, token, count))
 
     def _score(self, logits: Row, token: int, count: int) -> Scores:
         return {
             other: Logprob(logprob, rank, self._tokenizer.piece(other) if self._tokenizer else None)
             for other, (logprob, rank) in top_logprobs(logits, token, count).items()
         }
+
+
+@dataclass(eq=False, slots=True)
+class RequestState:
+    """A request's progress. Only the engine's thread may touch it, and observers only read it."""
+
+    request: Request
+    branches: list[Branch] = field(default_factory=list)  # All but the first start after prefill.
+    cached_tokens: int = 0
+    cache_creation_tokens: int = 0
+    # Each time is zero until it has happened.
+    scheduled_time: float = 0
+    first_token_time: float = 0
+
+    @property
+    def unfinished(self) -> list[Branch]:
+        return [branch for branch in self.branches if not branch.finish_reason]
+
+    @property
+    def reads_cache(self) -> bool:
+        """A request for its prompt's logprobs has to compute the whole prompt."""
+        return self.branches[0].sequence.reads_cache and self.request.params.prompt_logprobs is None
+
+    def admit(self) -> None:
+        sequence = self.branches[0].sequence
+        self.scheduled_time = time.monotonic()
+        self.cached_tokens = sequence.cached_tokens or 0
+        if sequence.writes_cache:
+            self.cache_creation_tokens = len(self.request.chain.tokens) - self.cached_tokens
+
+    def prefill(self) -> Prefill:
+        counts = self.cached_tokens, self.cache_creation_tokens
+        return Prefill(*counts, self.branches[0].prompt_logprobs, self.scheduled_time)

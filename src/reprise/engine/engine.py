@@ -1,45 +1,23 @@
 """The step loop: plan, compute, commit."""
 
 import time
-from collections import Counter
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
+from collections import Counter, abc
 
-from reprise.backends.base import Outcome, Runner
+from reprise.backends.base import Floats, Runner
 from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
-from reprise.engine.branch import Branch
-from reprise.engine.flight import Flight, launch
+from reprise.engine.branch import Branch, RequestState
+from reprise.engine.counts import DraftCounts, TokenCounts
+from reprise.engine.delta import Delta
 from reprise.engine.keeper import Deletions, Keeper
+from reprise.engine.observer import Observer, Observers, StepResult
 from reprise.engine.offload import Offload
-from reprise.engine.request import Delta, Request
+from reprise.engine.request import Request
 from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
-from reprise.engine.speculation import DraftCounts
-from reprise.engine.witness import Witness, Witnesses
+from reprise.engine.step import PendingStep, launch
 from reprise.text.tokenizer import Tokenizer
 from reprise.tiers.stack import Tiers
-
-_PREFILL_TOKENS = 16  # For each sequence, in a step that is timed as prefill.
-
-
-@dataclass
-class Counts:
-    """Totals since the start, in tokens. A prompt counts once, at its first admission."""
-
-    prompt: int = 0
-    queried: int = 0
-    hit: int = 0  # In the pool.
-    generated: int = 0
-    computed: int = 0
-    # By tenant: the tokens of the steps that did little but its prefill, and their time.
-    prefilled: Counter[str] = field(default_factory=Counter)
-    prefill_microseconds: Counter[str] = field(default_factory=Counter)
-    restored: Counter[str] = field(default_factory=Counter)  # By tier.
-
-    @property
-    def reused(self) -> int:
-        return self.hit + self.restored.total()
 
 
 class Engine:
@@ -54,51 +32,48 @@ class Engine:
         tiers: Tiers | None = None,
     ) -> None:
         self.config = config
-        self.counts = Counts()
+        self.counts = TokenCounts()
         self._speculation = config.speculation if pool.can_rewind else None
         longest = self._speculation.num_speculative_tokens if self._speculation else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
         self.scheduler = Scheduler(pool, config.max_num_seqs, runner.step_tokens)
         self.runner = runner
         self.tiers = tiers
-        self.witnesses = Witnesses()
-        self.keeper = Keeper(self.scheduler, tiers, config.pin_quota, self.witnesses)
+        self.observers = Observers([self.counts, self.draft_counts])
+        self.keeper = Keeper(self.scheduler, tiers, config.pin_quota, self.observers)
         self._offload = Offload(tiers, runner, self.keeper, pool) if tiers else None
         self.tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
-        self._requests: dict[Request, list[Branch]] = {}  # With their unfinished branches.
-        self._ahead: Flight | None = None
+        self._requests: dict[Request, RequestState] = {}
+        self._ahead: PendingStep | None = None
 
     @property
     def has_work(self) -> bool:
         return len(self._branches) > len(self.scheduler.paused)
 
-    def follow_changes(self, witness: Witness) -> None:
-        """Add a witness that needs the pool's changes, which are otherwise not recorded."""
-        self.witnesses.append(witness)
+    def follow_changes(self, observer: Observer) -> None:
+        """Add an observer that needs the pool's changes, which are otherwise not recorded."""
+        self.observers.append(observer)
         self.scheduler.pool.changes = []
 
     def submit(self, request: Request) -> None:
-        self._requests[request] = []
-        self._open(request, 0)
+        state = self._requests[request] = RequestState(request)
+        self._add_branch(state)
 
     def abort(self, request: Request) -> bool:
         """Drop a request, if it is unfinished. What it has computed stays cached."""
-        branches = self._requests.pop(request, [])
-        for branch in branches:
-            self._close(branch)
-        if branches:
-            self.witnesses.tell(lambda witness: witness.ended(request))
-        return bool(branches)
+        if state := self._requests.get(request):
+            self._finish(state, "abort")
+        return state is not None
 
     def pause(self, request: Request) -> None:
         """Set a request aside until its reader has caught up."""
-        for branch in self._requests.get(request, ()):
-            self._leave_tiers(branch)
+        for branch in self._unfinished(request):
+            self._flush_offload(branch)
             self.scheduler.pause(branch.sequence)
 
     def resume(self, request: Request) -> None:
-        for branch in self._requests.get(request, ()):
+        for branch in self._unfinished(request):
             self.scheduler.add(branch.sequence)
 
     def reset_prefix_cache(
@@ -109,8 +84,8 @@ class Engine:
             self.runner.release_memory()
         return outcomes
 
-    def run(self, requests: list[Request]) -> Generator[Delta, None, None]:
-        """See requests through, for a caller that has the engine to itself."""
+    def run(self, requests: list[Request]) -> abc.Generator[Delta, None, None]:
+        """Run requests to their end, for a caller that has the engine to itself."""
         try:
             for request in requests:
                 self.submit(request)
@@ -126,61 +101,84 @@ class Engine:
                 self.tiers.flush()
 
     def step(self) -> list[Delta]:
-        deltas = self._step()
-        self.witnesses.catch_up(self.scheduler.pool)
-        return deltas
-
-    def _step(self) -> list[Delta]:
         self.keeper.expire_pins()
-        flight, self._ahead = self._ahead or self._launch(), None
-        if not flight:
-            if self._offload:
-                self._offload.wait()
-            return []
-        self._ahead = self._launch_ahead(flight) if self.runner.draws else None
-        logits, drawn = flight.land()
-        row, now = 0, time.monotonic()
-        self._count_step(flight.spans, now - flight.began)
-
         deltas: list[Delta] = []
-        for span in flight.spans:
-            rows = slice(row, row := row + span.scored)
-            # It may have stopped since the launch, or a sibling may have failed in this loop.
-            if span.sequence in self.scheduler.running:
-                deltas += self._commit(span, Outcome(logits[rows], drawn[rows]), now)
+        pending, self._ahead = self._ahead or self._launch(), None
+        if pending:
+            self._ahead = self._launch_ahead(pending)
+            deltas = self._complete(pending)
+        elif self._offload:
+            self._offload.wait()
+        self.observers.report_changes(self.scheduler.pool)
         return deltas
 
-    def _launch(self) -> Flight | None:
+    def _launch(self) -> PendingStep | None:
         # Sequences that share blocks become neighbours, so attention reads those blocks once.
         spans = sorted(self._plan().spans, key=lambda span: span.sequence.table)
         return launch(self.runner, spans, self._branches) if spans else None
 
-    def _launch_ahead(self, flight: Flight) -> Flight | None:
+    def _launch_ahead(self, pending: PendingStep) -> PendingStep | None:
         """Queue the next step behind this one, so that a GPU never waits for Python."""
+        if not self.runner.draws:
+            return None
         branches = [self._branches[sequence] for sequence in self.scheduler.running]
         if not all(branch.can_run_ahead for branch in branches):
             return None
         ending = {branch.sequence for branch in branches if branch.is_at_last_token}
-        spans = self.scheduler.plan_ahead(flight.spans, ending)
-        return launch(self.runner, spans, self._branches, flight) if spans else None
+        spans = self.scheduler.plan_ahead(pending.spans, ending)
+        return launch(self.runner, spans, self._branches, pending) if spans else None
 
-    def _count_step(self, spans: list[Span], seconds: float) -> None:
-        tokens = sum(span.stop - span.start for span in spans)
-        self.counts.computed += tokens
-        if tokens >= _PREFILL_TOKENS * len(spans):
-            for tenant in {span.sequence.tenant for span in spans if span.stop - span.start > 1}:
-                self.counts.prefilled[tenant] += tokens
-                self.counts.prefill_microseconds[tenant] += round(1e6 * seconds)
+    def _complete(self, pending: PendingStep) -> list[Delta]:
+        logits, sampled = pending.wait()
+        deltas: list[Delta] = []
+        row, now = 0, time.monotonic()
+        for span in pending.spans:
+            rows = slice(row, row := row + span.scored)
+            # It may have stopped since the launch, or a sibling may have failed in this loop.
+            if span.sequence in self.scheduler.running:
+                deltas += self._commit(span, logits[rows], sampled[rows], now)
+        num_tokens = sum(span.stop - span.start for span in pending.spans)
+        result = StepResult(pending.spans, num_tokens, now - pending.start_time, deltas)
+        self.observers.notify(lambda observer: observer.on_step(result))
+        return deltas
+
+    def _commit(
+        self, span: Span, logits: Floats, sampled: abc.Sequence[int], now: float
+    ) -> list[Delta]:
+        """Sample from a computed span, and cache it."""
+        branch = self._branches[span.sequence]
+        state = self._requests[branch.request]
+        drafted = span.stop - len(span.sequence.chain.tokens)
+        speculated = drafted > 0 and not branch.is_replaying
+        deltas = branch.advance(span.stop - span.scored, logits, sampled, now)
+        if deltas and deltas[-1].error:
+            self._finish(state, "error")
+            return deltas
+        self.scheduler.commit(span)
+        is_first = not state.first_token_time and bool(deltas)
+        if self._offload:
+            self._copy(self.scheduler.pool.take_copies())  # Their targets may be exported now.
+            self._offload.save(state.request, span.sequence, now=is_first)
+        if speculated:
+            self._report_draft(drafted, len(deltas) - 1)
+        if is_first:
+            deltas[0] = deltas[0]._replace(prefill=state.prefill())
+            self._after_prefill(state, now)
+        if branch.finish_reason:
+            self._remove_branch(state, branch)
+            if not state.unfinished:
+                self._finish(state, state.branches[0].finish_reason or "stop")
+        return deltas
 
     def _plan(self) -> Plan:
         """The next step, with its blocks made ready."""
         offload = self._offload
         for sequence, stop, restored in offload.arrivals() if offload else ():
             self.scheduler.restore(sequence, stop)
-            self._count_admission(self._branches[sequence], restored)
+            self._admit(self._branches[sequence], restored)
         plan = self.scheduler.plan()
         for sequence in plan.admitted:
-            self._count_admission(self._branches[sequence], Counter())
+            self._admit(self._branches[sequence], Counter())
         if offload:
             for sequence in plan.preempted:
                 offload.cancel(sequence)
@@ -192,85 +190,55 @@ class Engine:
             offload.fetch(self._branches[sequence].request, sequence)
         return plan
 
-    def _copy(self, copies: Iterable[tuple[int, int]]) -> None:
+    def _copy(self, copies: abc.Iterable[tuple[int, int]]) -> None:
         for source, target in copies:
             self.runner.copy(source, target)
 
-    def _open(self, request: Request, index: int, sibling: Sequence | None = None) -> None:
-        caching = self.config.enable_prefix_caching
-        branch = Branch(request, index, self.tokenizer, caching, self._speculation)
+    def _admit(self, branch: Branch, restored: Counter[str]) -> None:
+        if branch.index == 0:
+            state = self._requests[branch.request]
+            state.admit()
+            self.observers.notify(lambda observer: observer.on_admit(state, restored))
+
+    def _after_prefill(self, state: RequestState, now: float) -> None:
+        state.first_token_time, first = now, state.branches[0].sequence
+        self.observers.notify(lambda observer: observer.on_first_token(state))
+        if first.writes_cache:
+            self.keeper.pin_marked(state.request)
+        # The prompt is cached now, so the other branches share it like any other hit.
+        for _ in range(1, state.request.params.n):
+            self._add_branch(state, sibling=first)
+
+    def _report_draft(self, proposed: int, accepted: int) -> None:
+        self.observers.notify(lambda observer: observer.on_draft(proposed, accepted))
+
+    def _finish(self, state: RequestState, reason: str) -> None:
+        for branch in state.unfinished:
+            self._remove_branch(state, branch)
+        del self._requests[state.request]
+        self.observers.notify(lambda observer: observer.on_finish(state, reason))
+
+    def _unfinished(self, request: Request) -> list[Branch]:
+        return self._requests[request].unfinished if request in self._requests else []
+
+    def _add_branch(self, state: RequestState, sibling: Sequence | None = None) -> None:
+        caching, index = self.config.enable_prefix_caching, len(state.branches)
+        branch = Branch(state.request, index, self.tokenizer, caching, self._speculation)
         if sibling:
             branch.sequence.writes_cache = sibling.writes_cache
             branch.sequence.offloaded_blocks = sibling.offloaded_blocks
         self._branches[branch.sequence] = branch
-        self._requests[request].append(branch)
+        state.branches.append(branch)
         self.scheduler.add(branch.sequence, sibling=sibling)
 
-    def _close(self, branch: Branch) -> None:
-        self.witnesses.tell(lambda witness: witness.leaving(branch.request, branch.sequence))
-        self._leave_tiers(branch)
+    def _remove_branch(self, state: RequestState, branch: Branch) -> None:
+        self.observers.notify(lambda observer: observer.on_sequence_end(state, branch.sequence))
+        self._flush_offload(branch)
         self.scheduler.remove(branch.sequence)
         del self._branches[branch.sequence]
 
-    def _leave_tiers(self, branch: Branch) -> None:
-        """Before anything else is written to the branch's blocks."""
+    def _flush_offload(self, branch: Branch) -> None:
+        """End a branch's transfers. This must happen before its blocks can be reused."""
         if self._offload:
             self._offload.cancel(branch.sequence)
             self._offload.save(branch.request, branch.sequence, now=True)
-
-    def _count_admission(self, branch: Branch, restored: Counter[str]) -> None:
-        if branch.output.index:
-            return
-        sequence, result = branch.sequence, branch.request.result
-        prompt = len(result.prompt_token_ids)
-        result.metrics.scheduled_ts = time.monotonic()
-        result.num_cached_tokens = sequence.cached_tokens or 0
-        if sequence.writes_cache:
-            result.num_cache_creation_tokens = prompt - result.num_cached_tokens
-        self.counts.prompt += prompt
-        self.counts.hit += result.num_cached_tokens - restored.total()
-        if restored:  # A new object, since another thread may be reading the old.
-            self.counts.restored = self.counts.restored + restored
-        if sequence.reads_cache and result.prompt_logprobs is None:
-            self.counts.queried += prompt
-        self.witnesses.tell(lambda witness: witness.admitted(branch.request, sequence, restored))
-
-    def _commit(self, span: Span, outcome: Outcome, now: float) -> list[Delta]:
-        branch = self._branches[span.sequence]
-        request, metrics = branch.request, branch.request.result.metrics
-        drafted = span.stop - len(span.sequence.chain.tokens)
-        resuming = branch.is_resuming
-        deltas = branch.advance(span.stop - span.scored, *outcome, now)
-        if deltas and deltas[-1].error:
-            self.counts.generated += len(deltas) - 1
-            self.abort(request)
-            return deltas
-        self.scheduler.commit(span)
-        first = bool(deltas) and not metrics.first_token_ts
-        if self._offload:
-            self._copy(self.scheduler.pool.take_copies())  # Their targets may be exported now.
-            self._offload.save(request, span.sequence, now=first)
-        if not deltas:
-            return deltas
-
-        self.counts.generated += len(deltas)
-        if drafted > 0 and not resuming:
-            self.draft_counts.record(drafted, len(deltas) - 1)
-        metrics.last_token_ts = now
-        if first:
-            metrics.first_token_ts = now
-            self.witnesses.tell(lambda witness: witness.answering(request, span.sequence))
-            if span.sequence.writes_cache:
-                self.keeper.pin_marked(request)
-            # The prompt is cached now, so the other branches share it like any other hit.
-            for index in range(1, request.params.n):
-                self._open(request, index, sibling=branch.sequence)
-        if branch.output.finish_reason:
-            self._close(branch)
-            self._requests[request].remove(branch)
-            if not self._requests[request]:
-                del self._requests[request]
-                request.result.finished = True
-                self.witnesses.tell(lambda witness: witness.ended(request))
-                deltas[-1] = deltas[-1]._replace(last=True)
-        return deltas

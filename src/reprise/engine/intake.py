@@ -19,7 +19,6 @@ from reprise.config import EngineConfig
 from reprise.engine.request import Request, Terms
 from reprise.errors import InvalidValue
 from reprise.models.generation import GenerationDefaults
-from reprise.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from reprise.sampling_params import SamplingParams
 from reprise.text.chat.cache_control import prefixes_by_ttl, with_user_text
 from reprise.text.chat.conversation import Conversation
@@ -170,6 +169,9 @@ class Intake:
             end_tokens |= self._eos_tokens
         found = self._tiers.find(terms.namespace.realm, chain) if self._tiers else Found()
         request = Request(
+            id=uuid.uuid4().hex,
+            arrival_time=arrival,
+            prompt=text,
             chain=chain,
             params=params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
@@ -181,13 +183,6 @@ class Intake:
             terms=terms,
             found=found,
             resume_points=self._resume_points(chain, found),
-            result=RequestOutput(
-                request_id=uuid.uuid4().hex,
-                prompt=text,
-                prompt_token_ids=chain.tokens.tolist(),
-                outputs=[CompletionOutput(index) for index in range(params.n)],
-                metrics=RequestMetrics(arrival),
-            ),
         )
         return request.pinning([(len(tokens), terms.retention)]) if terms.retention else request
 

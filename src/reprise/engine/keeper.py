@@ -6,9 +6,9 @@ from concurrent.futures import Future
 
 from reprise.cache.chain import Chain
 from reprise.cache.pins import Pin, Pins
+from reprise.engine.observer import Observers
 from reprise.engine.request import Request
 from reprise.engine.scheduler import Scheduler
-from reprise.engine.witness import Witnesses
 from reprise.tiers.stack import Tiers
 from reprise.tiers.tier import Tier
 
@@ -20,11 +20,11 @@ class Keeper:
     """For the engine's thread."""
 
     def __init__(
-        self, scheduler: Scheduler, tiers: Tiers | None, pin_quota: float, witnesses: Witnesses
+        self, scheduler: Scheduler, tiers: Tiers | None, pin_quota: float, observers: Observers
     ) -> None:
         self.pins = Pins(scheduler.pool, int(pin_quota * scheduler.pool.capacity))
         self._scheduler = scheduler
-        self._witnesses = witnesses
+        self._observers = observers
         self._tiers = list(tiers or ())
         for pin in tiers.pins() if tiers else ():
             self.pins.add(pin, restored=True)
@@ -69,16 +69,18 @@ class Keeper:
             return None
         for pin in self.pins.of(tenant):
             self.pins.remove(pin)
-        self._witnesses.tell(lambda witness: witness.cleared(tenant, wholly=True))
-        self._witnesses.catch_up(self._scheduler.pool)
+        self._observers.notify(lambda observer: observer.on_cache_cleared(tenant, wholly=True))
+        self._observers.report_changes(self._scheduler.pool)
         return [tier.delete(tenant or "", None) for tier in self._tiers]
 
     def drop(self, realm: str, blocks: dict[bytes, bytes]) -> Deletions:
         """Drop blocks, given by key and label, with whatever continues them and with their pins."""
         self._scheduler.drop(blocks)
         self.unpin([pin for pin in self.pins.of() if pin.key in blocks])
-        self._witnesses.tell(lambda witness: witness.cleared(realm or None, wholly=False))
-        self._witnesses.catch_up(self._scheduler.pool)
+        self._observers.notify(
+            lambda observer: observer.on_cache_cleared(realm or None, wholly=False)
+        )
+        self._observers.report_changes(self._scheduler.pool)
         return [tier.delete(realm, list(blocks)) for tier in self._tiers]
 
     def _unpin_stored(self, pins: Iterable[Pin]) -> None:

@@ -121,7 +121,7 @@ class Offload:
         if not sequence.writes_cache:
             return
         size, before = sequence.chain.block_size, sequence.offloaded_blocks
-        blocks, hit = sequence.computed // size, request.result.num_cached_tokens // size
+        blocks, hit = sequence.computed // size, (sequence.cached_tokens or 0) // size
         # A long prompt has more states than the pool or a backlog holds, so each goes as it comes.
         eager = not self._pool.can_rewind and sequence.computed < len(request.chain.tokens)
         if blocks - before >= (1 if now or eager else _SAVE_BLOCKS):

@@ -1,4 +1,4 @@
-"""The one request that every protocol turns into, and the pieces that its answer comes back in."""
+"""The engine's input. Every protocol and entry point turns its own into a `Request`."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
 from reprise.cache.lease import Worth
-from reprise.errors import GenerationError
-from reprise.outputs import RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
 from reprise.text.formats.reply import ReplyFormat
 from reprise.tiers.stack import Found
@@ -40,6 +38,9 @@ class Terms:
 class Request:
     """A prompt that has passed every check, with nothing left to default."""
 
+    id: str
+    arrival_time: float
+    prompt: str | None  # None if it came as token ids.
     chain: Chain
     params: SamplingParams
     seed: int
@@ -51,10 +52,9 @@ class Request:
     terms: Terms
     found: Found
     resume_points: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
-    # The engine fills this in as it goes. Another thread may read what a delta has announced.
-    result: RequestOutput
     pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to keep: tokens, and for what seconds.
-    drawn: tuple[tuple[int, ...], ...] = ()  # For each branch, by a replica that has since died.
+    # For each branch, the tokens that a replica generated before it failed.
+    prior_tokens: tuple[tuple[int, ...], ...] = ()
 
     def pinning(self, prefixes: Collection[tuple[int, float]]) -> "Request":
         return replace(self.resumable_at(tokens for tokens, _ in prefixes), pinned=tuple(prefixes))
@@ -69,23 +69,9 @@ class Request:
     @property
     def own_origin(self) -> Origin:
         """With the one prompt that is this request's. A prefix that is warmed has only its ids."""
-        result, origin = self.result, self.terms.origin
+        origin = self.terms.origin
         if origin and not origin.url.startswith("/v1/completions"):
             return origin
         body = origin.body if origin else {"cache_salt": self.terms.namespace.salt}
-        prompt = result.prompt or result.prompt_token_ids
+        prompt = self.prompt or self.chain.tokens.tolist()
         return Origin("/v1/completions", body | {"prompt": prompt})
-
-
-class Delta(NamedTuple):
-    """One more token of one of a request's answers, or the failure of the whole request."""
-
-    request: Request
-    branch: int
-    token: int = 0
-    text: str = ""
-    scores: Scores | None = None
-    finish_reason: str | None = None
-    seconds: float | None = None  # Since the branch's previous token, if it had one.
-    last: bool = False  # Of the request.
-    error: GenerationError | None = None

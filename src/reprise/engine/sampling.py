@@ -82,11 +82,12 @@ def top_logprobs(logits: Row, token: int, count: int) -> dict[int, tuple[float, 
 class Sampler:
     """Draws the tokens of one branch."""
 
-    def __init__(self, request: Request, branch: int) -> None:
+    def __init__(self, request: Request, branch: int, answer: list[int]) -> None:
+        """`answer` is the branch's own list of tokens, to which it appends each new one."""
         params = request.params
         self._request = request
         self._branch = branch
-        self._answer = request.result.outputs[branch].token_ids
+        self._answer = answer
         self._counts: Counter[int] = Counter()
         self._prompt = np.unique(request.chain.tokens) if params.repetition_penalty != 1 else None
         self._grammar = request.grammar.copy() if request.grammar else None

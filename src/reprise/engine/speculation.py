@@ -1,22 +1,8 @@
 """Guessing an answer's next tokens from where its last few occurred before."""
 
 from array import array
-from dataclasses import dataclass, field
 
 from reprise.config import SpeculativeConfig
-
-
-@dataclass
-class DraftCounts:
-    drafts: int = 0
-    tokens: int = 0
-    accepted: list[int] = field(default_factory=list)  # By position in the draft.
-
-    def record(self, tokens: int, accepted: int) -> None:
-        self.drafts += 1
-        self.tokens += tokens
-        for position in range(accepted):
-            self.accepted[position] += 1
 
 
 class Drafter:

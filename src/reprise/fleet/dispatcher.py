@@ -3,20 +3,20 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentResponseGenerator
 
-from reprise.engine.request import Delta, Request
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
 from reprise.errors import GenerationError
 from reprise.fleet.roster import POLL_SECONDS, Roster
 from reprise.fleet.router import Router, Ticket, marks_of
-from reprise.fleet.wire import Admission, Card, Order
-from reprise.server.driver import Stream
+from reprise.fleet.wire import Card, Order
 from reprise.server.http.reply import KEEP_ALIVE_SECONDS
+from reprise.server.stream import Stream
 
 log = logging.getLogger(__name__)
 REPLICA_HEADER = "x-reprise-replica"
@@ -41,15 +41,13 @@ class FleetDispatcher:
     def failure(self) -> str | None:
         return None if self.roster.members else "No replica is running."
 
-    def open(self, requests: Sequence[Request]) -> Stream:
-        # A reader that is slow costs this process its answer's text, and pauses nothing.
-        stream = Stream(requests, lambda paused: None)
-        for request in requests:
+    def open(self, stream: Stream) -> None:
+        # A slow reader pauses nothing here. Its deltas just wait in this process.
+        for request in stream.requests:
             self.load[request.terms.tenant] += 1
             self._tasks[request] = asyncio.create_task(self._see_through(request, stream))
             self._route(request, None)  # Now, so that a stream's headers can name its replica.
         self._name_replicas(stream)
-        return stream
 
     def close(self, stream: Stream) -> None:
         for request in stream.requests:
@@ -58,7 +56,7 @@ class FleetDispatcher:
 
     async def _see_through(self, request: Request, stream: Stream) -> None:
         try:
-            arithmetic = None
+            arithmetic, result = None, stream.outputs[request.id]
             for _ in range(MOST_TRIES):
                 if request not in self._tickets:
                     await self._await_route(request, arithmetic)
@@ -70,9 +68,9 @@ class FleetDispatcher:
                     log.warning(
                         "Replica %s has dropped a request: %s.", ticket.name, type(error).__name__
                     )
-                if request.result.finished:
+                if result.finished:
                     return
-                if any(output.token_ids for output in request.result.outputs):
+                if any(output.token_ids for output in result.outputs):
                     arithmetic = arithmetic or card.arithmetic
                 self._give_up(request)
                 self.roster.strike(ticket.name)
@@ -83,25 +81,23 @@ class FleetDispatcher:
                 log.exception("A request has failed in the gateway.")
                 error = GenerationError(f"The gateway has failed ({type(error).__name__}).")
             self._end(request)
-            stream.put(Delta(request, 0, last=True, error=error))
+            stream.put(Delta(request.id, error=error))
 
     async def _relay(self, request: Request, ticket: Ticket, stream: Stream) -> None:
-        answer = self._generate.remote(Order.of(request), to=ticket.name)
+        order = Order.of(request, stream.outputs[request.id])
+        answer = self._generate.remote(order, to=ticket.name)
         assert isinstance(answer, DeploymentResponseGenerator)
         try:
             async with asyncio.timeout(SILENT_SECONDS) as silence:
-                async for progress in answer:
+                async for message in answer:
                     silence.reschedule(asyncio.get_running_loop().time() + SILENT_SECONDS)
-                    for item in progress:
+                    if isinstance(message, GenerationError):
+                        raise message
+                    for delta in message:
                         ticket.answering()
-                        if isinstance(item, GenerationError):
-                            raise item
-                        if isinstance(item, Admission):
-                            item.enter(request)
-                        else:
-                            stream.put(item.enter(request))
-                    if request.result.finished:
-                        self._end(request)
+                        # A replica makes its own id, since it may be sent a request twice.
+                        if stream.put(delta._replace(request_id=request.id)):
+                            self._end(request)
         except (asyncio.CancelledError, TimeoutError):
             answer.cancel()
             raise

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from reprise.cache.changes import Change
-from reprise.engine.witness import Witness
+from reprise.engine.observer import Observer
 from reprise.fleet.router import changed_marks
 
 
@@ -18,7 +18,7 @@ class Report(NamedTuple):
     afresh: bool  # They are all that is held.
 
 
-class Feed(Witness):
+class Feed(Observer):
     """It keeps as many changes as the pool has blocks. To ask for older ones is to get it all."""
 
     def __init__(self, capacity: int, block_size: int) -> None:
@@ -28,7 +28,7 @@ class Feed(Witness):
         self._count = 0
         self._lock = threading.Lock()
 
-    def changed(self, changes: Sequence[Change]) -> None:
+    def on_cache_changed(self, changes: Sequence[Change]) -> None:
         marks = changed_marks(changes, self._block_size)
         with self._lock:
             for mark, held in marks:

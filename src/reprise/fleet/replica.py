@@ -14,19 +14,20 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from reprise.backends.cpu.machine import usable_cores
+from reprise.engine.delta import Delta
 from reprise.engine.loader import load
 from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
 from reprise.fleet.feed import Feed, Report
 from reprise.fleet.settings import LaunchSettings
-from reprise.fleet.wire import Admission, Card, Order, Refusal, Token
+from reprise.fleet.wire import Card, Order, Refusal
 from reprise.server.app import host, running
 from reprise.server.http.reply import KEEP_ALIVE_SECONDS
+from reprise.server.stream import Stream
 
 log = logging.getLogger(__name__)
 # Ray spends 1 to 2 ms of the gateway's time on a message, so a busy replica fills its messages.
 MESSAGES_A_SECOND = 100
 LONGEST_HOLD_SECONDS = 0.25
-Progress = list[Admission | Token | GenerationError]
 
 
 class Replica:
@@ -84,7 +85,9 @@ class Replica:
             answer = Refusal(500, str(await self._own_failure(error)))
         return self._card, answer
 
-    async def generate(self, order: Order, *, to: str) -> AsyncIterator[Progress]:
+    async def generate(
+        self, order: Order, *, to: str
+    ) -> AsyncIterator[list[Delta] | GenerationError]:
         """The tokens that are new. If the order was meant for another replica, none."""
         if to != self._card.name:
             return
@@ -93,26 +96,23 @@ class Replica:
                 async for progress in batches:
                     yield progress
         except InvalidValue as error:
-            yield [Unsatisfiable(str(error))]
+            yield Unsatisfiable(str(error))
         except Exception as error:
-            yield [await self._own_failure(error)]
+            yield await self._own_failure(error)
 
-    async def _progress(self, order: Order) -> AsyncGenerator[Progress, None]:
+    async def _progress(self, order: Order) -> AsyncGenerator[list[Delta], None]:
         """One that is empty tells the gateway that this replica is alive."""
         request = await asyncio.to_thread(order.request, self._service.intake)
-        stream, admitted = self._service.driver.open([request]), any(order.drawn)
-        given = list(map(iter, order.drawn))
-        progress: Progress = []
+        stream, given = Stream([request]), list(map(iter, order.prior_tokens))
+        self._service.driver.open(stream)
+        progress: list[Delta] = []
         due, beat = 0.0, time.monotonic() + KEEP_ALIVE_SECONDS
         try:
             while stream.is_open:
                 until = due if progress else beat
                 for delta in await stream.take(until - time.monotonic()):
-                    if not admitted:
-                        progress.append(Admission.of(request))
-                        admitted = True
                     if (token := next(given[delta.branch], None)) is None:
-                        progress.append(Token.of(delta))
+                        progress.append(delta)
                     elif token != delta.token:
                         raise GenerationError("A replica has died, and the next one disagrees.")
                 now = time.monotonic()

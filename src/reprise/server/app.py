@@ -46,16 +46,16 @@ def host(
     model: str, settings: ServerSettings, intake: Intake, engine: Engine, rank: int = 0
 ) -> Host:
     watch = Watch(engine, engine.tokenizer)
-    engine.witnesses.append(watch)
+    engine.observers.append(watch)
     if settings.request_log:
         path = Path(settings.request_log).expanduser()
-        engine.witnesses.append(RequestLog(path, engine, intake.max_model_len))
+        engine.observers.append(RequestLog(path, engine, intake.max_model_len))
     metrics = Metrics(engine, watch, next(iter(settings.served_model_name), model))
     service = Host(
         model=model,
         settings=settings,
         intake=intake,
-        driver=Driver(engine, metrics),
+        driver=Driver(engine),
         engine=engine,
         metrics=metrics,
         watch=watch,
@@ -63,6 +63,7 @@ def host(
     )
     for name in settings.warm:
         prefixes.warm_at_start(service, Path(name).expanduser(), tenants(settings) or [""])
+    engine.observers.append(metrics)  # Only now, so that the histograms leave out the warming.
     return service
 
 

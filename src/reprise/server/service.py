@@ -9,9 +9,10 @@ from reprise.engine.engine import Engine
 from reprise.engine.intake import Intake
 from reprise.engine.request import Origin
 from reprise.insight.live.watch import Watch
-from reprise.server.driver import Dispatcher, Driver
+from reprise.server.driver import Driver
 from reprise.server.monitoring.metrics import Metrics
 from reprise.server.settings import ServerSettings
+from reprise.server.stream import Dispatcher
 
 
 @dataclass(frozen=True, kw_only=True)

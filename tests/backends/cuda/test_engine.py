@@ -11,6 +11,7 @@ from reprise.backends.cuda import step
 from reprise.engine.request import Terms
 from reprise.errors import GenerationError
 from reprise.models.families import FULL, SLIDING
+from tests.engine.collect import collect
 from tests.models.oracle import errors
 from tests.support import altered, answers, ask, greedy, needs_gpu, tokens, write_model
 
@@ -117,7 +118,7 @@ def test_speculation_and_preemption_change_nothing(model):
     assert llm._engine.scheduler.preemptions
 
 
-def test_a_step_is_launched_before_the_last_has_landed(model):
+def test_a_step_is_launched_before_the_last_has_finished(model):
     llm, prompt = load(model), tokens(14)
     engine, (whole,) = (
         llm._engine,
@@ -125,14 +126,15 @@ def test_a_step_is_launched_before_the_last_has_landed(model):
     )
     said = whole.outputs[0].token_ids
     engine.submit(request := llm._intake.request(prompt, greedy(6), Terms()))
-    engine.step()
+    deltas = engine.step()
     assert engine._ahead.spans[0].start == len(prompt)
     # What is under way for a request that stops or is set aside is thrown away.
     engine.pause(request)
     engine.resume(request)
-    (stopped,) = ask(llm, [prompt], greedy(6, stop_token_ids=[said[2]]))
+    stopping = llm._intake.request(prompt, greedy(6, stop_token_ids=[said[2]]), Terms())
+    resumed, stopped = collect([request, stopping], [*deltas, *engine.run([stopping])])
     assert stopped.outputs[0].token_ids == said[: said.index(said[2]) + 1]
-    assert answers([request.result]) == answers([whole])
+    assert answers([resumed]) == answers([whole])
     assert engine.scheduler.pool.in_use == 0
 
 

@@ -13,18 +13,18 @@ import msgspec
 from reprise.cache.changes import BlockChange, Change
 from reprise.cache.labels import Namespace, ids_of, key_of, length_of, parent_of
 from reprise.config import EngineConfig, KvEventsConfig
+from reprise.engine.branch import RequestState
 from reprise.engine.events.block_hashes import BlockHasher
 from reprise.engine.events.publisher import Publisher
+from reprise.engine.observer import Observer
 from reprise.engine.request import Request
-from reprise.engine.sequence import Sequence as Running
-from reprise.engine.witness import Witness
 
 Event = dict[str, Any]
 _Roots = dict[bytes, Namespace]
 _PLACE = {"medium": "GPU", "group_idx": 0}  # vLLM calls its main pool so on a CPU too.
 
 
-class EventSource(Witness):
+class EventSource(Observer):
     """The engine's thread only hands changes over. They are hashed and sent on the publisher's."""
 
     def __init__(self, config: EngineConfig, settings: KvEventsConfig, rank: int) -> None:
@@ -35,13 +35,15 @@ class EventSource(Witness):
         self._ended: list[Request] = []
         self._block_size = config.block_size
 
-    def admitted(self, request: Request, sequence: Running, restored: Counter[str]) -> None:
+    def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
+        request = state.request
         self._roots[request] = request.chain.root
 
-    def ended(self, request: Request) -> None:
+    def on_finish(self, state: RequestState, reason: str) -> None:
+        request = state.request
         self._ended.append(request)
 
-    def changed(self, changes: Sequence[Change]) -> None:
+    def on_cache_changed(self, changes: Sequence[Change]) -> None:
         blocks = (change for change in changes if isinstance(change, BlockChange))
         if whole := [block for block in blocks if length_of(block.label) == self._block_size]:
             roots = {root: _encodable(r.terms.namespace) for r, root in self._roots.items()}

@@ -85,7 +85,7 @@ def stop_of(request: Request, hit: int, verdict: Verdict, tokenizer: Tokenizer |
     """Only the missed tokens are decoded, so the time that it takes is nothing beside theirs."""
     if tokenizer is None or verdict.reason in ("not_read", "last_token"):
         return Stop()
-    tokens, prompt, origin = request.chain.tokens, request.result.prompt, request.terms.origin
+    tokens, prompt, origin = request.chain.tokens, request.prompt, request.terms.origin
     hit += verdict.missed.get("not_resumable", 0)
     lead = tokens[max(0, hit - _BEFORE) : hit]
 

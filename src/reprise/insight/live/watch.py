@@ -3,10 +3,11 @@
 import time
 from collections import Counter, defaultdict
 
+from reprise.engine.branch import RequestState
 from reprise.engine.engine import Engine
+from reprise.engine.observer import Observer
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
-from reprise.engine.witness import Witness
 from reprise.insight.history import History
 from reprise.insight.live.ledger import Ledger, Miss
 from reprise.insight.live.verdict import REASONS, Stop, Verdict, holders, judge, stop_of
@@ -17,7 +18,7 @@ HISTORY_TOKENS = 2**21
 HISTORY_POOLS = 4
 
 
-class Watch(Witness):
+class Watch(Observer):
     """For the engine's thread. Tenants stay apart here, even where they share a cache."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None) -> None:
@@ -36,32 +37,33 @@ class Watch(Witness):
             reach = max((blocks * size for blocks, _ in holders(request, reach)), default=reach)
         return judge(request, hit, reach, reads, self._histories[request.terms.tenant])
 
-    def admitted(self, request: Request, sequence: Sequence, restored: Counter[str]) -> None:
-        chain, hit, now = request.chain, request.result.num_cached_tokens, time.time()
-        reads = sequence.reads_cache and _may_read(request)
-        verdict = self.explain(request, hit, sequence.reach, reads)
+    def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
+        request, sequence = state.request, state.branches[0].sequence
+        chain, hit, now = request.chain, state.cached_tokens, time.time()
+        verdict = self.explain(request, hit, sequence.reach, state.reads_cache)
         self.missed.update(verdict.missed)
         ledger = self.ledgers[request.terms.tenant]
         ledger.count(now, "asked", {"requests": 1, "tokens": len(chain.tokens)})
         ledger.count(now, "reused", {"memory": hit - restored.total(), **restored})
         ledger.count(now, "missed", verdict.missed)
         ledger.count_hit(now, chain, hit)
-        if verdict.reason in ("diverged", "evicted", "not_resumable") or not _is_hit(request):
+        if verdict.reason in ("diverged", "evicted", "not_resumable") or not _is_hit(state):
             # The text of a request that asks not to be stored is not kept here either.
             kept = sequence.writes_cache
             stop = stop_of(request, hit, verdict, self.tokenizer) if kept else Stop()
             miss = Miss(chain.root, now, len(chain.tokens), hit, verdict.reason, stop)
             ledger.misses.append(miss)
 
-    def answering(self, request: Request, sequence: Sequence) -> None:
-        wait = request.result.metrics.first_token_latency
-        self.ledgers[request.terms.tenant].count_wait(time.time(), wait, _is_hit(request))
+    def on_first_token(self, state: RequestState) -> None:
+        request, sequence = state.request, state.branches[0].sequence
+        wait = state.first_token_time - request.arrival_time
+        self.ledgers[request.terms.tenant].count_wait(time.time(), wait, _is_hit(state))
         self._remember(request, sequence)
 
-    def leaving(self, request: Request, sequence: Sequence) -> None:
-        self._remember(request, sequence)
+    def on_sequence_end(self, state: RequestState, sequence: Sequence) -> None:
+        self._remember(state.request, sequence)
 
-    def cleared(self, tenant: str | None, wholly: bool) -> None:
+    def on_cache_cleared(self, tenant: str | None, wholly: bool) -> None:
         """Text that is dropped from the cache must not be shown again."""
         for name, ledger in self.ledgers.items():
             if tenant in (None, name):
@@ -76,9 +78,5 @@ class Watch(Witness):
             history.visit(request.chain.root, tokens, 0, len(tokens), 0)
 
 
-def _may_read(request: Request) -> bool:
-    return request.params.prompt_logprobs is None
-
-
-def _is_hit(request: Request) -> bool:
-    return 2 * request.result.num_cached_tokens >= len(request.chain.tokens)
+def _is_hit(state: RequestState) -> bool:
+    return 2 * state.cached_tokens >= len(state.request.chain.tokens)

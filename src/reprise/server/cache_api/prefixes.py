@@ -23,11 +23,11 @@ from reprise.sampling_params import SamplingParams
 from reprise.server.cache_api.inventory import Inventory, prefix_id
 from reprise.server.driver import succeeded
 from reprise.server.http.limits import BoundedRoute
-from reprise.server.http.reply import KEEP_ALIVE_SECONDS
 from reprise.server.protocols.body import Body, Many, ModelBody, Object
 from reprise.server.protocols.chat import ChatFields
 from reprise.server.protocols.messages import Message
 from reprise.server.service import Host, Hosted
+from reprise.server.stream import Stream
 from reprise.validation import parse_duration
 
 log = logging.getLogger(__name__)
@@ -125,10 +125,11 @@ class ChosenBody(Body):
 async def warm(body: PrefixBody, service: Hosted) -> dict[str, Any]:
     request = await run_in_threadpool(body.request, service)
     pin = await service.driver.call(lambda engine: body.pin(engine, request))
-    stream = service.driver.open([request])
+    stream = Stream([request])
+    service.driver.open(stream)
     try:
         while stream.is_open:
-            await stream.take(KEEP_ALIVE_SECONDS)
+            await stream.take()
     except GenerationError as error:
         raise HTTPException(500, str(error)) from error
     finally:
@@ -138,7 +139,7 @@ async def warm(body: PrefixBody, service: Hosted) -> dict[str, Any]:
     return {
         "id": prefix_id(chain.key(blocks)) if blocks else None,
         "tokens": len(chain.tokens),
-        "cached_tokens": request.result.num_cached_tokens,
+        "cached_tokens": stream.outputs[request.id].num_cached_tokens,
         "pinned_until": pin and pin.expires,
     }
 

@@ -11,9 +11,9 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from reprise.server.driver import Dispatcher
 from reprise.server.http.errors import error_response
 from reprise.server.settings import ServerSettings
+from reprise.server.stream import Dispatcher
 
 OPEN_PATHS = ("/health", "/ping", "/metrics", "/dashboard")
 _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")

@@ -10,10 +10,11 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from reprise.engine.request import Delta, Request
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
 from reprise.errors import GenerationError
-from reprise.server.driver import Dispatcher, Stream
 from reprise.server.http.errors import Json, error_body, status_of, to_json
+from reprise.server.stream import Dispatcher, Stream
 
 KEEP_ALIVE_SECONDS = 5
 _EVENT_HEADERS = {
@@ -31,7 +32,8 @@ class Reply(Response, ABC):
 
     def __init__(self, driver: Dispatcher, requests: Sequence[Request], streamed: bool) -> None:
         super().__init__()
-        self.requests = requests
+        self._stream = Stream(requests)
+        self.outputs = self._stream.outputs  # By request id, in the order of the requests.
         self._driver = driver
         self._streamed = streamed
 
@@ -58,7 +60,8 @@ class Reply(Response, ABC):
         return error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = self._driver.open(self.requests)
+        stream = self._stream
+        self._driver.open(stream)
         watcher = asyncio.create_task(_watch(receive, stream))
         try:
             if self._streamed:
@@ -74,11 +77,11 @@ class Reply(Response, ABC):
     async def _await_whole(self, stream: Stream, path: str) -> Response:
         try:
             while stream.is_open:
-                for delta in await stream.take(KEEP_ALIVE_SECONDS):
+                for delta in await stream.take():
                     self.absorb(delta)
         except GenerationError as error:
             return Json(error_body(path, status_of(error), str(error)), status_of(error))
-        return Response(status_code=499) if stream.hung_up else Json(self.whole())
+        return Response(status_code=499) if stream.disconnected else Json(self.whole())
 
     async def _send_events(self, stream: Stream, path: str, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
@@ -96,7 +99,7 @@ class Reply(Response, ABC):
                 if text or time.monotonic() >= due:
                     await write(text or ": keep-alive\n\n")
                     due = time.monotonic() + KEEP_ALIVE_SECONDS
-            ending = () if stream.hung_up else self.closing()
+            ending = () if stream.disconnected else self.closing()
         except GenerationError as error:
             ending = [self.failure(error_body(path, status_of(error), str(error)))]
         await write(_encode(ending) + self.last_words, more=False)
@@ -112,4 +115,4 @@ def _encode(events: Iterable[Event]) -> str:
 async def _watch(receive: Receive, stream: Stream) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    stream.hang_up()
+    stream.disconnect()

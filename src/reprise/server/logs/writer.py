@@ -14,10 +14,10 @@ from pydantic import AfterValidator, BaseModel, Field
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Worth
 from reprise.config import MAX_BLOCK_SIZE, EvictionPolicy, ReasoningParser, ToolParser
+from reprise.engine.branch import RequestState
 from reprise.engine.engine import Engine
-from reprise.engine.request import Request
+from reprise.engine.observer import Observer
 from reprise.engine.sequence import Sequence
-from reprise.engine.witness import Witness
 from reprise.errors import InvalidValue
 from reprise.server.http.errors import to_json
 
@@ -54,7 +54,7 @@ class Setup(BaseModel, frozen=True):
 _FROM_CONFIG = Setup.model_fields.keys() - {"max_model_len"}
 
 
-class RequestLog(Witness):
+class RequestLog(Observer):
     def __init__(self, path: Path, engine: Engine, max_model_len: int) -> None:
         try:
             self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
@@ -73,42 +73,44 @@ class RequestLog(Witness):
             max_model_len=max_model_len,
             **{name: value for name, value in vars(config).items() if name in _FROM_CONFIG},
         ).model_dump()
-        self._lines: OrderedDict[Request, dict[str, Any]] = OrderedDict()
-        self._ended: set[Request] = set()
+        self._lines: OrderedDict[RequestState, dict[str, Any]] = OrderedDict()
+        self._ended: set[RequestState] = set()
         self._resets: Counter[str] = Counter()  # By realm.
 
-    def admitted(self, request: Request, sequence: Sequence, restored: Counter[str]) -> None:
+    def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
+        request = state.request
         url, body = request.own_origin
-        self._lines[request] = {
+        self._lines[state] = {
             "time": round(time.time(), 3),
             "url": url,
             "body": body,
             "tenant": request.terms.namespace.realm[:16],
             "resets": self._resets[request.terms.namespace.realm],
             "prompt_tokens": len(request.chain.tokens),
-            "cached_tokens": request.result.num_cached_tokens,
+            "cached_tokens": state.cached_tokens,
         }
         # Those of a pin or a warmed prefix end a block, and the body may not show them.
         lasting = (stop for stop, worth in request.resume_points.items() if worth is Worth.LASTING)
         if resume_points := sorted(stop for stop in lasting if not stop % request.chain.block_size):
-            self._lines[request]["resume_points"] = resume_points
+            self._lines[state]["resume_points"] = resume_points
 
-    def leaving(self, request: Request, sequence: Sequence) -> None:
-        if request in self._lines and not request.result.metrics.first_token_ts:
-            self._lines[request]["computed_tokens"] = sequence.computed
+    def on_sequence_end(self, state: RequestState, sequence: Sequence) -> None:
+        if state in self._lines and not state.first_token_time:
+            self._lines[state]["computed_tokens"] = sequence.computed
 
-    def ended(self, request: Request) -> None:
-        if request in self._lines:
-            self._ended.add(request)
+    def on_finish(self, state: RequestState, reason: str) -> None:
+        if state in self._lines:
+            self._ended.add(state)
         while self._lines:
             first = next(iter(self._lines))
             if first not in self._ended and len(self._ended) < MOST_HELD:
                 break
             self._ended.discard(first)
-            replies = [output.token_ids for output in first.result.outputs]
+            replies = [branch.token_ids for branch in first.branches]
+            replies += [[]] * (first.request.params.n - len(replies))  # Those that never started.
             self._write(self._lines.pop(first) | {"output_token_ids": replies})
 
-    def cleared(self, tenant: str | None, wholly: bool) -> None:
+    def on_cache_cleared(self, tenant: str | None, wholly: bool) -> None:
         self._resets[tenant or ""] += wholly
 
     def _write(self, line: dict[str, Any]) -> None:

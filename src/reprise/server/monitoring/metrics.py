@@ -1,16 +1,16 @@
 """Prometheus metrics, under vLLM's names and labels."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from reprise.engine.branch import RequestState
 from reprise.engine.engine import Engine
-from reprise.engine.request import Delta
+from reprise.engine.observer import Observer, StepResult
 from reprise.insight.live.watch import Watch
-from reprise.outputs import RequestOutput
 from reprise.tiers.tier import Tier
 
 _SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2.5, 5)]
@@ -31,7 +31,7 @@ _HISTOGRAMS = {
 }
 
 
-class Metrics(Collector):
+class Metrics(Collector, Observer):
     """Counters and gauges are read from the engine when asked for, so they cannot drift from it."""
 
     def __init__(self, engine: Engine, watch: Watch, model_name: str) -> None:
@@ -39,7 +39,6 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
-        self._computed = 0
         self._histograms = {
             name: Histogram(
                 f"vllm:{name}",
@@ -63,43 +62,37 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def observe_step(self, deltas: Sequence[Delta]) -> None:
-        computed, self._computed = self._computed, self._engine.counts.computed
-        if self._computed > computed:
-            self._histograms["iteration_tokens_total"].observe(self._computed - computed)
-        for delta in deltas:
-            result = delta.request.result
-            if delta.error:
-                self._finished["error"].inc()
-                continue
-            if delta.seconds is not None:
-                self._histograms["inter_token_latency_seconds"].observe(delta.seconds)
-            elif delta.branch == 0:
-                latency = result.metrics.first_token_latency
-                self._histograms["time_to_first_token_seconds"].observe(latency)
-            if delta.last:
-                self._observe_finished(result)
+    def on_step(self, step: StepResult) -> None:
+        self._histograms["iteration_tokens_total"].observe(step.num_tokens)
+        observe = self._histograms["inter_token_latency_seconds"].observe
+        for delta in step.deltas:
+            if delta.latency is not None:
+                observe(delta.latency)
 
-    def observe_abort(self) -> None:
-        self._finished["abort"].inc()
+    def on_first_token(self, state: RequestState) -> None:
+        seconds = state.first_token_time - state.request.arrival_time
+        self._histograms["time_to_first_token_seconds"].observe(seconds)
 
-    def _observe_finished(self, result: RequestOutput) -> None:
-        times, prompt = result.metrics, len(result.prompt_token_ids)
-        lengths = [len(output.token_ids) for output in result.outputs]
-        decoding = times.last_token_ts - times.first_token_ts
+    def on_finish(self, state: RequestState, reason: str) -> None:
+        self._finished[reason].inc()
+        if reason in ("abort", "error"):
+            return
+        arrival, prompt = state.request.arrival_time, len(state.request.chain.tokens)
+        end = max(branch.last_token_time for branch in state.branches)
+        lengths = [len(branch.token_ids) for branch in state.branches]
+        decoding = end - state.first_token_time
         for name, value in {
-            "e2e_request_latency_seconds": times.last_token_ts - times.queued_ts,
-            "request_queue_time_seconds": times.scheduled_ts - times.queued_ts,
-            "request_prefill_time_seconds": times.first_token_ts - times.scheduled_ts,
+            "e2e_request_latency_seconds": end - arrival,
+            "request_queue_time_seconds": state.scheduled_time - arrival,
+            "request_prefill_time_seconds": state.first_token_time - state.scheduled_time,
             "request_decode_time_seconds": decoding,
             "request_time_per_output_token_seconds": decoding / max(1, max(lengths) - 1),
             "request_prompt_tokens": prompt,
             "request_generation_tokens": sum(lengths),
             "request_max_num_generation_tokens": max(lengths),
-            "request_prefill_kv_computed_tokens": prompt - result.num_cached_tokens,
+            "request_prefill_kv_computed_tokens": prompt - state.cached_tokens,
         }.items():
             self._histograms[name].observe(value)
-        self._finished[result.outputs[0].finish_reason or "stop"].inc()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()

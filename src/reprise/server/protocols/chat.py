@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from reprise.engine.request import Delta, Request
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
 from reprise.outputs import CompletionOutput, Scores
 from reprise.sampling_params import MAX_LOGPROBS
 from reprise.server.http.limits import BoundedRoute
@@ -80,7 +81,8 @@ class ChatReply(OpenAIReply):
 
     def __init__(self, service: Service, body: ChatBody, request: Request) -> None:
         super().__init__(service, body, [request])
-        self._request = request
+        self._result = self.outputs[request.id]
+        self._top_logprobs = request.params.logprobs
         self._shows_reasoning = body.include_reasoning
         self._turns = [Turn(request.reply_format) for _ in range(body.n)]
 
@@ -91,9 +93,9 @@ class ChatReply(OpenAIReply):
         choices = [
             self._choice(output, output.token_ids, output.logprobs, ends=True)
             | {"message": self._message(self._turns[output.index])}
-            for output in self._request.result.outputs
+            for output in self._result.outputs
         ]
-        scores = self.prompt_logprobs(self._request)
+        scores = self.prompt_logprobs(self._result)
         return self.body_with(choices, prompt_logprobs=scores, **self._prompt_ids())
 
     def opening(self) -> Iterator[Event]:
@@ -103,8 +105,8 @@ class ChatReply(OpenAIReply):
             yield self.chunk([choice], **self._prompt_ids())
 
     def choice(self, delta: Delta) -> dict[str, Any]:
-        output, message = delta.request.result.outputs[delta.branch], self._message_delta(delta)
-        scores, ends = [delta.scores] if delta.scores else None, delta.finish_reason is not None
+        output, message = self._result.outputs[delta.branch], self._message_delta(delta)
+        scores, ends = [delta.logprobs] if delta.logprobs else None, delta.finish_reason is not None
         return self._choice(output, [delta.token], scores, ends) | {"delta": message}
 
     def _message_delta(self, delta: Delta) -> dict[str, Any]:
@@ -133,7 +135,7 @@ class ChatReply(OpenAIReply):
         return dict.fromkeys(names, reasoning) | ({"tool_calls": calls} if calls else {})
 
     def _prompt_ids(self) -> dict[str, Any]:
-        ids = self._request.result.prompt_token_ids
+        ids = self._result.prompt_token_ids
         return {"prompt_token_ids": ids} if self.options.return_token_ids else {}
 
     def _choice(
@@ -159,7 +161,7 @@ class ChatReply(OpenAIReply):
             return {"token": self.token_name(token, scores), "logprob": score.logprob, "bytes": raw}
 
         ranked = sorted(scores, key=lambda token: scores[token].rank)
-        top = ranked[: self._request.params.logprobs]
+        top = ranked[: self._top_logprobs]
         return entry(token) | {"top_logprobs": list(map(entry, top))}
 
 

@@ -7,9 +7,10 @@ from fastapi import APIRouter
 from pydantic import StrictInt
 from starlette.responses import Response
 
-from reprise.engine.request import Delta, Request
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.outputs import Scores
+from reprise.outputs import RequestOutput, Scores
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.protocols.body import Many
 from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
@@ -70,7 +71,7 @@ class CompletionReply(OpenAIReply):
     def __init__(self, service: Service, body: CompletionBody, requests: list[Request]) -> None:
         super().__init__(service, body, requests)
         self._body = body
-        self._numbers = {request: number for number, request in enumerate(requests)}
+        self._numbers = {request.id: number for number, request in enumerate(requests)}
         self._offsets: dict[int, int] = {}  # How far each choice that has begun has got.
         self._tokenizer = service.intake.tokenizer if body.echo else None
 
@@ -80,22 +81,23 @@ class CompletionReply(OpenAIReply):
     def whole(self) -> dict[str, Any]:
         return self.body_with(
             [
-                self._choice(request, o.index, o.text, o.token_ids, o.logprobs or [], True)
-                for request in self.requests
-                for o in request.result.outputs
+                self._choice(result, o.index, o.text, o.token_ids, o.logprobs or [], True)
+                for result in self.outputs.values()
+                for o in result.outputs
             ]
         )
 
     def choice(self, delta: Delta) -> dict[str, Any]:
-        scores, ends = [delta.scores] if delta.scores else [], delta.finish_reason is not None
-        return self._choice(delta.request, delta.branch, delta.text, [delta.token], scores, ends)
+        scores, ends = [delta.logprobs] if delta.logprobs else [], delta.finish_reason is not None
+        result = self.outputs[delta.request_id]
+        return self._choice(result, delta.branch, delta.text, [delta.token], scores, ends)
 
     def _usage(self, completion_tokens: int) -> dict[str, Any]:
         return super()._usage(0 if self._body.echoes_only else completion_tokens)
 
     def _choice(
         self,
-        request: Request,
+        result: RequestOutput,
         branch: int,
         text: str,
         tokens: list[int],
@@ -103,8 +105,8 @@ class CompletionReply(OpenAIReply):
         ends: bool,
     ) -> dict[str, Any]:
         """The next part of a choice. The first part also has all that concerns the prompt."""
-        body, result = self._body, request.result
-        output, index = result.outputs[branch], self._numbers[request] * body.n + branch
+        body = self._body
+        output, index = result.outputs[branch], self._numbers[result.request_id] * body.n + branch
         choice: dict[str, Any] = {
             "index": index,
             "finish_reason": output.finish_reason if ends else None,
@@ -120,7 +122,7 @@ class CompletionReply(OpenAIReply):
             if body.return_token_ids:
                 choice["prompt_token_ids"] = result.prompt_token_ids
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = self.prompt_logprobs(request)
+                choice["prompt_logprobs"] = self.prompt_logprobs(result)
             if self._tokenizer:
                 kept = result.prompt if not body.truncate_prompt_tokens else None
                 text = (kept or self._tokenizer.decode(result.prompt_token_ids)) + text

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from reprise.engine.request import Delta, Request
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
 from reprise.errors import InvalidValue
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.http.reply import Event, Reply
@@ -149,7 +150,7 @@ class MessageReply(Reply):
     def __init__(self, service: Service, request: Request, body: MessagesBody) -> None:
         super().__init__(service.driver, [request], body.stream)
         self._warms_only = body.max_tokens == 0  # The one token that is drawn is then withheld.
-        self._result = request.result
+        self._result = self.outputs[request.id]
         self._turn = Turn(request.reply_format, call_prefix="toolu_")
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -164,7 +165,7 @@ class MessageReply(Reply):
 
     def events(self, delta: Delta) -> Iterator[Event]:
         # The message starts with the first token, since only then are the cache counts known.
-        if delta.seconds is None:
+        if delta.prefill:
             usage = self._usage() | {"output_tokens": int(not self._warms_only)}
             unknown: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": {**self._head, **unknown, "usage": usage}}

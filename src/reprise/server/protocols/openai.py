@@ -6,8 +6,9 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from reprise.engine.request import Delta, Request
-from reprise.outputs import Scores
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
+from reprise.outputs import RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
 from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody
@@ -62,7 +63,7 @@ class OpenAIReply(Reply):
         """What a delta adds to its choice."""
 
     def body_with(self, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
-        tokens = sum(len(o.token_ids) for request in self.requests for o in request.result.outputs)
+        tokens = sum(len(o.token_ids) for result in self.outputs.values() for o in result.outputs)
         usage = self._usage(tokens)
         return {
             **self._head,
@@ -94,7 +95,7 @@ class OpenAIReply(Reply):
         partial = text and "\ufffd" in text
         return self._intake.tokenizer.piece_bytes(token) if partial else (text or "").encode()
 
-    def prompt_logprobs(self, request: Request) -> list[dict[int, Any] | None] | None:
+    def prompt_logprobs(self, result: RequestOutput) -> list[dict[int, Any] | None] | None:
         if self.options.prompt_logprobs is None:
             return None
         return [
@@ -103,11 +104,11 @@ class OpenAIReply(Reply):
                 token: {"logprob": s.logprob, "rank": s.rank, "decoded_token": s.decoded_token}
                 for token, s in scores.items()
             }
-            for scores in request.result.prompt_logprobs or ()
+            for scores in result.prompt_logprobs or ()
         ]
 
     def _usage(self, completion_tokens: int) -> dict[str, Any]:
-        results = [request.result for request in self.requests]
+        results = self.outputs.values()
         prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
         return {
             "prompt_tokens": prompt_tokens,

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from reprise.engine.request import Delta, Request
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
 from reprise.errors import InvalidValue
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.http.reply import Event, Reply
@@ -136,7 +137,7 @@ def create_response(body: ResponsesBody, service: Served) -> Response:
 class ResponseReply(Reply):
     def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
         super().__init__(service.driver, [request], body.stream)
-        self._result = request.result
+        self._result = self.outputs[request.id]
         self._turn = Turn(request.reply_format)
         self._namespaces = {
             tool["function"].get("name"): tool.get("namespace") for tool in functions(body.tools)

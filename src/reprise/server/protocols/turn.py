@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from reprise.engine.request import Delta
+from reprise.engine.delta import Delta
 from reprise.text.formats.reply import ReplyFormat
 from reprise.text.parsing.reply import Fragment, ReplyParser
 

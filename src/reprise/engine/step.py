@@ -1,4 +1,4 @@
-"""Handing a step to the runner."""
+"""Turning a plan's spans into a batch, and launching it."""
 
 import time
 from array import array
@@ -13,21 +13,21 @@ from reprise.engine.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
-class Flight:
-    """A step that has been launched."""
+class PendingStep:
+    """A step that has been launched, and whose results may not be ready."""
 
     spans: list[Span]
-    began: float
-    land: Callable[[], Outcome]
+    start_time: float
+    wait: Callable[[], Outcome]
 
 
 def launch(
     runner: Runner,
     spans: list[Span],
     branches: Mapping[Sequence, Branch],
-    after: Flight | None = None,
-) -> Flight:
-    """With `after`, which has not landed, each span is the token that it draws last."""
+    after: PendingStep | None = None,
+) -> PendingStep:
+    """With `after`, each span's one token is the one that that step has yet to sample."""
     tokens, tables = array("i"), array("i")
     if after:
         ends = accumulate(span.scored for span in after.spans)
@@ -56,4 +56,4 @@ def launch(
             for position in range(span.stop - span.scored, span.stop)
         ],
     )
-    return Flight(spans, time.monotonic(), runner.launch(batch))
+    return PendingStep(spans, time.monotonic(), runner.launch(batch))
