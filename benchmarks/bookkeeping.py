@@ -20,8 +20,8 @@ from reprise.cache.chain import Chain
 from reprise.cache.factory import new_pool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
-from reprise.engine.intake import Intake
-from reprise.engine.request import Terms
+from reprise.engine.input_processor import InputProcessor
+from reprise.engine.request import RequestOptions
 from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
 from reprise.models.generation import GenerationDefaults
@@ -49,8 +49,10 @@ class StandIn:
 
 def make_engine(tokenizer, blocks, step_tokens):
     config = EngineConfig(max_num_seqs=RUNNING)
-    intake = Intake(config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**17, 2**20)
-    return intake, Engine(config, StandIn(step_tokens), new_pool("hit-density", blocks), None)
+    processor = InputProcessor(
+        config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**17, 2**20
+    )
+    return processor, Engine(config, StandIn(step_tokens), new_pool("hit-density", blocks), None)
 
 
 def random_tokens(count):
@@ -63,7 +65,7 @@ def greedy(tokens):
 
 def conversation(tokenizer):
     """From a new turn's messages to its first token."""
-    intake, engine = make_engine(tokenizer, 10_000, 512)
+    processor, engine = make_engine(tokenizer, 10_000, 512)
     messages, times = [], []
     for turn in range(120):
         for role in ("assistant", "user"):
@@ -71,7 +73,7 @@ def conversation(tokenizer):
         if turn < 99:
             continue
         start = time.perf_counter()
-        request = intake.chat(Conversation(messages), greedy(1), Terms())
+        request = processor.chat(Conversation(messages), greedy(1), RequestOptions())
         (delta,) = engine.run([request])
         times.append(1000 * (time.perf_counter() - start))
     print(
@@ -84,11 +86,13 @@ class Load:
     """A full pool and a full batch, in which about seven requests end and begin at each step."""
 
     def __init__(self, blocks, waiting):
-        self.intake, self.engine = make_engine(None, blocks, 2**16)
+        self.processor, self.engine = make_engine(None, blocks, 2**16)
         self.fill(blocks, waiting)
 
     def submit(self, prompt, answer):
-        self.engine.submit(self.intake.request(random_tokens(prompt), greedy(answer), Terms()))
+        self.engine.submit(
+            self.processor.request(random_tokens(prompt), greedy(answer), RequestOptions())
+        )
 
     def run(self):
         return sum(bool(delta.finish_reason) for delta in self.engine.step())

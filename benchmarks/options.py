@@ -13,7 +13,7 @@ from functools import cache
 
 from reprise import LLM, SamplingParams
 from reprise.bench.workloads import words
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from reprise.insight.live.watch import Watch
 
 ENGINES = {
@@ -90,7 +90,9 @@ def compare(model, rng, workload, decoding, *sides):
         llm = load(model, name)
         llm.reset_prefix_cache()
         params = SamplingParams(**{"temperature": 0} | sampling, max_tokens=length, ignore_eos=True)
-        batches[llm._engine] = [llm._intake.request(prompt, params, Terms()) for prompt in prompts]
+        batches[llm._engine] = [
+            llm._processor.request(prompt, params, RequestOptions()) for prompt in prompts
+        ]
         spent[llm._engine] = 0
         for request in batches[llm._engine]:
             llm._engine.submit(request)

@@ -13,7 +13,7 @@ from reprise.compat import check_vllm_options
 from reprise.config import EngineConfig
 from reprise.engine.delta import OutputCollector
 from reprise.engine.loader import load
-from reprise.engine.request import Request, Terms
+from reprise.engine.request import Request, RequestOptions
 from reprise.errors import InvalidValue
 from reprise.outputs import RequestOutput
 from reprise.sampling_params import SamplingParams
@@ -48,7 +48,7 @@ class LLM:
         own = {field.name: options.pop(field.name, None) for field in fields(EngineConfig)}
         check_vllm_options(options, os.fspath(model))
         config = EngineConfig(**{name: value for name, value in own.items() if value is not None})
-        self._intake, self._engine = load(os.fspath(model), config)
+        self._processor, self._engine = load(os.fspath(model), config)
         self._lock = threading.Lock()
 
     def generate(
@@ -71,8 +71,8 @@ class LLM:
         requests = []
         for prompt, params, urgency in zip(listed, each_params, each_priority, strict=True):
             content, salt = _unpack(prompt)
-            terms = Terms(namespace=Namespace(salt=salt), priority=urgency)
-            requests.append(self._intake.request(content, params, terms))
+            options = RequestOptions(namespace=Namespace(salt=salt), priority=urgency)
+            requests.append(self._processor.request(content, params, options))
         return self._run(requests, use_tqdm)
 
     def chat(
@@ -96,7 +96,7 @@ class LLM:
         conversations: Any = messages if several else [messages]
         each_params = self._each_params(sampling_params, len(conversations))
         requests = [
-            self._intake.chat(
+            self._processor.chat(
                 Conversation(
                     conversation,
                     tools or (),
@@ -105,7 +105,7 @@ class LLM:
                     variables=chat_template_kwargs or {},
                 ),
                 params,
-                Terms(namespace=Namespace(salt=cache_salt)),
+                RequestOptions(namespace=Namespace(salt=cache_salt)),
                 chat_template,
             )
             for conversation, params in zip(conversations, each_params, strict=True)
@@ -113,12 +113,12 @@ class LLM:
         return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._intake.tokenizer
+        return self._processor.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `generate` and `chat` use when given none: the model's generation config."""
-        return self._intake.sampling_params(
-            self._intake.defaults.max_tokens or SamplingParams.max_tokens
+        return self._processor.sampling_params(
+            self._processor.defaults.max_tokens or SamplingParams.max_tokens
         )
 
     def reset_prefix_cache(

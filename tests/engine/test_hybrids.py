@@ -4,7 +4,7 @@ import pytest
 
 from reprise import LLM, InvalidValue
 from reprise.cache.boundaries import INTERVAL
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from tests.support import answers, ask, greedy, tokens
 
 RECURRENT, WINDOWED = "qwen3_5_text", "gemma3_text"
@@ -120,8 +120,8 @@ def test_under_pressure_windows_go_before_conversations_do(start, family):
 @either
 def test_a_pin_keeps_its_prefix_resumable(start, family):
     model, kept = start(family, num_gpu_blocks_override=200), tokens(330)
-    intake, engine = model.llm._intake, model.llm._engine
-    list(engine.run([intake.request(kept, greedy(1), Terms(retention=600))]))
+    processor, engine = model.llm._processor, model.llm._engine
+    list(engine.run([processor.request(kept, greedy(1), RequestOptions(retention=600))]))
     for seed in range(1, 9):
         model.reused(tokens(1500, seed), length=1)
     assert model.reused([*kept[:320], 7]) == [320]

@@ -9,7 +9,7 @@ from reprise import LLM
 from reprise.backends.base import Outcome
 from reprise.cache.labels import Namespace
 from reprise.engine.observer import Observer
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from tests.engine.collect import collect
 from tests.support import answers, ask, greedy, tokens
 
@@ -50,8 +50,8 @@ def test_answers_and_counts_are_those_of_one_step_at_a_time(tiny, seed):
             stops = list(range(rng.choice([0, 30])))
             params = greedy(rng.randint(1, 40), n=rng.choice([1, 1, 3]), stop_token_ids=stops)
             prompt, tenant = tokens(55, rng.randrange(2))[: rng.randint(1, 55)], rng.choice("ab")
-            terms = Terms(tenant=tenant, namespace=Namespace(tenant))
-            requests.append(llm._intake.request(prompt, params, terms))
+            options = RequestOptions(tenant=tenant, namespace=Namespace(tenant))
+            requests.append(llm._processor.request(prompt, params, options))
             engine.submit(requests[-1])
         elif chance < 0.075 and engine.abort(request := rng.choice(requests[-4:])):
             aborted.add(request)

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from reprise import InvalidValue
-from reprise.fleet.quiet import quiet_environment
+from reprise.fleet.ray_isolation import isolated_environment
 from reprise.fleet.settings import read_serve_args
 from tests.fleet.network import calls_abroad
 from tests.server.harness import Server, cached, wait_until
@@ -33,7 +33,7 @@ def test_the_example(island, babbler, tmp_path):
     command = [Path(sys.executable).with_name("serve"), "run", tmp_path / "serve.yaml"]
     server = Server(SimpleNamespace(url="http://127.0.0.1:8000"))
     # Not the last cluster that was started on this machine, and not behind its other work.
-    own = quiet_environment(tmp_path) | {"RAY_ADDRESS": "local", "RAY_worker_niceness": "0"}
+    own = isolated_environment(tmp_path) | {"RAY_ADDRESS": "local", "RAY_worker_niceness": "0"}
     with subprocess.Popen(command, env=os.environ | own) as process:
         try:
             wait_until(is_ready)

@@ -12,10 +12,10 @@ from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.config import EngineConfig
 from reprise.engine.delta import OutputCollector
 from reprise.engine.loader import load
-from reprise.engine.request import Origin, Terms
+from reprise.engine.request import RawRequest, RequestOptions
 from reprise.fleet.replica import Replica
 from reprise.fleet.settings import read_serve_args
-from reprise.fleet.wire import Order
+from reprise.fleet.wire import RemoteRequest
 
 
 @pytest.fixture
@@ -58,8 +58,10 @@ def test_a_fault_in_one_request_is_returned_and_logged(on_a_replica, caplog):
 
 
 def test_an_order_carries_only_its_own_prompt(babbler):
-    intake, _ = load(str(babbler), EngineConfig(num_gpu_blocks_override=8))
-    terms = Terms(origin=Origin("/v1/completions", {"prompt": ["Mine.", "Another's."]}))
-    request = intake.request("Mine.", SamplingParams(), terms)
-    sent = pickle.dumps(Order.of(request, OutputCollector([request]).outputs[request.id]))
+    processor, _ = load(str(babbler), EngineConfig(num_gpu_blocks_override=8))
+    options = RequestOptions(
+        raw_request=RawRequest("/v1/completions", {"prompt": ["Mine.", "Another's."]})
+    )
+    request = processor.request("Mine.", SamplingParams(), options)
+    sent = pickle.dumps(RemoteRequest.of(request, OutputCollector([request]).outputs[request.id]))
     assert (b"Mine." in sent, b"Another" in sent) == (True, False)

@@ -10,8 +10,8 @@ from reprise.cache.labels import Namespace
 from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
-from reprise.engine.request import Terms
-from reprise.fleet.feed import Feed
+from reprise.engine.request import RequestOptions
+from reprise.fleet.block_reports import BlockReporter
 from reprise.fleet.router import Member, Router, marks_of
 from tests.support import tokens
 
@@ -22,18 +22,20 @@ class Watched:
     """A real engine, and what a gateway has learnt of it."""
 
     def __init__(self, model, blocks):
-        self.intake, self.engine = load(str(model), EngineConfig(num_gpu_blocks_override=blocks))
+        self.processor, self.engine = load(str(model), EngineConfig(num_gpu_blocks_override=blocks))
         self.pool, self.member = self.engine.scheduler.pool, Member()
         self.router = Router("cache-aware", SIZE, self.engine.runner.layout)
-        self._feed, self._cursor = Feed(blocks, SIZE), 0
-        self.engine.follow_changes(self._feed)
+        self._reporter, self._cursor = BlockReporter(blocks, SIZE), 0
+        self.engine.follow_changes(self._reporter)
 
     def request(self, prompt, answer=1):
-        return self.intake.request(prompt, SamplingParams(max_tokens=answer, seed=0), Terms())
+        return self.processor.request(
+            prompt, SamplingParams(max_tokens=answer, seed=0), RequestOptions()
+        )
 
     def poll(self):
-        report = self._feed.since(self._cursor)
-        if report.afresh:
+        report = self._reporter.since(self._cursor)
+        if report.is_snapshot:
             self.member.held.clear()
         self.member.learn(report.changes.items())
         self._cursor = report.cursor

@@ -9,7 +9,7 @@ from io import BufferedReader, BytesIO
 from pathlib import Path
 from unittest.mock import patch
 
-from reprise.cli.analyze import _intake
+from reprise.cli.analyze import _processor
 from reprise.errors import InvalidValue
 from reprise.insight.findings import play
 from reprise.insight.playback import Cache
@@ -56,9 +56,9 @@ CACHE = Cache(block_size=4, whole_blocks=False, blocks=64, eviction_policy="lru"
 
 
 @cache
-def intake():
+def processor():
     folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
-    return _intake(folder, Tokenizer(folder), None, 99, {}, hybrid=False)
+    return _processor(folder, Tokenizer(folder), None, 99, {}, hybrid=False)
 
 
 def check(data):
@@ -83,8 +83,8 @@ def scan(content):
 
 
 def as_log(content, choices):
-    reader = Reader(intake(), choices.pick([None] * 6 + ["request", "http.a.b.0"]))
-    play(reader.entries(scan(content)), CACHE, intake())
+    reader = Reader(processor(), choices.pick([None] * 6 + ["request", "http.a.b.0"]))
+    play(reader.entries(scan(content)), CACHE, processor())
     bad_lines(reader.bad_lines).encode()
 
 

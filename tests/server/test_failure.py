@@ -20,7 +20,7 @@ from tests.server.harness import Server
 @pytest.fixture
 def stuck(babbler):
     """A server whose steps wait for `release`, and then fail."""
-    intake, engine = load(str(babbler), EngineConfig())
+    processor, engine = load(str(babbler), EngineConfig())
     release = threading.Event()
 
     def run(*_):
@@ -29,7 +29,7 @@ def stuck(babbler):
 
     engine.runner.run = run
     web = uvicorn.Server(
-        uvicorn.Config(create_app("m", ServerSettings(), intake, engine), ws="none")
+        uvicorn.Config(create_app("m", ServerSettings(), processor, engine), ws="none")
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}"))

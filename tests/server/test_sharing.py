@@ -9,7 +9,7 @@ import httpx2
 import openai
 import pytest
 
-from reprise.server.http.gate import _digest
+from reprise.server.http.access import _digest
 from tests.server.harness import Server, cached, serving, wait_until
 from tests.support import tokens
 

@@ -7,7 +7,7 @@ import pytest
 
 from reprise import LLM
 from reprise.engine import offload
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from reprise.models import identity
 from tests.support import FAMILIES, altered, answers, ask, greedy, tokens, write_model
 from tests.tiers.checks import WHOLE, P, reused
@@ -104,7 +104,7 @@ def test_a_reset_covers_the_tier_and_earlier_work_puts_nothing_back(tiny, tier):
     llm = LLM(tiny, max_num_batched_tokens=32, **tier)
     ask(llm, [P[:100]])
     engine = llm._engine
-    steps = engine.run([llm._intake.request(P, greedy(40), Terms())])
+    steps = engine.run([llm._processor.request(P, greedy(40), RequestOptions())])
     next(steps)
     assert all(outcome.result() for outcome in engine.reset_prefix_cache(force=True))
     list(steps)
@@ -126,7 +126,7 @@ def slow(tiny, tier, monkeypatch):
 
 def test_others_run_during_a_fetch_and_a_cancelled_one_writes_nothing(slow, tiny):
     engine, other = slow._engine, tokens(40, 1)
-    waiting, running = (slow._intake.request(p, greedy(), Terms()) for p in (P, other))
+    waiting, running = (slow._processor.request(p, greedy(), RequestOptions()) for p in (P, other))
     engine.submit(waiting)
     engine.submit(running)
     while not any(delta.finish_reason for delta in engine.step()):

@@ -7,7 +7,7 @@ import pytest
 from reprise import LLM
 from reprise.cache.labels import SQL_IS_BLOCK
 from reprise.engine.migration import migrate
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from tests.support import ask, greedy, tokens
 from tests.tiers.checks import WHOLE, P, counts, reused
 
@@ -68,12 +68,16 @@ def test_a_migration_keeps_the_states_within_a_prefix(model, tmp_path, block_siz
     ask(LLM(model, cache_dir=tmp_path), [P], greedy(1))
     options = {"cache_dir": tmp_path, "dtype": "float32", "block_size": block_size}
     llm = LLM(model, **options)
-    migrate(llm._intake, llm._engine, iter)
+    migrate(llm._processor, llm._engine, iter)
     assert ask(LLM(model, **options), [[*P[:120], 7]])[0].num_cached_tokens == expected
 
 
 def test_a_pin_that_is_a_block_longer_leaves_a_prompt_alone(model, tier):
     llm = LLM(model, **tier)
-    list(llm._engine.run([llm._intake.request(tokens(208, 1), greedy(1), Terms(retention=60))]))
+    list(
+        llm._engine.run(
+            [llm._processor.request(tokens(208, 1), greedy(1), RequestOptions(retention=60))]
+        )
+    )
     (first,) = ask(llm, [P], greedy(50))
     assert reused(llm, model, P + first.outputs[0].token_ids) == 249

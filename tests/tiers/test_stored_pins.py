@@ -11,7 +11,7 @@ from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
 from reprise.cache.pins import Pin
 from reprise.engine.migration import migrate
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from tests.support import ask, greedy, tokens
 from tests.tiers.checks import WHOLE, P, reused
 
@@ -79,11 +79,13 @@ def test_a_folder_with_no_room_for_a_copy_migrates_whole_for_every_key(start):
     pin(old, prompts[""])
 
     def cached(llm, key):
-        request = llm._intake.request([*prompts[key], 5], greedy(1), Terms(tenant=key, realm=key))
+        request = llm._processor.request(
+            [*prompts[key], 5], greedy(1), RequestOptions(tenant=key, realm=key)
+        )
         (delta,) = llm._engine.run([request])
         return delta.prefill.cached_tokens
 
     cached(old, "bob")
     new = start(block_size=32)
-    assert migrate(new._intake, new._engine, iter) == 800 + 480
+    assert migrate(new._processor, new._engine, iter) == 800 + 480
     assert [cached(start(block_size=32), key) for key in prompts] == [800, 480]

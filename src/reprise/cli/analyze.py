@@ -17,7 +17,7 @@ from reprise.backends.base import CacheShape
 from reprise.cache.layout import Layout
 from reprise.cli.cache import Json
 from reprise.config import EngineConfig, EvictionPolicy, parse_size
-from reprise.engine.intake import Intake
+from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.files import open_file
 from reprise.insight.analysis import Analysis
@@ -126,7 +126,9 @@ def analyze(
     block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
     layout = _layout(shape, setup, block_size)
     hybrid = bool(layout and layout.is_hybrid and not whole_blocks)
-    intake = _intake(folder, Tokenizer(folder, chat_template), setup, positions, chosen, hybrid)
+    processor = _processor(
+        folder, Tokenizer(folder, chat_template), setup, positions, chosen, hybrid
+    )
     blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
     if size:
         if not layout:
@@ -141,21 +143,21 @@ def analyze(
         blocks=num_gpu_blocks_override or blocks,
         eviction_policy=eviction_policy or ("lru" if whole_blocks else usual),
         layout=layout,
-        boundaries=intake.boundaries,
+        boundaries=processor.boundaries,
         step_tokens=setup.step_tokens if setup else Cache.step_tokens,
         tiered=bool(setup and setup.tiered and not whole_blocks),
     )
 
     gc.freeze()
-    reader = Reader(intake, field)
-    playback = play(_progress(reader.entries(records), "Reading", None), cache, intake)
+    reader = Reader(processor, field)
+    playback = play(_progress(reader.entries(records), "Reading", None), cache, processor)
     if reader.bad_lines:
         print(terminal.bad_lines(reader.bad_lines), file=sys.stderr)
     if not len(playback.log):
         raise InvalidValue(f"There is no request in {source}.")
-    investigation = Investigation(playback, intake, _progress)
+    investigation = Investigation(playback, processor, _progress)
     investigation.run()
-    notes = list(caveats(playback, reader.models, intake.max_model_len))
+    notes = list(caveats(playback, reader.models, processor.max_model_len))
     mended = investigation.mended.hit_rate
     analysis = Analysis(playback, investigation.findings, mended, reader.bad_lines, notes)
 
@@ -164,7 +166,7 @@ def analyze(
     else:
         Console().print(*terminal.report(analysis), sep="\n")
     if html:
-        _write(html, report_page(analysis, intake.tokenizer, Path(source).name))
+        _write(html, report_page(analysis, processor.tokenizer, Path(source).name))
     if fail_under is not None and analysis.hit_rate < fail_under:
         sys.exit(f"reprise: The hit rate is {analysis.hit_rate:.4f}, under {fail_under:g}.")
 
@@ -195,14 +197,14 @@ def _layout(shape: CacheShape | None, setup: "Setup | None", size: int) -> Layou
     return shape.layout(lambda group: group.token_bytes * size, 4 * numbers * shape.delta_layers)
 
 
-def _intake(
+def _processor(
     folder: Path,
     tokenizer: Tokenizer,
     setup: "Setup | None",
     positions: int | None,
     chosen: dict[str, Any],
     hybrid: bool,
-) -> Intake:
+) -> InputProcessor:
     logged = (
         setup.model_dump(include={*chosen, "tool_call_parser", "reasoning_parser"}) if setup else {}
     )
@@ -212,7 +214,7 @@ def _intake(
     if hybrid:  # It resumes at the ends of turns.
         defaults = read_generation_defaults(folder, "vllm", {})
     # A model may have more tokens than its tokenizer, and those decode to nothing.
-    return Intake(config, tokenizer, defaults, 2**32, context, hybrid=hybrid)
+    return InputProcessor(config, tokenizer, defaults, 2**32, context, hybrid=hybrid)
 
 
 def _progress(items: Iterable[_T], name: str, total: int | None) -> Iterable[_T]:

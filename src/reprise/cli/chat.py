@@ -10,7 +10,7 @@ from reprise.config import EngineConfig
 from reprise.engine.delta import OutputCollector
 from reprise.engine.engine import Engine
 from reprise.engine.loader import load
-from reprise.engine.request import Request, Terms
+from reprise.engine.request import Request, RequestOptions
 from reprise.errors import GenerationError, InvalidValue
 from reprise.text.chat.conversation import Conversation
 from reprise.text.parsing.reply import ReplyParser
@@ -42,8 +42,8 @@ def chat(
     max_tokens
         The longest answer. By default, as long as the context allows.
     """
-    intake, running = load(model, engine or EngineConfig())
-    params = intake.sampling_params(max_tokens, temperature=temperature)
+    processor, running = load(model, engine or EngineConfig())
+    params = processor.sampling_params(max_tokens, temperature=temperature)
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
     with suppress(ImportError):
         import readline  # noqa: F401  # Gives `input` editing keys and a history.
@@ -53,7 +53,7 @@ def chat(
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                request = intake.chat(Conversation(asked), params, Terms())
+                request = processor.chat(Conversation(asked), params, RequestOptions())
                 messages = [*asked, _answer(running, request)]
             except (InvalidValue, GenerationError) as error:
                 print(error, file=sys.stderr)

@@ -42,8 +42,8 @@ class Branch:
         self.sequence = Sequence(
             request.chain.copy(len(prompt)),
             unscored=0 if scores_prompt else len(prompt) - 1,
-            tenant=request.terms.tenant,
-            priority=request.terms.priority,
+            tenant=request.options.tenant,
+            priority=request.options.priority,
             resume_points=request.resume_points,
             reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
             writes_cache=caching and not params.skip_writing_prefix_cache,

@@ -31,11 +31,11 @@ class Keeper:
 
     def pin_marked(self, request: Request) -> None:
         """Pin what a request asks to have kept, now that its prompt is computed."""
-        terms, size = request.terms, request.chain.block_size
+        options, size = request.options, request.chain.block_size
         for tokens, seconds in request.pinned:
             if tokens >= size:
                 chain = request.chain.copy(tokens - tokens % size)
-                self.pin(Pin(terms.tenant, terms.namespace.realm, chain, time.time() + seconds))
+                self.pin(Pin(options.tenant, options.namespace.realm, chain, time.time() + seconds))
 
     def pin(self, wanted: Pin) -> Pin | None:
         """None if the tenant's quota has no room."""

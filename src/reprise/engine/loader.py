@@ -11,7 +11,7 @@ from reprise.cache.factory import new_pool
 from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
-from reprise.engine.intake import Intake
+from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue, ModelError
 from reprise.models.checkpoint import Checkpoint
 from reprise.models.dummy import DummyWeights
@@ -32,7 +32,7 @@ _FEW_STATES = 8
 
 def load(
     model: str, config: EngineConfig, rank: int = 0, share: float = 1
-) -> tuple[Intake, Engine]:
+) -> tuple[InputProcessor, Engine]:
     """A fleet's replicas each have a `rank`, and a `share` of their machine."""
     backend, real = open_backend(config), config.has_weights
     folder = locate(model, config.revision, config.download_dir, weights=real)
@@ -69,7 +69,7 @@ def load(
     )
     if layout.state:
         _report_states(config, layout, blocks)
-    intake = Intake(
+    processor = InputProcessor(
         config, tokenizer, defaults, spec.vocab_size, max_model_len, tiers, layout.is_hybrid
     )
     pool = new_pool(config.eviction_policy, blocks, layout, config.block_size, bool(tiers))
@@ -78,7 +78,7 @@ def load(
         from reprise.engine.events.source import EventSource
 
         engine.follow_changes(EventSource(config, settings, rank))
-    return intake, engine
+    return processor, engine
 
 
 def _report_states(config: EngineConfig, layout: Layout, blocks: int) -> None:

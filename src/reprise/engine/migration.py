@@ -8,8 +8,8 @@ from typing import Any
 from reprise.cache.forest import Forest
 from reprise.cache.labels import Namespace
 from reprise.engine.engine import Engine
-from reprise.engine.intake import Intake
-from reprise.engine.request import Terms
+from reprise.engine.input_processor import InputProcessor
+from reprise.engine.request import RequestOptions
 from reprise.errors import InvalidValue
 from reprise.sampling_params import SamplingParams
 from reprise.tiers.catalog import Shelf, hollow, remove
@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 _ONE_TOKEN = SamplingParams(max_tokens=1, detokenize=False)
 
 
-def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[Any]]) -> int:
+def migrate(
+    processor: InputProcessor, engine: Engine, progress: Callable[[Any], Iterable[Any]]
+) -> int:
     """Returns the tokens computed. If it is interrupted, running it again goes on."""
     tiers = engine.tiers
     assert tiers
@@ -31,7 +33,7 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     ends = {shelf: forest.leaves() for shelf, forest in forests.items()}
     resumable = {shelf: tiers.resumable(shelf) for shelf in old}
     longest = max((tokens for leaves in ends.values() for tokens in leaves.values()), default=0)
-    if longest >= intake.max_model_len:
+    if longest >= processor.max_model_len:
         raise InvalidValue(
             f"The folder holds a prefix of {longest} tokens. Migrate it with a --max-model-len "
             "and a KV cache as large as the server had."
@@ -48,11 +50,11 @@ def migrate(intake: Intake, engine: Engine, progress: Callable[[Any], Iterable[A
     work = [(shelf, key) for shelf in old for key in forests[shelf].labels if key in ends[shelf]]
     for shelf, key in progress(work):
         chain = forests[shelf].chain(key, engine.config.block_size)
-        terms = Terms(tenant=shelf.realm, namespace=Namespace(shelf.realm))
+        options = RequestOptions(tenant=shelf.realm, namespace=Namespace(shelf.realm))
         size = shelf.space.block_size
         keys = enumerate(forests[shelf].chain(key, size).keys(ends[shelf][key] // size), start=1)
         states = [blocks * size for blocks, own in keys if own in resumable[shelf]]
-        list(engine.run([intake.request_for(chain, _ONE_TOKEN, terms).resumable_at(states)]))
+        list(engine.run([processor.request_for(chain, _ONE_TOKEN, options).resumable_at(states)]))
     change(remove)
     if tiers.disk.evictions or tiers.disk.refusals:
         log.warning("Not all of it fits --cache-dir-size now, so the least recently used is gone.")

@@ -50,7 +50,7 @@ class Fetch:
         request, extras = self._request, self._runner.extras
         key, label = state_of(request.chain.key(self.stop))
         for tier in (tier for tier, held in request.found.keys.items() if key in held):
-            for state in tier.read(request.terms.namespace.realm, [key], [label]):
+            for state in tier.read(request.options.namespace.realm, [key], [label]):
                 with self._writing:
                     if extras and not self._cancelled:
                         extras.restore_state(slot, state)
@@ -61,7 +61,7 @@ class Fetch:
     def _read_blocks(self) -> None:
         request, end = self._request, len(self._table)
         keys, labels = request.chain.keys(end), request.chain.labels(end)
-        realm = request.terms.namespace.realm
+        realm = request.options.namespace.realm
         while self.stop < end and not self._cancelled:
             start, stop = self.stop, self.stop + READ_BLOCKS
             tier = next((t for t, held in request.found.keys.items() if keys[start] in held), None)
@@ -155,5 +155,5 @@ class Offload:
 
 
 def _offer(request: Request, sequence: Sequence, tier: Tier, depths: range) -> Offer:
-    found, realm = request.found, request.terms.namespace.realm
+    found, realm = request.found, request.options.namespace.realm
     return Offer(realm, sequence.chain, depths, found.keys[tier], found.time)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from reprise.text.grammar.matcher import GrammarMatcher
 
 
-class Origin(NamedTuple):
+class RawRequest(NamedTuple):
     """What a client sent."""
 
     url: str
@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Terms:
+class RequestOptions:
     """How a request is to be treated, whatever it asks."""
 
     tenant: str = ""  # Whose share of the engine it runs in.
@@ -31,7 +31,7 @@ class Terms:
     priority: int = 0
     truncate: int | None = None
     retention: float = 0  # Seconds to pin the whole prompt for.
-    origin: Origin | None = None
+    raw_request: RawRequest | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -46,17 +46,17 @@ class Request:
     seed: int
     max_tokens: int
     end_tokens: frozenset[int]
-    banned_runs: tuple[tuple[int, ...], ...]
+    bad_word_ids: tuple[tuple[int, ...], ...]
     reply_format: ReplyFormat
     grammar: "GrammarMatcher | None"  # At its start. Each branch takes a copy.
-    terms: Terms
+    options: RequestOptions
     found: Found
     resume_points: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
     pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to keep: tokens, and for what seconds.
     # For each branch, the tokens that a replica generated before it failed.
     prior_tokens: tuple[tuple[int, ...], ...] = ()
 
-    def pinning(self, prefixes: Collection[tuple[int, float]]) -> "Request":
+    def with_pins(self, prefixes: Collection[tuple[int, float]]) -> "Request":
         return replace(self.resumable_at(tokens for tokens, _ in prefixes), pinned=tuple(prefixes))
 
     def resumable_at(self, prefixes: Iterable[int]) -> "Request":
@@ -67,11 +67,11 @@ class Request:
         )
 
     @property
-    def own_origin(self) -> Origin:
+    def own_raw_request(self) -> RawRequest:
         """With the one prompt that is this request's. A prefix that is warmed has only its ids."""
-        origin = self.terms.origin
-        if origin and not origin.url.startswith("/v1/completions"):
-            return origin
-        body = origin.body if origin else {"cache_salt": self.terms.namespace.salt}
+        raw_request = self.options.raw_request
+        if raw_request and not raw_request.url.startswith("/v1/completions"):
+            return raw_request
+        body = raw_request.body if raw_request else {"cache_salt": self.options.namespace.salt}
         prompt = self.prompt or self.chain.tokens.tolist()
-        return Origin("/v1/completions", body | {"prompt": prompt})
+        return RawRequest("/v1/completions", body | {"prompt": prompt})

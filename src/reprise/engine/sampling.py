@@ -41,7 +41,7 @@ def best_token(logits: Row) -> int:
 def draw(logits: Row, params: SamplingParams, chance: float) -> int:
     """Apply temperature, min_p, top_k and top_p in vLLM's order, and pick at `chance`."""
     peak = logits[best_token(logits)]
-    tokens = np.flatnonzero(logits >= float(peak) - _reach(params))
+    tokens = np.flatnonzero(logits >= float(peak) - _cutoff(params))
     scores = logits[tokens]
     if 0 < params.top_k < len(tokens):
         kept = scores >= np.partition(scores, -params.top_k)[-params.top_k]
@@ -54,7 +54,7 @@ def draw(logits: Row, params: SamplingParams, chance: float) -> int:
     return int(tokens[edges.searchsorted(chance * edges[-1])])
 
 
-def _reach(params: SamplingParams) -> float:
+def _cutoff(params: SamplingParams) -> float:
     return -params.temperature * math.log(max(params.min_p, _NEGLIGIBLE))
 
 
@@ -99,7 +99,7 @@ class Sampler:
             or params.logit_bias
             or params.allowed_token_ids
             or params.min_tokens
-            or request.banned_runs
+            or request.bad_word_ids
             or request.grammar
         )
 
@@ -110,7 +110,7 @@ class Sampler:
             return Draw(shown=shown or self.adjusts)
         chance = uniform(self._request.seed, self._branch, position)
         top_k = min(params.top_k, 2**31)
-        return Draw(params.temperature, _reach(params), top_k, params.top_p, chance, shown)
+        return Draw(params.temperature, _cutoff(params), top_k, params.top_p, chance, shown)
 
     def sample(self, logits: Row, drawn: int | None = None) -> int:
         """The answer's next token, which the caller must append to it."""
@@ -151,7 +151,7 @@ class Sampler:
             grammar.mask(logits)
         if len(answer) < request.params.min_tokens and not (grammar and grammar.is_complete):
             logits[list(request.end_tokens)] = -np.inf
-        for *lead, last in request.banned_runs:
+        for *lead, last in request.bad_word_ids:
             if not lead or answer[-len(lead) :] == lead:
                 logits[last] = -np.inf
         if allowed := request.params.allowed_token_ids:

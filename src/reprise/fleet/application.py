@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from reprise.fleet.gateway import create_gateway
-from reprise.fleet.quiet import keep_replica_on_loopback
+from reprise.fleet.ray_isolation import keep_replica_on_loopback
 from reprise.fleet.replica import Replica
 from reprise.fleet.settings import LaunchSettings
 from reprise.server.gil import switch_threads_quickly
@@ -51,7 +51,7 @@ class ServedReplica(Replica):
 @serve.ingress()
 class ServedGateway:
     async def __init__(self, launch: LaunchSettings, replicas: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
-        self._gateway = create_gateway(launch, replicas, await replicas.card.remote())
+        self._gateway = create_gateway(launch, replicas, await replicas.info.remote())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._gateway

@@ -12,9 +12,9 @@ from ray.serve.handle import DeploymentResponseGenerator
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.errors import GenerationError
-from reprise.fleet.roster import POLL_SECONDS, Roster
+from reprise.fleet.registry import POLL_SECONDS, ReplicaRegistry
 from reprise.fleet.router import Router, Ticket, marks_of
-from reprise.fleet.wire import Card, Order
+from reprise.fleet.wire import RemoteRequest, ReplicaInfo
 from reprise.server.http.reply import KEEP_ALIVE_SECONDS
 from reprise.server.stream import Stream
 
@@ -28,23 +28,23 @@ SILENT_SECONDS = 3 * KEEP_ALIVE_SECONDS  # A replica that says nothing for so lo
 class FleetDispatcher:
     """Is to a gateway what the driver is to a lone server."""
 
-    def __init__(self, roster: Roster, router: Router) -> None:
-        self.roster = roster
+    def __init__(self, registry: ReplicaRegistry, router: Router) -> None:
+        self.registry = registry
         self.load: Counter[str] = Counter()
         self.failovers = 0
         self._router = router
-        self._generate = roster.handle.options(method_name="generate", stream=True)
+        self._generate = registry.handle.options(method_name="generate", stream=True)
         self._tasks: dict[Request, asyncio.Task[None]] = {}
-        self._tickets: dict[Request, tuple[Ticket, Card]] = {}
+        self._tickets: dict[Request, tuple[Ticket, ReplicaInfo]] = {}
 
     @property
     def failure(self) -> str | None:
-        return None if self.roster.members else "No replica is running."
+        return None if self.registry.members else "No replica is running."
 
     def open(self, stream: Stream) -> None:
         # A slow reader pauses nothing here. Its deltas just wait in this process.
         for request in stream.requests:
-            self.load[request.terms.tenant] += 1
+            self.load[request.options.tenant] += 1
             self._tasks[request] = asyncio.create_task(self._see_through(request, stream))
             self._route(request, None)  # Now, so that a stream's headers can name its replica.
         self._name_replicas(stream)
@@ -61,7 +61,7 @@ class FleetDispatcher:
                 if request not in self._tickets:
                     await self._await_route(request, arithmetic)
                     self._name_replicas(stream)
-                ticket, card = self._tickets[request]
+                ticket, info = self._tickets[request]
                 try:
                     await self._relay(request, ticket, stream)
                 except (RayError, RayServeException, TimeoutError) as error:
@@ -71,9 +71,9 @@ class FleetDispatcher:
                 if result.finished:
                     return
                 if any(output.token_ids for output in result.outputs):
-                    arithmetic = arithmetic or card.arithmetic
+                    arithmetic = arithmetic or info.arithmetic
                 self._give_up(request)
-                self.roster.strike(ticket.name)
+                self.registry.remove(ticket.name)
                 self.failovers += 1
             raise GenerationError(f"{MOST_TRIES} replicas in a row have failed on this request.")
         except Exception as error:
@@ -84,7 +84,7 @@ class FleetDispatcher:
             stream.put(Delta(request.id, error=error))
 
     async def _relay(self, request: Request, ticket: Ticket, stream: Stream) -> None:
-        order = Order.of(request, stream.outputs[request.id])
+        order = RemoteRequest.of(request, stream.outputs[request.id])
         answer = self._generate.remote(order, to=ticket.name)
         assert isinstance(answer, DeploymentResponseGenerator)
         try:
@@ -108,22 +108,22 @@ class FleetDispatcher:
                 while not self._route(request, arithmetic):
                     # Ray counts this call as demand, and so starts a replica if it has none.
                     with suppress(RayError, RayServeException):
-                        await self.roster.handle.card.remote()
+                        await self.registry.handle.info.remote()
                     await asyncio.sleep(POLL_SECONDS)
         except TimeoutError:
             raise GenerationError(f"No replica came within {WAIT_SECONDS} seconds.") from None
 
     def _route(self, request: Request, arithmetic: str | None) -> bool:
         """An answer that has begun can go on only in the same arithmetic."""
-        cards, members = self.roster.cards, self.roster.members
+        infos, members = self.registry.infos, self.registry.members
         if arithmetic:
-            members = {n: m for n, m in members.items() if cards[n].arithmetic == arithmetic}
+            members = {n: m for n, m in members.items() if infos[n].arithmetic == arithmetic}
         if members:
             chain = request.chain
             ticket = self._router.route(
                 marks_of(chain), len(chain.tokens), members, request.resume_points
             )
-            self._tickets[request] = ticket, cards[ticket.name]
+            self._tickets[request] = ticket, infos[ticket.name]
         return bool(members)
 
     def _name_replicas(self, stream: Stream) -> None:
@@ -135,9 +135,9 @@ class FleetDispatcher:
         if request in self._tickets:
             ticket, _ = self._tickets.pop(request)
             ticket.ended()
-            self.roster.unreported.append(ticket)
+            self.registry.unreported.append(ticket)
 
     def _end(self, request: Request) -> "asyncio.Task[None] | None":
         self._give_up(request)
-        self.load[request.terms.tenant] -= request in self._tasks
+        self.load[request.options.tenant] -= request in self._tasks
         return self._tasks.pop(request, None)

@@ -19,7 +19,7 @@ import psutil
 
 from reprise.backends.cpu.machine import usable_cores
 from reprise.errors import InvalidValue, ModelError
-from reprise.fleet.quiet import quiet_environment
+from reprise.fleet.ray_isolation import isolated_environment
 from reprise.fleet.settings import LaunchSettings
 from reprise.models.hub import locate
 from reprise.models.spec import read_spec
@@ -66,7 +66,7 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
             except RuntimeError as error:
                 reason = str(error).strip().splitlines()[-1]
                 raise ModelError(f"The replicas did not start. {reason}") from error
-            run(create_gateway(launch, handle, handle.card.remote().result()), settings, listener)
+            run(create_gateway(launch, handle, handle.info.remote().result()), settings, listener)
         finally:
             _while_ray_lives(partial(serve.delete, name))
 
@@ -101,7 +101,7 @@ def _cluster(address: str | None) -> Iterator[tuple[list[float], dict[str, Any]]
     os.environ.update(_RAY_DEFAULTS | dict(os.environ))
     with tempfile.TemporaryDirectory() as scratch:
         if not address:
-            os.environ.update(quiet_environment(Path(scratch)))
+            os.environ.update(isolated_environment(Path(scratch)))
         import ray
         from ray import serve
 

@@ -10,7 +10,7 @@ from reprise.cache.changes import BlockChange, Change, StateChange, WindowChange
 from reprise.cache.labels import key_of, length_of
 from reprise.cache.layout import Layout
 from reprise.fleet.resumption import Resumption, flag
-from reprise.fleet.rule import Routing, Standing, choose
+from reprise.fleet.rule import ReplicaLoad, Routing, choose
 
 _RECENT = 64  # Requests for each replica.
 
@@ -114,14 +114,14 @@ class Router:
     ) -> Ticket:
         matches = [self.matched(marks, member) for member in members.values()]
         fork = marks[max(matches) - 1] if any(matches) else 0
-        standings = [
-            Standing(blocks * self._block_size, m.queued, m.running, m.recent, m.chosen)
+        loads = [
+            ReplicaLoad(blocks * self._block_size, m.queued, m.running, m.recent, m.chosen)
             for blocks, m in zip(matches, members.values(), strict=True)
         ]
-        index = choose(self._routing, prompt, self._crowds[fork] if fork else 0, standings)
+        index = choose(self._routing, prompt, self._crowds[fork] if fork else 0, loads)
         name = list(members)[index]
         self._remember(members[name], fork, _RECENT * len(members))
-        hit, passing = standings[index].matched, []
+        hit, passing = loads[index].matched, []
         if self._hybrid:
             # A prompt that is still being computed stays resumable wherever another parts from it.
             passing = list(map(flag, marks[matches[index] :]))

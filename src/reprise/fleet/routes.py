@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from reprise.errors import InvalidValue
 from reprise.fleet.dispatcher import REPLICA_HEADER, FleetDispatcher
-from reprise.fleet.wire import Card, Refusal
+from reprise.fleet.wire import HttpError, ReplicaInfo
 from reprise.server import operations
 from reprise.server.cache_api import explain, prefixes
 from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
@@ -22,26 +22,26 @@ from reprise.server.http.errors import Json
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.monitoring import dashboard
 from reprise.server.protocols.body import Object
-from reprise.server.service import Host, Service, service_of
+from reprise.server.service import EngineService, Service, service_of
 
 router = APIRouter(route_class=BoundedRoute)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gateway(Service):
-    driver: FleetDispatcher
+class GatewayService(Service):
+    client: FleetDispatcher
     # What was pinned through this gateway and until when, by tenant and id.
     pins: dict[tuple[str, str], tuple[PrefixBody, float]] = field(default_factory=dict)
     pinning: asyncio.Lock = field(default_factory=asyncio.Lock)  # Keeps a renewal and a drop apart.
 
     async def ask(
         self, route: Callable[..., Awaitable[Any]], **arguments: Any
-    ) -> list[tuple[Card, Any]]:
+    ) -> list[tuple[ReplicaInfo, Any]]:
         """The answers. A refusal is raised, unless it is only that one replica lacks the thing."""
-        answers = await self.driver.roster.everywhere(route, self.tenant, arguments)
-        given = [(card, answer) for card, answer in answers if not isinstance(answer, Refusal)]
+        answers = await self.client.registry.call_all(route, self.tenant, arguments)
+        given = [(info, answer) for info, answer in answers if not isinstance(answer, HttpError)]
         for _, answer in answers:
-            if isinstance(answer, Refusal) and not (given and answer.status == 404):
+            if isinstance(answer, HttpError) and not (given and answer.status == 404):
                 if answer.status == 400:
                     raise InvalidValue(answer.message, answer.field)
                 raise HTTPException(answer.status, answer.message)
@@ -57,7 +57,7 @@ class Gateway(Service):
                 if key in self.pins:  # It may have gone during an earlier one's turn.
                     body, until = self.pins[key]
                     again = body.model_copy(update={"ttl": until - time.time()})
-                    await self.driver.roster.everywhere(prefixes.warm, key[0], {"body": again})
+                    await self.client.registry.call_all(prefixes.warm, key[0], {"body": again})
 
     async def pins_in_place(self) -> set[tuple[str, str]]:
         """Those in this tenant's cache that some replica has."""
@@ -78,12 +78,12 @@ class Gateway(Service):
             del self.pins[key]
 
 
-Fleet = Annotated[Gateway, Depends(service_of)]
+GatewayDep = Annotated[GatewayService, Depends(service_of)]
 
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(
-    fleet: Fleet, reset_running_requests: bool = False, reset_external: bool = False
+    fleet: GatewayDep, reset_running_requests: bool = False, reset_external: bool = False
 ) -> dict[str, bool]:
     route = operations.reset_prefix_cache
     outcome = _all_succeeded(await fleet.ask(route, reset_running_requests=reset_running_requests))
@@ -94,7 +94,7 @@ async def reset_prefix_cache(
 
 
 @router.post("/v1/cache/warm")
-async def warm(body: PrefixBody, fleet: Fleet) -> dict[str, Any]:
+async def warm(body: PrefixBody, fleet: GatewayDep) -> dict[str, Any]:
     answers = [answer for _, answer in await fleet.ask(prefixes.warm, body=body)]
     coldest: dict[str, Any] = min(answers, key=lambda answer: answer["cached_tokens"])
     if coldest["pinned_until"]:
@@ -104,18 +104,18 @@ async def warm(body: PrefixBody, fleet: Fleet) -> dict[str, Any]:
 
 
 @router.post("/v1/cache/pin")
-async def pin(body: PrefixBody, fleet: Fleet) -> dict[str, Any]:
+async def pin(body: PrefixBody, fleet: GatewayDep) -> dict[str, Any]:
     return await warm(body.with_ttl(), fleet)
 
 
 @router.post("/v1/cache/unpin")
-async def unpin(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
+async def unpin(body: ChosenBody, fleet: GatewayDep) -> dict[str, bool]:
     fleet.pins.pop((fleet.tenant, body.id), None)
     return _all_succeeded(await fleet.ask(prefixes.unpin, body=body))
 
 
 @router.post("/v1/cache/drop")
-async def drop(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
+async def drop(body: ChosenBody, fleet: GatewayDep) -> dict[str, bool]:
     async with fleet.pinning:
         # A prefix takes with it every pin that continues it. Only the replicas know which.
         before = await fleet.pins_in_place()
@@ -127,13 +127,13 @@ async def drop(body: ChosenBody, fleet: Fleet) -> dict[str, bool]:
 
 
 @router.get("/v1/cache")
-async def list_prefixes(fleet: Fleet) -> dict[str, Any]:
+async def list_prefixes(fleet: GatewayDep) -> dict[str, Any]:
     listings = await fleet.ask(prefixes.list_prefixes)
     joined: dict[tuple[str, str | None], Object] = {}
-    for card, listing in listings:
+    for info, listing in listings:
         for own in listing["prefixes"]:
             prefix = joined.setdefault((own["id"], own["other_arithmetic"]), own | {"replicas": []})
-            prefix["replicas"].append(card.name)
+            prefix["replicas"].append(info.name)
             prefix["tiers"] = list(dict.fromkeys(prefix["tiers"] + own["tiers"]))
             prefix["pinned_until"] = prefix["pinned_until"] or own["pinned_until"]
     return {
@@ -144,35 +144,35 @@ async def list_prefixes(fleet: Fleet) -> dict[str, Any]:
 
 
 @router.post("/v1/cache/explain")
-async def explain_best(fields: Object, fleet: Fleet) -> Json:
+async def explain_best(fields: Object, fleet: GatewayDep) -> Json:
     """The replica that has the most of it or, of equals, one that has seen its like."""
-    card, best = max(
+    info, best = max(
         await fleet.ask(explain.explain, fields=fields),
         key=lambda own: (own[1]["cached_tokens"], -own[1]["missed_tokens"].get("first_seen", 0)),
     )
-    return Json(best, headers={REPLICA_HEADER: card.name})
+    return Json(best, headers={REPLICA_HEADER: info.name})
 
 
 @router.post("/dashboard/data", include_in_schema=False)
-async def dashboard_data(view: dashboard.View, fleet: Fleet) -> Json:
+async def dashboard_data(view: dashboard.View, fleet: GatewayDep) -> Json:
     figures = [own for _, own in await fleet.ask(dashboard.figures, view=view)]
     return Json(await asyncio.to_thread(dashboard.shown, fleet.names[0], figures))
 
 
 @router.get("/kv_event_sources")
-async def kv_event_sources(fleet: Fleet) -> dict[str, Any]:
+async def kv_event_sources(fleet: GatewayDep) -> dict[str, Any]:
     answers = await fleet.ask(operations.kv_event_sources)
     return {rank: source for _, sources in answers for rank, source in sources.items()}
 
 
 @router.get("/metrics")
-async def metrics(fleet: Fleet) -> Response:
-    collected = await fleet.driver.roster.everywhere(_collect, "", {})
-    text = generate_latest(_FleetMetrics(collected, fleet.driver.failovers))
+async def metrics(fleet: GatewayDep) -> Response:
+    collected = await fleet.client.registry.call_all(_collect, "", {})
+    text = generate_latest(_FleetMetrics(collected, fleet.client.failovers))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _collect(service: Host) -> list[Metric]:
+async def _collect(service: EngineService) -> list[Metric]:
     return [m for m in service.metrics.registry.collect() if not m.name.startswith("process_")]
 
 
@@ -180,16 +180,16 @@ async def _collect(service: Host) -> list[Metric]:
 class _FleetMetrics(Collector):
     """Each replica's own, with its rank as the label `engine`."""
 
-    collected: list[tuple[Card, list[Metric]]]
+    collected: list[tuple[ReplicaInfo, list[Metric]]]
     failovers: int
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
         text = "The replica that an engine label stands for."
         replicas = GaugeMetricFamily("reprise:replica_info", text, labels=["engine", "replica"])
-        for card, own in self.collected:
-            rank = {"engine": str(card.rank)}
-            replicas.add_metric([str(card.rank), card.name], 1)
+        for info, own in self.collected:
+            rank = {"engine": str(info.rank)}
+            replicas.add_metric([str(info.rank), info.name], 1)
             for metric in own:
                 blank = Metric(metric.name, metric.documentation, metric.type)
                 samples = (s._replace(labels=s.labels | rank) for s in metric.samples)
@@ -200,5 +200,5 @@ class _FleetMetrics(Collector):
         yield CounterMetricFamily("reprise:failovers", text, self.failovers)
 
 
-def _all_succeeded(answers: list[tuple[Card, Any]]) -> dict[str, bool]:
+def _all_succeeded(answers: list[tuple[ReplicaInfo, Any]]) -> dict[str, bool]:
     return {"success": all(answer["success"] for _, answer in answers)}

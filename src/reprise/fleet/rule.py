@@ -17,7 +17,7 @@ HOT_CROWD = 16
 HOT_SHARE = 1.5
 
 
-class Standing(NamedTuple):
+class ReplicaLoad(NamedTuple):
     """A replica, as one request sees it."""
 
     matched: int  # Tokens of the prompt that it can reuse, or is about to.
@@ -27,20 +27,20 @@ class Standing(NamedTuple):
     chosen: int  # When it last got one.
 
 
-def choose(routing: Routing, prompt: int, crowd: int, standings: Sequence[Standing]) -> int:
+def choose(routing: Routing, prompt: int, crowd: int, loads: Sequence[ReplicaLoad]) -> int:
     """An index. `crowd` counts the recent requests whose longest match ended at the same block."""
 
-    def cost(standing: Standing) -> tuple[int, int]:
+    def cost(load: ReplicaLoad) -> tuple[int, int]:
         if routing == "round-robin":
-            return 0, standing.chosen
+            return 0, load.chosen
         if routing == "least-loaded":
-            return standing.running, standing.chosen
-        matched = standing.matched if standing.matched >= LEAST_MATCH * prompt else 0
-        load = standing.queued + RUNNING_COST * standing.running
-        return MISS_COST * (prompt - matched) + load, standing.chosen
+            return load.running, load.chosen
+        matched = load.matched if load.matched >= LEAST_MATCH * prompt else 0
+        backlog = load.queued + RUNNING_COST * load.running
+        return MISS_COST * (prompt - matched) + backlog, load.chosen
 
-    best = min(standings, key=cost)
-    share = sum(standing.recent for standing in standings) / len(standings)
+    best = min(loads, key=cost)
+    share = sum(load.recent for load in loads) / len(loads)
     if routing == "cache-aware" and crowd >= HOT_CROWD and best.recent > HOT_SHARE * share:
-        best = min((standing for standing in standings if standing.recent <= share), key=cost)
-    return standings.index(best)
+        best = min((load for load in loads if load.recent <= share), key=cost)
+    return loads.index(best)

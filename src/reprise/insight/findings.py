@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from reprise.engine.intake import Intake
+from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.insight.causes.detective import suspects
 from reprise.insight.causes.suspect import LEAST_TOKENS, Clue, Fix, Suspect, said
@@ -49,11 +49,11 @@ class _Trial(NamedTuple):
 class Investigation:
     """One cause can hide another, so it goes in stages, each on the log as mended so far."""
 
-    def __init__(self, original: Playback, intake: Intake, progress: Progress) -> None:
+    def __init__(self, original: Playback, processor: InputProcessor, progress: Progress) -> None:
         self.findings: list[Finding] = []
         self.mended = original  # By every finding's fix.
         self._original = original
-        self._intake = intake
+        self._processor = processor
         self._progress = progress
         self._least = max(LEAST_TOKENS, LEAST_SHARE * sum(original.prompt))
 
@@ -80,8 +80,8 @@ class Investigation:
 
     def _trials(self, playback: Playback) -> Iterator[_Trial]:
         entries = self._progress(playback.log, "Comparing", len(playback.log))
-        context = max(self._intake.max_model_len, max(self._original.prompt) + 1)
-        found = suspects(playback, entries, self._intake.renderer, context)
+        context = max(self._processor.max_model_len, max(self._original.prompt) + 1)
+        found = suspects(playback, entries, self._processor.renderer, context)
         for suspect in sorted(found, key=lambda suspect: -suspect.tokens)[:_TRIALS]:
             if suspect.tokens >= self._least:
                 tried = (
@@ -148,29 +148,29 @@ class Investigation:
 
     def _played(self, playback: Playback, fix: Fix, name: str) -> Playback:
         entries = fix.mend(self._progress(playback.log, name, len(playback.log)))
-        return play(self._rendered(entries, playback), fix.cache or playback.cache, self._intake)
+        return play(self._rendered(entries, playback), fix.cache or playback.cache, self._processor)
 
     def _rendered(self, entries: Iterable[Entry], unmended: Playback) -> Iterator[Entry]:
         for number, entry in enumerate(entries):
             try:
-                yield rendered(entry, self._intake)
+                yield rendered(entry, self._processor)
             except InvalidValue:  # The template refuses it as mended.
                 yield unmended.log[number]
 
 
-def rendered(entry: Entry, intake: Intake) -> Entry:
+def rendered(entry: Entry, processor: InputProcessor) -> Entry:
     if entry.tokens is not None:
         return entry
     if entry.messages and entry.messages[0]["role"] == PLAIN:
         return entry._replace(text=entry.messages[0]["content"])
     messages = [message for message in entry.messages if not message.get("emptied")]
-    return entry._replace(text=intake.render(replace(entry.conversation, messages=messages))[0])
+    return entry._replace(text=processor.render(replace(entry.conversation, messages=messages))[0])
 
 
-def play(entries: Iterable[Entry], cache: Cache, intake: Intake) -> Playback:
+def play(entries: Iterable[Entry], cache: Cache, processor: InputProcessor) -> Playback:
     """The entries must be rendered."""
     playback = Playback(cache)
-    for entry in tokenized(entries, intake.tokenizer):
+    for entry in tokenized(entries, processor.tokenizer):
         playback.play(entry)
     playback.finish()
     return playback

@@ -15,20 +15,20 @@ from fastapi import APIRouter, FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from reprise.engine.engine import Engine
-from reprise.engine.intake import Intake
+from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.insight.live.watch import Watch
 from reprise.server import operations
+from reprise.server.async_engine import AsyncEngine
 from reprise.server.cache_api import explain, prefixes
-from reprise.server.driver import Driver
+from reprise.server.http.access import AccessMiddleware, allowed_origins, tenants
 from reprise.server.http.errors import install_error_handlers
-from reprise.server.http.gate import Gate, allowed_origins, tenants
 from reprise.server.logs.writer import RequestLog
 from reprise.server.monitoring import dashboard
 from reprise.server.monitoring.metrics import Metrics
 from reprise.server.monitoring.stats_log import log_recent_work
 from reprise.server.protocols import chat, completions, messages, responses, tokenization
-from reprise.server.service import Host, Service
+from reprise.server.service import EngineService, Service
 from reprise.server.settings import ServerSettings
 from reprise.version import __version__
 
@@ -36,26 +36,28 @@ log = logging.getLogger(__name__)
 _INTAKE_THREADS = 8
 
 
-def create_app(model: str, settings: ServerSettings, intake: Intake, engine: Engine) -> FastAPI:
-    service = host(model, settings, intake, engine)
+def create_app(
+    model: str, settings: ServerSettings, processor: InputProcessor, engine: Engine
+) -> FastAPI:
+    service = create_service(model, settings, processor, engine)
     routers = prefixes.router, explain.router, dashboard.engine_router, operations.engine_router
-    return assemble(service, running(service), routers)
+    return build_app(service, run_engine(service), routers)
 
 
-def host(
-    model: str, settings: ServerSettings, intake: Intake, engine: Engine, rank: int = 0
-) -> Host:
+def create_service(
+    model: str, settings: ServerSettings, processor: InputProcessor, engine: Engine, rank: int = 0
+) -> EngineService:
     watch = Watch(engine, engine.tokenizer)
     engine.observers.append(watch)
     if settings.request_log:
         path = Path(settings.request_log).expanduser()
-        engine.observers.append(RequestLog(path, engine, intake.max_model_len))
+        engine.observers.append(RequestLog(path, engine, processor.max_model_len))
     metrics = Metrics(engine, watch, next(iter(settings.served_model_name), model))
-    service = Host(
+    service = EngineService(
         model=model,
         settings=settings,
-        intake=intake,
-        driver=Driver(engine),
+        processor=processor,
+        client=AsyncEngine(engine),
         engine=engine,
         metrics=metrics,
         watch=watch,
@@ -68,18 +70,18 @@ def host(
 
 
 @asynccontextmanager
-async def running(service: Host) -> AsyncIterator[None]:
-    service.driver.start()
-    chores = [asyncio.create_task(_prepare_grammars(service.intake, service.engine))]
+async def run_engine(service: EngineService) -> AsyncIterator[None]:
+    service.client.start()
+    chores = [asyncio.create_task(_prepare_grammars(service.processor, service.engine))]
     if not service.settings.disable_log_stats:
         chores.append(asyncio.create_task(log_recent_work(service.engine)))
     yield
     for chore in chores:
         chore.cancel()
-    await service.driver.stop()
+    await service.client.stop()
 
 
-def assemble(
+def build_app(
     service: Service, life: AbstractAsyncContextManager[None], routers: Iterable[APIRouter]
 ) -> FastAPI:
     """The routes that need no engine at hand, and the given ones."""
@@ -100,21 +102,21 @@ def assemble(
     common = completions, chat, messages, responses, tokenization, dashboard, operations
     for router in (*(routes.router for routes in common), *routers):
         app.include_router(router)
-    app.add_middleware(Gate, settings=service.settings, driver=service.driver)
+    app.add_middleware(AccessMiddleware, settings=service.settings, client=service.client)
     if origins := allowed_origins(service.settings):
         anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)
     return app
 
 
-async def _prepare_grammars(intake: Intake, engine: Engine) -> None:
+async def _prepare_grammars(processor: InputProcessor, engine: Engine) -> None:
     """This would stall every stream, so it waits for the first half second without any."""
     computed = None
     while engine.has_work or computed != engine.counts.computed:
         computed = engine.counts.computed
         await asyncio.sleep(0.5)
     with suppress(ValueError):  # A model that cannot have grammars says so when asked for one.
-        await asyncio.to_thread(lambda: intake.grammars.prepare())
+        await asyncio.to_thread(lambda: processor.grammars.prepare())
 
 
 def run(app: FastAPI, settings: ServerSettings, listener: socket.socket) -> None:

@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from reprise.engine.engine import Engine
 from reprise.errors import InvalidValue
-from reprise.server.driver import succeeded
-from reprise.server.service import Hosted, Served
+from reprise.server.async_engine import succeeded
+from reprise.server.service import EngineServiceDep, ServiceDep
 from reprise.version import __version__
 
 router = APIRouter()
@@ -24,9 +24,9 @@ _OTHER_MODALITIES = """/v1/embeddings /pooling /classify /score /v1/score /reran
 
 @router.get("/health")
 @router.get("/ping")
-async def health(service: Served) -> Response:
-    if service.driver.failure:
-        raise HTTPException(503, service.driver.failure)
+async def health(service: ServiceDep) -> Response:
+    if service.client.failure:
+        raise HTTPException(503, service.client.failure)
     return Response()
 
 
@@ -36,12 +36,12 @@ async def version() -> dict[str, str]:
 
 
 @router.get("/load")
-async def load(service: Served) -> dict[str, int]:
-    return {"server_load": service.driver.load[service.tenant]}
+async def load(service: ServiceDep) -> dict[str, int]:
+    return {"server_load": service.client.load[service.tenant]}
 
 
 @engine_router.get("/kv_event_sources")
-async def kv_event_sources(service: Hosted) -> dict[str, Any]:
+async def kv_event_sources(service: EngineServiceDep) -> dict[str, Any]:
     events = service.engine.config.kv_events
     if events is None:
         return {}
@@ -50,17 +50,17 @@ async def kv_event_sources(service: Hosted) -> dict[str, Any]:
 
 
 @engine_router.get("/metrics")
-async def metrics(service: Hosted) -> Response:
+async def metrics(service: EngineServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/v1/models")
-async def list_models(service: Served) -> dict[str, Any]:
+async def list_models(service: ServiceDep) -> dict[str, Any]:
     return {"object": "list", "data": [await get_model(name, service) for name in service.names]}
 
 
 @router.get("/v1/models/{name:path}")
-async def get_model(name: str, service: Served) -> dict[str, Any]:
+async def get_model(name: str, service: ServiceDep) -> dict[str, Any]:
     service.require_model(name)
     return {
         "id": name,
@@ -69,17 +69,17 @@ async def get_model(name: str, service: Served) -> dict[str, Any]:
         "owned_by": "reprise",
         "root": service.model,
         "parent": None,
-        "max_model_len": service.intake.max_model_len,
+        "max_model_len": service.processor.max_model_len,
     }
 
 
 @engine_router.post("/reset_prefix_cache")
 async def reset_prefix_cache(
-    service: Hosted, reset_running_requests: bool = False, reset_external: bool = False
+    service: EngineServiceDep, reset_running_requests: bool = False, reset_external: bool = False
 ) -> dict[str, bool]:
     """Every tier is reset, whatever `reset_external` says."""
     reset = partial(Engine.reset_prefix_cache, tenant=service.owner, force=reset_running_requests)
-    return {"success": await succeeded(await service.driver.call(reset))}
+    return {"success": await succeeded(await service.client.call(reset))}
 
 
 async def refuse_modality(request: Request) -> None:

@@ -6,13 +6,13 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 
 from reprise.engine.engine import Engine
-from reprise.engine.intake import Intake
-from reprise.engine.request import Origin
+from reprise.engine.input_processor import InputProcessor
+from reprise.engine.request import RawRequest
 from reprise.insight.live.watch import Watch
-from reprise.server.driver import Driver
+from reprise.server.async_engine import AsyncEngine
 from reprise.server.monitoring.metrics import Metrics
 from reprise.server.settings import ServerSettings
-from reprise.server.stream import Dispatcher
+from reprise.server.stream import EngineClient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,10 @@ class Service:
 
     model: str
     settings: ServerSettings
-    intake: Intake
-    driver: Dispatcher
+    processor: InputProcessor
+    client: EngineClient
     tenant: str = ""
-    origin: Origin | None = None
+    raw_request: RawRequest | None = None
 
     @property
     def owner(self) -> str | None:
@@ -49,10 +49,10 @@ class Service:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host(Service):
+class EngineService(Service):
     """One that has the engine in its own process, as a fleet's gateway has not."""
 
-    driver: Driver
+    client: AsyncEngine
     engine: Engine  # Its settings are for anybody to read. All else goes through the driver.
     metrics: Metrics
     watch: Watch
@@ -61,9 +61,9 @@ class Host(Service):
 
 async def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
-    origin = Origin(request.scope["path"], getattr(request.state, "body", {}))
-    return replace(service, tenant=request.state.tenant, origin=origin)
+    raw_request = RawRequest(request.scope["path"], getattr(request.state, "body", {}))
+    return replace(service, tenant=request.state.tenant, raw_request=raw_request)
 
 
-Served = Annotated[Service, Depends(service_of)]
-Hosted = Annotated[Host, Depends(service_of)]
+ServiceDep = Annotated[Service, Depends(service_of)]
+EngineServiceDep = Annotated[EngineService, Depends(service_of)]

@@ -67,7 +67,7 @@ class Stream:
         return deltas
 
 
-class Dispatcher(Protocol):
+class EngineClient(Protocol):
     load: Counter[str]  # Prompts that run or wait, by tenant.
 
     @property

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from reprise import LLM
 from reprise.backends.cuda import step
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from reprise.errors import GenerationError
 from reprise.models.families import FULL, SLIDING
 from tests.engine.collect import collect
@@ -125,13 +125,13 @@ def test_a_step_is_launched_before_the_last_has_finished(model):
         ask(load(model, enable_prefix_caching=False), [prompt], greedy(6)),
     )
     said = whole.outputs[0].token_ids
-    engine.submit(request := llm._intake.request(prompt, greedy(6), Terms()))
+    engine.submit(request := llm._processor.request(prompt, greedy(6), RequestOptions()))
     deltas = engine.step()
     assert engine._ahead.spans[0].start == len(prompt)
     # What is under way for a request that stops or is set aside is thrown away.
     engine.pause(request)
     engine.resume(request)
-    stopping = llm._intake.request(prompt, greedy(6, stop_token_ids=[said[2]]), Terms())
+    stopping = llm._processor.request(prompt, greedy(6, stop_token_ids=[said[2]]), RequestOptions())
     resumed, stopped = collect([request, stopping], [*deltas, *engine.run([stopping])])
     assert stopped.outputs[0].token_ids == said[: said.index(said[2]) + 1]
     assert answers([resumed]) == answers([whole])

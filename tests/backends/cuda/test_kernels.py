@@ -47,7 +47,7 @@ def test_a_draw_is_the_one_that_the_host_makes(options):
     rng, params = np.random.default_rng(0), SamplingParams(**options)
     logits = (2 * rng.standard_normal((10, 300))).round(1).astype(np.float32)  # With ties.
     chances = [0, *rng.random(9)]
-    rule = params.temperature, sampling._reach(params), params.top_k, params.top_p
+    rule = params.temperature, sampling._cutoff(params), params.top_k, params.top_p
     expected = [sampling.draw(row, params, c) for row, c in zip(logits, chances, strict=True)]
     assert drawn(logits, [(*rule, chance) for chance in chances]) == expected
 

@@ -46,7 +46,7 @@ class EventSource(Observer):
     def on_cache_changed(self, changes: Sequence[Change]) -> None:
         blocks = (change for change in changes if isinstance(change, BlockChange))
         if whole := [block for block in blocks if length_of(block.label) == self._block_size]:
-            roots = {root: _encodable(r.terms.namespace) for r, root in self._roots.items()}
+            roots = {root: _encodable(r.options.namespace) for r, root in self._roots.items()}
             self._publisher.send(partial(self._batch, time.time(), whole, roots))
         while self._ended:
             self._roots.pop(self._ended.pop(), None)

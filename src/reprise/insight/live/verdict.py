@@ -85,7 +85,7 @@ def stop_of(request: Request, hit: int, verdict: Verdict, tokenizer: Tokenizer |
     """Only the missed tokens are decoded, so the time that it takes is nothing beside theirs."""
     if tokenizer is None or verdict.reason in ("not_read", "last_token"):
         return Stop()
-    tokens, prompt, origin = request.chain.tokens, request.prompt, request.terms.origin
+    tokens, prompt, raw_request = request.chain.tokens, request.prompt, request.options.raw_request
     hit += verdict.missed.get("not_resumable", 0)
     lead = tokens[max(0, hit - _BEFORE) : hit]
 
@@ -95,9 +95,9 @@ def stop_of(request: Request, hit: int, verdict: Verdict, tokenizer: Tokenizer |
     own, other = after(tokens[hit : hit + _AFTER]), after((verdict.earlier or ())[:_AFTER])
     same = common_prefix_len(own, other)
     place = None
-    if origin and prompt:
+    if raw_request and prompt:
         offset = len(prompt) - len(after(tokens[hit:])) + same
-        place = locate(origin.body, prompt, max(0, offset))
+        place = locate(raw_request.body, prompt, max(0, offset))
     return Stop(place, own[:same], own[same:], other[same:] if verdict.earlier else None)
 
 

@@ -35,14 +35,14 @@ class Watch(Observer):
         if self._stores_states:
             size = request.chain.block_size
             reach = max((blocks * size for blocks, _ in holders(request, reach)), default=reach)
-        return judge(request, hit, reach, reads, self._histories[request.terms.tenant])
+        return judge(request, hit, reach, reads, self._histories[request.options.tenant])
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
         request, sequence = state.request, state.branches[0].sequence
         chain, hit, now = request.chain, state.cached_tokens, time.time()
         verdict = self.explain(request, hit, sequence.reach, state.reads_cache)
         self.missed.update(verdict.missed)
-        ledger = self.ledgers[request.terms.tenant]
+        ledger = self.ledgers[request.options.tenant]
         ledger.count(now, "asked", {"requests": 1, "tokens": len(chain.tokens)})
         ledger.count(now, "reused", {"memory": hit - restored.total(), **restored})
         ledger.count(now, "missed", verdict.missed)
@@ -57,7 +57,7 @@ class Watch(Observer):
     def on_first_token(self, state: RequestState) -> None:
         request, sequence = state.request, state.branches[0].sequence
         wait = state.first_token_time - request.arrival_time
-        self.ledgers[request.terms.tenant].count_wait(time.time(), wait, _is_hit(state))
+        self.ledgers[request.options.tenant].count_wait(time.time(), wait, _is_hit(state))
         self._remember(request, sequence)
 
     def on_sequence_end(self, state: RequestState, sequence: Sequence) -> None:
@@ -74,7 +74,7 @@ class Watch(Observer):
     def _remember(self, request: Request, sequence: Sequence) -> None:
         if sequence.writes_cache and sequence.computed:
             tokens = sequence.chain.tokens[: sequence.computed]
-            history = self._histories[request.terms.tenant]
+            history = self._histories[request.options.tenant]
             history.visit(request.chain.root, tokens, 0, len(tokens), 0)
 
 

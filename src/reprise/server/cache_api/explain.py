@@ -16,14 +16,14 @@ from reprise.server.http.limits import BoundedRoute
 from reprise.server.protocols.body import Object
 from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.detection import AnyBody, reads_cache, recognise
-from reprise.server.service import Host, Hosted
+from reprise.server.service import EngineService, EngineServiceDep
 from reprise.text.formats.reply import ReplyFormat
 
 router = APIRouter(route_class=BoundedRoute)
 
 
 @router.post("/v1/cache/explain", response_class=Json, response_model=None)
-async def explain(fields: Object, service: Hosted) -> dict[str, Any]:
+async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
     body = await run_in_threadpool(recognise, fields)
     request = await run_in_threadpool(_request, body, service)
     reads = reads_cache(body) and service.engine.config.enable_prefix_caching
@@ -34,7 +34,7 @@ async def explain(fields: Object, service: Hosted) -> dict[str, Any]:
         tiers = _sources(request, hit.tokens) if reads else Counter()
         return tiers, service.watch.explain(request, tiers.total(), hit.reach, reads)
 
-    tiers, verdict = await service.driver.call(look)
+    tiers, verdict = await service.client.call(look)
     tokenizer = service.watch.tokenizer
     stop = await run_in_threadpool(stop_of, request, tiers.total(), verdict, tokenizer)
     counts = {"prompt_tokens": len(request.chain.tokens), "cached_tokens": tiers.total()}
@@ -48,19 +48,19 @@ def stop_fields(stop: Stop) -> dict[str, Any]:
     return {"where": where, "offset": offset, "text": None if stop.before is None else sides}
 
 
-def _request(body: AnyBody, service: Host) -> Request:
+def _request(body: AnyBody, service: EngineService) -> Request:
     body.check(service)
     # With a seed of its own, it leaves the seeds of the requests that run as they would be.
-    params, terms = SamplingParams(max_tokens=1, seed=0), body.terms(service)
+    params, options = SamplingParams(max_tokens=1, seed=0), body.request_options(service)
     if not isinstance(body, CompletionBody):
-        prompt, _ = service.intake.render(body.conversation())
-        return service.intake.request(
-            prompt, params, terms, ReplyFormat(), add_special_tokens=False
+        prompt, _ = service.processor.render(body.conversation())
+        return service.processor.request(
+            prompt, params, options, ReplyFormat(), add_special_tokens=False
         )
     if len(body.prompts) > 1:
         raise InvalidValue("prompt holds several prompts. Ask about one at a time.", "prompt")
     special = body.add_special_tokens
-    return service.intake.request(body.prompts[0], params, terms, add_special_tokens=special)
+    return service.processor.request(body.prompts[0], params, options, add_special_tokens=special)
 
 
 def _sources(request: Request, pooled: int) -> Counter[str]:

@@ -16,17 +16,17 @@ from starlette.concurrency import run_in_threadpool
 from reprise.cache.labels import Namespace
 from reprise.cache.pins import Pin
 from reprise.engine.engine import Engine
-from reprise.engine.request import Request, Terms
+from reprise.engine.request import Request, RequestOptions
 from reprise.errors import GenerationError, InvalidValue
 from reprise.files import read_prefixes
 from reprise.sampling_params import SamplingParams
+from reprise.server.async_engine import succeeded
 from reprise.server.cache_api.inventory import Inventory, prefix_id
-from reprise.server.driver import succeeded
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.protocols.body import Body, Many, ModelBody, Object
 from reprise.server.protocols.chat import ChatFields
 from reprise.server.protocols.messages import Message
-from reprise.server.service import Host, Hosted
+from reprise.server.service import EngineService, EngineServiceDep
 from reprise.server.stream import Stream
 from reprise.validation import parse_duration
 
@@ -45,7 +45,7 @@ class PrefixBody(ChatFields, ModelBody):
     cache_salt: str | None = None
     ttl: str | float | None = None
 
-    def request(self, service: Host) -> Request:
+    def request(self, service: EngineService) -> Request:
         self.check(service)
         if not service.engine.config.enable_prefix_caching:
             raise InvalidValue("Prefix caching is off, so there is nothing to warm. Turn it on.")
@@ -55,18 +55,20 @@ class PrefixBody(ChatFields, ModelBody):
             raise InvalidValue(
                 "Send either prompt, or some of messages, system and tools.", "prompt"
             )
-        terms = Terms(tenant=service.tenant, namespace=Namespace(service.realm, self.cache_salt))
+        options = RequestOptions(
+            tenant=service.tenant, namespace=Namespace(service.realm, self.cache_salt)
+        )
         if prompt is None:
             opening = [{"role": "system", "content": system}] if system else []
             start = self.model_copy(update={"messages": opening + _as_chat(self.messages)})
-            prompt = service.intake.prefix(start.conversation(), terms)
+            prompt = service.processor.prefix(start.conversation(), options)
         params = SamplingParams(max_tokens=1, detokenize=False)
-        request = service.intake.request(prompt, params, terms)
+        request = service.processor.request(prompt, params, options)
         tokens, size = request.chain.tokens, request.chain.block_size
         if self.ttl is not None and service.engine.runner.layout.is_hybrid:
             # A hit beyond the pin's last block would leave no window or state to pin there.
-            request = service.intake.request(
-                tokens[: len(tokens) // size * size + 1], params, terms
+            request = service.processor.request(
+                tokens[: len(tokens) // size * size + 1], params, options
             )
         return request.resumable_at([len(request.chain.tokens)])
 
@@ -77,17 +79,18 @@ class PrefixBody(ChatFields, ModelBody):
         """The pin that `ttl` asks for. It is placed first, so that a refusal is quick."""
         if self.ttl is None:
             return None
-        size, terms, pins = engine.config.block_size, request.terms, engine.keeper.pins
+        size, options, pins = engine.config.block_size, request.options, engine.keeper.pins
         chain = request.chain.copy(len(request.chain.tokens) // size * size)
         if not chain.tokens:
             raise InvalidValue(f"Only a prefix of {size} tokens or more can be pinned.", "ttl")
         expires = time.time() + parse_duration("ttl", self.ttl)
-        wanted = Pin(terms.tenant, terms.namespace.realm, chain, expires, explicit=True)
+        wanted = Pin(options.tenant, options.namespace.realm, chain, expires, explicit=True)
         if pin := engine.keeper.pin(wanted):
             return pin
         raise InvalidValue(
             f"These {len(chain.tokens)} tokens do not fit the quota of {pins.quota * size}, of "
-            f"which {pins.held(terms.tenant) * size} are pinned. Unpin some, or raise --pin-quota.",
+            f"which {pins.held(options.tenant) * size} are pinned. Unpin some, or raise "
+            "--pin-quota.",
             "ttl",
         )
 
@@ -104,7 +107,7 @@ def _as_chat(messages: list[Object]) -> list[Object]:
     return converted
 
 
-def warm_at_start(service: Host, path: Path, tenants: Iterable[str]) -> None:
+def warm_at_start(service: EngineService, path: Path, tenants: Iterable[str]) -> None:
     """Warm a file's prefixes for each tenant, before the driver has the engine."""
     for tenant, fields in product(tenants, read_prefixes(path)):
         try:
@@ -122,18 +125,18 @@ class ChosenBody(Body):
 
 
 @router.post("/v1/cache/warm")
-async def warm(body: PrefixBody, service: Hosted) -> dict[str, Any]:
+async def warm(body: PrefixBody, service: EngineServiceDep) -> dict[str, Any]:
     request = await run_in_threadpool(body.request, service)
-    pin = await service.driver.call(lambda engine: body.pin(engine, request))
+    pin = await service.client.call(lambda engine: body.pin(engine, request))
     stream = Stream([request])
-    service.driver.open(stream)
+    service.client.open(stream)
     try:
         while stream.is_open:
             await stream.take()
     except GenerationError as error:
         raise HTTPException(500, str(error)) from error
     finally:
-        service.driver.close(stream)
+        service.client.close(stream)
     chain = request.chain
     blocks = len(chain.tokens) // chain.block_size
     return {
@@ -145,33 +148,33 @@ async def warm(body: PrefixBody, service: Hosted) -> dict[str, Any]:
 
 
 @router.post("/v1/cache/pin")
-async def pin(body: PrefixBody, service: Hosted) -> dict[str, Any]:
+async def pin(body: PrefixBody, service: EngineServiceDep) -> dict[str, Any]:
     return await warm(body.with_ttl(), service)
 
 
 @router.post("/v1/cache/unpin")
-async def unpin(body: ChosenBody, service: Hosted) -> dict[str, bool]:
+async def unpin(body: ChosenBody, service: EngineServiceDep) -> dict[str, bool]:
     def run(engine: Engine) -> list[Pin]:
         pins = [p for p in engine.keeper.pins.of(service.tenant) if prefix_id(p.key) == body.id]
         engine.keeper.unpin(pins)
         return pins
 
-    if not await service.driver.call(run):
+    if not await service.client.call(run):
         raise HTTPException(404, "No pin has that id. GET /v1/cache lists them.")
     return {"success": True}
 
 
 @router.get("/v1/cache")
-async def list_prefixes(service: Hosted) -> dict[str, Any]:
-    inventory = await service.driver.call(lambda e: Inventory(e, service.tenant, service.owner))
+async def list_prefixes(service: EngineServiceDep) -> dict[str, Any]:
+    inventory = await service.client.call(lambda e: Inventory(e, service.tenant, service.owner))
     return await run_in_threadpool(inventory.listing)
 
 
 @router.post("/v1/cache/drop")
-async def drop(body: ChosenBody, service: Hosted) -> dict[str, bool]:
-    inventory = await service.driver.call(lambda e: Inventory(e, service.tenant, service.owner))
+async def drop(body: ChosenBody, service: EngineServiceDep) -> dict[str, bool]:
+    inventory = await service.client.call(lambda e: Inventory(e, service.tenant, service.owner))
     blocks = await run_in_threadpool(inventory.branch, body.id)
     if not blocks:
         raise HTTPException(404, "No prefix has that id. GET /v1/cache lists them.")
-    outcomes = await service.driver.call(lambda engine: engine.keeper.drop(service.realm, blocks))
+    outcomes = await service.client.call(lambda engine: engine.keeper.drop(service.realm, blocks))
     return {"success": await succeeded(outcomes)}

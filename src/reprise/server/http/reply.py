@@ -14,7 +14,7 @@ from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.errors import GenerationError
 from reprise.server.http.errors import Json, error_body, status_of, to_json
-from reprise.server.stream import Dispatcher, Stream
+from reprise.server.stream import EngineClient, Stream
 
 KEEP_ALIVE_SECONDS = 5
 _EVENT_HEADERS = {
@@ -30,11 +30,11 @@ class Reply(Response, ABC):
 
     last_words = ""  # What ends a stream, whatever has happened.
 
-    def __init__(self, driver: Dispatcher, requests: Sequence[Request], streamed: bool) -> None:
+    def __init__(self, client: EngineClient, requests: Sequence[Request], streamed: bool) -> None:
         super().__init__()
         self._stream = Stream(requests)
         self.outputs = self._stream.outputs  # By request id, in the order of the requests.
-        self._driver = driver
+        self._client = client
         self._streamed = streamed
 
     def absorb(self, delta: Delta) -> None:
@@ -61,7 +61,7 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stream = self._stream
-        self._driver.open(stream)
+        self._client.open(stream)
         watcher = asyncio.create_task(_watch(receive, stream))
         try:
             if self._streamed:
@@ -72,7 +72,7 @@ class Reply(Response, ABC):
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
-            self._driver.close(stream)
+            self._client.close(stream)
 
     async def _await_whole(self, stream: Stream, path: str) -> Response:
         try:

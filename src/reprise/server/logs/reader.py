@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
-from reprise.engine.intake import Intake
+from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.insight.findings import rendered
 from reprise.insight.log import PLAIN, Entry
@@ -49,10 +49,10 @@ def own_line(record: Object) -> OwnLine | None:
 
 
 class Reader:
-    def __init__(self, intake: Intake, field: str | None) -> None:
+    def __init__(self, processor: InputProcessor, field: str | None) -> None:
         self.bad_lines: defaultdict[str, list[int]] = defaultdict(list)  # By what is wrong.
         self.models: Counter[str] = Counter()
-        self._intake = intake
+        self._processor = processor
         self._field = field
         self._run: str | None = None
         self._resets: Counter[str] = Counter()
@@ -77,7 +77,7 @@ class Reader:
         own, time = own_line(record), time_of(record)
         for exchange in exchanges(record, self._field):
             for entry in self._requests(line, exchange):
-                entry = rendered(entry._replace(time=time), self._intake)
+                entry = rendered(entry._replace(time=time), self._processor)
                 if not (entry.text or entry.tokens):
                     raise InvalidValue("The prompt is empty.")
                 yield self._as_served(entry, own) if own else entry
@@ -85,7 +85,7 @@ class Reader:
     def _requests(self, line: int, exchange: Exchange) -> Iterator[Entry]:
         if is_too_deep(exchange.shown):  # What reads an entry later may recurse.
             raise InvalidValue(_TOO_DEEP)
-        body, intake = recognise(exchange.body, exchange.url), self._intake
+        body, processor = recognise(exchange.body, exchange.url), self._processor
         if body.model:
             self.models[body.model[:100]] += 1
         truncate = body.truncate_prompt_tokens
@@ -95,7 +95,7 @@ class Reader:
             line,
             exchange.shown,
             Conversation(()),
-            truncate=intake.max_model_len - 1 if truncate == -1 else truncate,
+            truncate=processor.max_model_len - 1 if truncate == -1 else truncate,
             salt=body.cache_salt,
             reads=reads_cache(body),
             kept=0 if body.skip_writing_prefix_cache else None,
@@ -109,16 +109,16 @@ class Reader:
             if isinstance(prompt, str):
                 own = own._replace(add_special_tokens=body.add_special_tokens)
             else:
-                require_token_ids("prompt", prompt, intake.vocab_size)
+                require_token_ids("prompt", prompt, processor.vocab_size)
                 own = own._replace(tokens=array("I", prompt[-(own.truncate or 0) :]))
-                prompt = intake.tokenizer.decode(prompt)
+                prompt = processor.tokenizer.decode(prompt)
             yield own._replace(conversation=Conversation([{"role": PLAIN, "content": prompt}]))
 
     def _reply(self, exchange: Exchange, reply: str | list[Object]) -> "array[int] | None":
         """Its tokens, if they can be told. The last is never computed, so any will do for it."""
-        intake = self._intake
+        processor = self._processor
         if isinstance(reply, str):
-            return array("I", [*intake.tokenizer.encode(reply, False), 0])
+            return array("I", [*processor.tokenizer.encode(reply, False), 0])
         # Calls are taken to be spelled as the template spells them.
         field = "messages" if "messages" in exchange.body else "input"
         turns = exchange.body.get(field)
@@ -129,17 +129,19 @@ class Reader:
                 for own in (turns, turns + reply)
             )
             if not isinstance(asked, CompletionBody) and not isinstance(answered, CompletionBody):
-                prompt, _ = intake.render(asked.conversation())
-                whole, _ = intake.render(
+                prompt, _ = processor.render(asked.conversation())
+                whole, _ = processor.render(
                     replace(answered.conversation(), add_generation_prompt=False)
                 )
                 if whole.startswith(prompt):
-                    return array("I", intake.tokenizer.encode(whole[len(prompt) :].rstrip(), False))
+                    return array(
+                        "I", processor.tokenizer.encode(whole[len(prompt) :].rstrip(), False)
+                    )
         return None
 
     def _as_served(self, entry: Entry, own: OwnLine) -> Entry:
         for reply in own.output_token_ids:
-            require_token_ids("output_token_ids", reply, self._intake.vocab_size)
+            require_token_ids("output_token_ids", reply, self._processor.vocab_size)
         restarted = self._run not in (None, own.reprise.run)
         if restarted:
             self._resets.clear()

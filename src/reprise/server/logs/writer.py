@@ -79,13 +79,13 @@ class RequestLog(Observer):
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
         request = state.request
-        url, body = request.own_origin
+        url, body = request.own_raw_request
         self._lines[state] = {
             "time": round(time.time(), 3),
             "url": url,
             "body": body,
-            "tenant": request.terms.namespace.realm[:16],
-            "resets": self._resets[request.terms.namespace.realm],
+            "tenant": request.options.namespace.realm[:16],
+            "resets": self._resets[request.options.namespace.realm],
             "prompt_tokens": len(request.chain.tokens),
             "cached_tokens": state.cached_tokens,
         }

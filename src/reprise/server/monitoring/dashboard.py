@@ -19,7 +19,7 @@ from reprise.server.cache_api.explain import stop_fields
 from reprise.server.http.errors import Json
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.protocols.body import Body
-from reprise.server.service import Host, Hosted
+from reprise.server.service import EngineService, EngineServiceDep
 
 router = APIRouter(include_in_schema=False)
 engine_router = APIRouter(route_class=BoundedRoute, include_in_schema=False)
@@ -53,13 +53,13 @@ def dashboard() -> HTMLResponse:
 
 
 @engine_router.post("/dashboard/data")
-async def data(view: View, service: Hosted) -> Json:
+async def data(view: View, service: EngineServiceDep) -> Json:
     engines = [await figures(view, service)]
     return Json(await run_in_threadpool(shown, service.names[0], engines))
 
 
-async def figures(view: View, service: Host) -> Figures:
-    snapshot = await service.driver.call(lambda engine: _Snapshot(engine, service, view))
+async def figures(view: View, service: EngineService) -> Figures:
+    snapshot = await service.client.call(lambda engine: _Snapshot(engine, service, view))
     return await run_in_threadpool(snapshot.figures)
 
 
@@ -87,7 +87,7 @@ def _page() -> str:
 class _Snapshot:
     """Made on the engine's thread, and read on another."""
 
-    def __init__(self, engine: Engine, service: Host, view: View) -> None:
+    def __init__(self, engine: Engine, service: EngineService, view: View) -> None:
         self._service, self._seconds, self._now = service, view.seconds, time.time()
         ledger, root = (
             service.watch.ledgers[service.tenant],

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from reprise.cache.labels import Namespace
-from reprise.engine.request import Terms
+from reprise.engine.request import RequestOptions
 from reprise.errors import InvalidValue
 from reprise.sampling_params import SamplingParams, StructuredOutputsParams
 from reprise.server.service import Service
@@ -123,17 +123,17 @@ class GenerationBody(Sampling, ModelBody):
         guided = {kind: data[name] for kind in kinds if data.get(name := f"guided_{kind}")}
         return data | {"structured_outputs": guided} if guided else data
 
-    def terms(self, service: Service) -> Terms:
+    def request_options(self, service: Service) -> RequestOptions:
         retention = ttl_seconds(self.cache_control) if self.cache_control else 0
         if self.prompt_cache_retention not in ("in_memory", "in-memory"):
             retention = parse_duration("prompt_cache_retention", self.prompt_cache_retention)
-        return Terms(
+        return RequestOptions(
             retention=retention,
             tenant=service.tenant,
             namespace=Namespace(service.realm, self.cache_salt),
             priority=self.priority,
             truncate=self.truncate_prompt_tokens,
-            origin=service.origin,
+            raw_request=service.raw_request,
         )
 
     def sampling_params(
@@ -145,4 +145,4 @@ class GenerationBody(Sampling, ModelBody):
             options = self.structured_outputs.model_dump(by_alias=True)
             shared["structured_outputs"] = StructuredOutputsParams(**options)
         given = {name: value for name, value in own.items() if value is not None}
-        return service.intake.sampling_params(max_tokens, **shared | given)
+        return service.processor.sampling_params(max_tokens, **shared | given)

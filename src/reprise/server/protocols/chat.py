@@ -16,7 +16,7 @@ from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
 from reprise.server.protocols.tools import ToolFields
 from reprise.server.protocols.turn import Part, Turn
-from reprise.server.service import Served, Service
+from reprise.server.service import Service, ServiceDep
 from reprise.text.chat.conversation import Conversation, effort_variables
 from reprise.validation import require_integer
 
@@ -60,7 +60,7 @@ class ChatBody(ChatFields, OpenAIBody):
 
 
 @router.post("/v1/chat/completions")
-def create_chat_completion(body: ChatBody, service: Served) -> Response:
+def create_chat_completion(body: ChatBody, service: ServiceDep) -> Response:
     body.check(service)
     require_integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS)
     if body.max_completion_tokens is not None:
@@ -70,7 +70,7 @@ def create_chat_completion(body: ChatBody, service: Served) -> Response:
         body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    request = service.intake.chat(body.conversation(), params, body.terms(service))
+    request = service.processor.chat(body.conversation(), params, body.request_options(service))
     return ChatReply(service, body, request)
 
 
@@ -99,7 +99,7 @@ class ChatReply(OpenAIReply):
         return self.body_with(choices, prompt_logprobs=scores, **self._prompt_ids())
 
     def opening(self) -> Iterator[Event]:
-        for index in range(self.options.n):
+        for index in range(self.asked.n):
             delta = {"role": "assistant", "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self.chunk([choice], **self._prompt_ids())
@@ -136,7 +136,7 @@ class ChatReply(OpenAIReply):
 
     def _prompt_ids(self) -> dict[str, Any]:
         ids = self._result.prompt_token_ids
-        return {"prompt_token_ids": ids} if self.options.return_token_ids else {}
+        return {"prompt_token_ids": ids} if self.asked.return_token_ids else {}
 
     def _choice(
         self, output: CompletionOutput, tokens: list[int], rows: Sequence[Scores] | None, ends: bool
@@ -150,7 +150,7 @@ class ChatReply(OpenAIReply):
             "stop_reason": output.stop_reason if ends else None,
             "logprobs": rows and {"content": list(map(self._scored, tokens, rows))},
         }
-        if self.options.return_token_ids:
+        if self.asked.return_token_ids:
             choice["token_ids"] = tokens
         return choice
 

@@ -14,7 +14,7 @@ from reprise.outputs import RequestOutput, Scores
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.protocols.body import Many
 from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
-from reprise.server.service import Served, Service
+from reprise.server.service import Service, ServiceDep
 
 MAX_ANSWERS = 1024
 router = APIRouter(route_class=BoundedRoute)
@@ -44,7 +44,7 @@ class CompletionBody(OpenAIBody):
 
 
 @router.post("/v1/completions")
-def create_completion(body: CompletionBody, service: Served) -> Response:
+def create_completion(body: CompletionBody, service: ServiceDep) -> Response:
     body.check(service)
     params = body.sampling_params(
         service,
@@ -56,9 +56,9 @@ def create_completion(body: CompletionBody, service: Served) -> Response:
         raise InvalidValue(
             f"prompt and n ask for more than {MAX_ANSWERS} answers. Split the request.", "prompt"
         )
-    terms, special = body.terms(service), body.add_special_tokens
+    options, special = body.request_options(service), body.add_special_tokens
     requests = [
-        service.intake.request(prompt, params, terms, add_special_tokens=special)
+        service.processor.request(prompt, params, options, add_special_tokens=special)
         for prompt in body.prompts
     ]
     return CompletionReply(service, body, requests)
@@ -73,7 +73,7 @@ class CompletionReply(OpenAIReply):
         self._body = body
         self._numbers = {request.id: number for number, request in enumerate(requests)}
         self._offsets: dict[int, int] = {}  # How far each choice that has begun has got.
-        self._tokenizer = service.intake.tokenizer if body.echo else None
+        self._tokenizer = service.processor.tokenizer if body.echo else None
 
     def absorb(self, delta: Delta) -> None:
         """The results hold it all."""

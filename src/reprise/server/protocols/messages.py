@@ -17,7 +17,7 @@ from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Many, Object
 from reprise.server.protocols.tools import ToolFields
 from reprise.server.protocols.turn import Part, Turn
-from reprise.server.service import Served, Service
+from reprise.server.service import Service, ServiceDep
 from reprise.text.chat.conversation import Conversation
 
 router = APIRouter(route_class=BoundedRoute)
@@ -126,7 +126,7 @@ class MessagesBody(CountBody):
 
 
 @router.post("/v1/messages")
-def create_message(body: MessagesBody, service: Served) -> Response:
+def create_message(body: MessagesBody, service: ServiceDep) -> Response:
     body.check(service)
     form = body.output_config.format or body.output_format
     params = body.sampling_params(
@@ -135,20 +135,22 @@ def create_message(body: MessagesBody, service: Served) -> Response:
         stop=body.stop_sequences,
         structured_outputs=form and form.params("output_config"),
     )
-    request = service.intake.chat(body.conversation(), params, body.terms(service))
+    request = service.processor.chat(body.conversation(), params, body.request_options(service))
     return MessageReply(service, request, body)
 
 
 @router.post("/v1/messages/count_tokens")
-def count_tokens(body: CountBody, service: Served) -> dict[str, int]:
+def count_tokens(body: CountBody, service: ServiceDep) -> dict[str, int]:
     body.check(service)
-    prompt, _ = service.intake.render(body.conversation())
-    return {"input_tokens": len(service.intake.tokenizer.encode(prompt, add_special_tokens=False))}
+    prompt, _ = service.processor.render(body.conversation())
+    return {
+        "input_tokens": len(service.processor.tokenizer.encode(prompt, add_special_tokens=False))
+    }
 
 
 class MessageReply(Reply):
     def __init__(self, service: Service, request: Request, body: MessagesBody) -> None:
-        super().__init__(service.driver, [request], body.stream)
+        super().__init__(service.client, [request], body.stream)
         self._warms_only = body.max_tokens == 0  # The one token that is drawn is then withheld.
         self._result = self.outputs[request.id]
         self._turn = Turn(request.reply_format, call_prefix="toolu_")

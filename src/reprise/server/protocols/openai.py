@@ -47,11 +47,11 @@ class OpenAIReply(Reply):
     last_words = "data: [DONE]\n\n"
 
     def __init__(self, service: Service, body: OpenAIBody, requests: Sequence[Request]) -> None:
-        super().__init__(service.driver, requests, body.stream)
-        self.options = body
+        super().__init__(service.client, requests, body.stream)
+        self.asked = body
         self._forced_usage = service.settings.enable_force_include_usage
         self._streamed_tokens = 0
-        self._intake = service.intake
+        self._processor = service.processor
         self._head = {
             "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -74,7 +74,7 @@ class OpenAIReply(Reply):
         }
 
     def chunk(self, choices: list[dict[str, Any]], **more: Any) -> Event:
-        if self.options.stream_options.continuous_usage_stats:
+        if self.asked.stream_options.continuous_usage_stats:
             more["usage"] = self._usage(self._streamed_tokens)
         return {**self._head, "object": self.chunk_object, "choices": choices, **more}
 
@@ -83,20 +83,20 @@ class OpenAIReply(Reply):
         yield self.chunk([self.choice(delta)])
 
     def closing(self) -> Iterator[Event]:
-        if self.options.stream_options.include_usage or self._forced_usage:
+        if self.asked.stream_options.include_usage or self._forced_usage:
             yield self.chunk([], usage=self._usage(self._streamed_tokens))
 
     def token_name(self, token: int, scores: Scores) -> str:
         text = scores[token].decoded_token
-        by_id = text is None or self.options.return_tokens_as_token_ids
+        by_id = text is None or self.asked.return_tokens_as_token_ids
         return f"token_id:{token}" if by_id else text or ""
 
     def token_bytes(self, token: int, text: str | None) -> bytes:
         partial = text and "\ufffd" in text
-        return self._intake.tokenizer.piece_bytes(token) if partial else (text or "").encode()
+        return self._processor.tokenizer.piece_bytes(token) if partial else (text or "").encode()
 
     def prompt_logprobs(self, result: RequestOutput) -> list[dict[int, Any] | None] | None:
-        if self.options.prompt_logprobs is None:
+        if self.asked.prompt_logprobs is None:
             return None
         return [
             scores

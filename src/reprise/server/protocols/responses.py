@@ -17,7 +17,7 @@ from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Many, Object
 from reprise.server.protocols.tools import ToolFields, functions
 from reprise.server.protocols.turn import Change, Part, Turn
-from reprise.server.service import Served, Service
+from reprise.server.service import Service, ServiceDep
 from reprise.text.chat.conversation import Conversation, effort_variables
 from reprise.validation import require_integer
 
@@ -115,7 +115,7 @@ def _append(messages: list[Object], message: Object) -> None:
 
 
 @router.post("/v1/responses")
-def create_response(body: ResponsesBody, service: Served) -> Response:
+def create_response(body: ResponsesBody, service: ServiceDep) -> Response:
     body.check(service)
     if "message.output_text.logprobs" in body.include:
         raise InvalidValue(
@@ -126,7 +126,7 @@ def create_response(body: ResponsesBody, service: Served) -> Response:
     wanted = body.text.format and body.text.format.params("text")
     params = body.sampling_params(service, body.max_output_tokens, structured_outputs=wanted)
     try:
-        request = service.intake.chat(body.conversation(), params, body.terms(service))
+        request = service.processor.chat(body.conversation(), params, body.request_options(service))
     except InvalidValue as error:
         if error.field != "messages":
             raise
@@ -136,7 +136,7 @@ def create_response(body: ResponsesBody, service: Served) -> Response:
 
 class ResponseReply(Reply):
     def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
-        super().__init__(service.driver, [request], body.stream)
+        super().__init__(service.client, [request], body.stream)
         self._result = self.outputs[request.id]
         self._turn = Turn(request.reply_format)
         self._namespaces = {

@@ -10,7 +10,7 @@ from reprise.server.http.errors import Json
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.protocols.body import Many, ModelBody, Object
 from reprise.server.protocols.chat import ChatFields
-from reprise.server.service import Served
+from reprise.server.service import ServiceDep
 from reprise.validation import require_token_ids
 
 router = APIRouter(route_class=BoundedRoute)
@@ -28,20 +28,20 @@ class DetokenizeBody(ModelBody):
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, service: Served) -> Json:
+def tokenize(body: TokenizeBody, service: ServiceDep) -> Json:
     body.check(service)
-    intake, special = service.intake, body.add_special_tokens
+    processor, special = service.processor, body.add_special_tokens
     if (body.prompt is None) == (not body.messages):
         raise InvalidValue("Send either prompt or messages.", "prompt")
-    text = intake.render(body.conversation())[0] if body.prompt is None else body.prompt
-    tokens = intake.tokenizer.encode(text, not body.messages if special is None else special)
-    names = intake.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-    counts: dict[str, Any] = {"count": len(tokens), "max_model_len": intake.max_model_len}
+    text = processor.render(body.conversation())[0] if body.prompt is None else body.prompt
+    tokens = processor.tokenizer.encode(text, not body.messages if special is None else special)
+    names = processor.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    counts: dict[str, Any] = {"count": len(tokens), "max_model_len": processor.max_model_len}
     return Json(counts | {"tokens": tokens, "token_strs": names})
 
 
 @router.post("/detokenize")
-def detokenize(body: DetokenizeBody, service: Served) -> Json:
+def detokenize(body: DetokenizeBody, service: ServiceDep) -> Json:
     body.check(service)
-    require_token_ids("tokens", body.tokens, service.intake.vocab_size)
-    return Json({"prompt": service.intake.tokenizer.batch_decode([body.tokens])[0]})
+    require_token_ids("tokens", body.tokens, service.processor.vocab_size)
+    return Json({"prompt": service.processor.tokenizer.batch_decode([body.tokens])[0]})

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 
-def quiet_environment(scratch: Path) -> dict[str, str]:
+def isolated_environment(scratch: Path) -> dict[str, str]:
     """It must be in place before Ray is imported."""
     # Without this file in its home, Ray asks three clouds' metadata services where it is.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")

@@ -9,17 +9,17 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from reprise.fleet.router import Member, Ticket
-from reprise.fleet.wire import Card
+from reprise.fleet.wire import ReplicaInfo
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
 _REPORT_SECONDS = 10  # One replica that hangs holds up every report, until Ray ends it.
 
 
-class Roster:
+class ReplicaRegistry:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self.handle = handle
-        self.cards: dict[str, Card] = {}
+        self.infos: dict[str, ReplicaInfo] = {}
         self.members: dict[str, Member] = {}
         self.unreported: list[Ticket] = []  # Those that have ended since the last poll began.
         self.joined = asyncio.Event()
@@ -38,41 +38,41 @@ class Roster:
     async def poll(self) -> None:
         ended = len(self.unreported)
         reports = await self._broadcast(_REPORT_SECONDS, "report", dict(self._cursors))
-        for name in self.members.keys() - {card.name for card, _ in reports}:
-            self.strike(name)
-        for card, report in reports:
-            if card.name not in self.members:
-                self._join(card)
-            if report.start == self._cursors[card.name] or report.afresh:
-                member = self.members[card.name]
-                if report.afresh:
+        for name in self.members.keys() - {info.name for info, _ in reports}:
+            self.remove(name)
+        for info, report in reports:
+            if info.name not in self.members:
+                self._join(info)
+            if report.start == self._cursors[info.name] or report.is_snapshot:
+                member = self.members[info.name]
+                if report.is_snapshot:
                     member.held.clear()
                 member.learn(report.changes.items())
-                self._cursors[card.name] = report.cursor
+                self._cursors[info.name] = report.cursor
         for ticket in self.unreported[:ended]:
             ticket.reported()
         del self.unreported[:ended]
 
-    def strike(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         """If it is alive after all, the next poll brings it back."""
         if self.members.pop(name, None):
             del self._cursors[name]
-            log.warning("Replica %s has left.", self.cards.pop(name).name)
+            log.warning("Replica %s has left.", self.infos.pop(name).name)
 
-    async def everywhere(
+    async def call_all(
         self, route: Callable[..., Awaitable[Any]], tenant: str, arguments: Mapping[str, Any]
-    ) -> list[tuple[Card, Any]]:
+    ) -> list[tuple[ReplicaInfo, Any]]:
         """Each replica's answer to one of a lone server's routes."""
         answers = await self._broadcast(None, "run", route, tenant, arguments)
         return sorted(answers, key=lambda answer: answer[0].rank)
 
-    def _join(self, card: Card) -> None:
-        log.info("Replica %s has joined: %s, %s.", card.name, card.place, card.arithmetic)
-        self.cards[card.name], self.members[card.name] = card, Member()
-        self._cursors[card.name] = 0
+    def _join(self, info: ReplicaInfo) -> None:
+        log.info("Replica %s has joined: %s, %s.", info.name, info.place, info.arithmetic)
+        self.infos[info.name], self.members[info.name] = info, Member()
+        self._cursors[info.name] = 0
         self.joined.set()
 
-    async def _broadcast(self, seconds: float | None, *call: Any) -> list[tuple[Card, Any]]:
+    async def _broadcast(self, seconds: float | None, *call: Any) -> list[tuple[ReplicaInfo, Any]]:
         """A replica that fails is left out. Ray replaces it."""
         try:
             response = self.handle.broadcast(*call)

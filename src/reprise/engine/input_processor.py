@@ -16,7 +16,7 @@ from reprise.cache.boundaries import Boundaries
 from reprise.cache.chain import Chain
 from reprise.cache.lease import Worth
 from reprise.config import EngineConfig
-from reprise.engine.request import Request, Terms
+from reprise.engine.request import Request, RequestOptions
 from reprise.errors import InvalidValue
 from reprise.models.generation import GenerationDefaults
 from reprise.sampling_params import SamplingParams
@@ -36,7 +36,7 @@ MAX_SALT_LENGTH = 128
 _PLAIN = ReplyFormat()
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         config: EngineConfig,
@@ -98,21 +98,21 @@ class Intake:
         self,
         conversation: Conversation,
         params: SamplingParams,
-        terms: Terms,
+        options: RequestOptions,
         template: str | None = None,
     ) -> Request:
         prompt, reply_format = self.render(conversation, template)
-        request = self.request(prompt, params, terms, reply_format, add_special_tokens=False)
+        request = self.request(prompt, params, options, reply_format, add_special_tokens=False)
         pinned, chain = [*request.pinned], request.chain
         for seconds, start in prefixes_by_ttl(conversation).items():
             with suppress(InvalidValue):  # A template may refuse a conversation that is cut there.
                 marked = self._continued(start, "?", chain.root, template)
                 pinned.append((common_prefix_len(marked, chain.tokens), seconds))
-        return request.pinning(pinned)
+        return request.with_pins(pinned)
 
-    def prefix(self, start: Conversation, terms: Terms) -> Sequence[int]:
+    def prefix(self, start: Conversation, options: RequestOptions) -> Sequence[int]:
         """The tokens of every conversation that begins so, up to the user's next words."""
-        root = terms.namespace.root
+        root = options.namespace.root
         one, other = (self._continued(start, text, root) for text in ("This", "How"))
         return one[: common_prefix_len(one, other)]
 
@@ -126,7 +126,7 @@ class Intake:
         self,
         prompt: str | Sequence[int],
         params: SamplingParams,
-        terms: Terms,
+        options: RequestOptions,
         reply_format: ReplyFormat | None = None,
         *,
         add_special_tokens: bool = True,
@@ -138,21 +138,21 @@ class Intake:
         skip_special = params.skip_special_tokens and not self._hides_tags(reply_format)
         params = replace(params, skip_special_tokens=skip_special)
         self._check_params(params)
-        _check_salt(terms.namespace.salt)
-        require_integer("priority", terms.priority, -(2**63), 2**63)
+        _check_salt(options.namespace.salt)
+        require_integer("priority", options.priority, -(2**63), 2**63)
         if self._config.scheduling_policy != "priority":
-            terms = replace(terms, priority=0)
-        root = terms.namespace.root
-        tokens = self._tokens(prompt, root, add_special_tokens, terms.truncate, field)
+            options = replace(options, priority=0)
+        root = options.namespace.root
+        tokens = self._tokens(prompt, root, add_special_tokens, options.truncate, field)
         chain = Chain(root, tokens, self._config.block_size)
         text = well_formed(prompt) if isinstance(prompt, str) else None
-        return self.request_for(chain, params, terms, reply_format, text, arrival)
+        return self.request_for(chain, params, options, reply_format, text, arrival)
 
     def request_for(
         self,
         chain: Chain,
         params: SamplingParams,
-        terms: Terms,
+        options: RequestOptions,
         reply_format: ReplyFormat = _PLAIN,
         text: str | None = None,
         arrival: float = 0,
@@ -167,7 +167,7 @@ class Intake:
         end_tokens = set(params.stop_token_ids or ())
         if grammar or not params.ignore_eos:
             end_tokens |= self._eos_tokens
-        found = self._tiers.find(terms.namespace.realm, chain) if self._tiers else Found()
+        found = self._tiers.find(options.namespace.realm, chain) if self._tiers else Found()
         request = Request(
             id=uuid.uuid4().hex,
             arrival_time=arrival,
@@ -177,14 +177,16 @@ class Intake:
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             max_tokens=min(limit for limit in limits if limit is not None),
             end_tokens=frozenset(end_tokens),
-            banned_runs=self._banned_runs(params.bad_words or []),
+            bad_word_ids=self._bad_word_ids(params.bad_words or []),
             reply_format=reply_format,
             grammar=grammar,
-            terms=terms,
+            options=options,
             found=found,
             resume_points=self._resume_points(chain, found),
         )
-        return request.pinning([(len(tokens), terms.retention)]) if terms.retention else request
+        return (
+            request.with_pins([(len(tokens), options.retention)]) if options.retention else request
+        )
 
     def _resume_points(self, chain: Chain, found: Found) -> dict[int, Worth]:
         if not self.boundaries:
@@ -241,7 +243,7 @@ class Intake:
             field,
         )
 
-    def _banned_runs(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+    def _bad_word_ids(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
         spellings = (space + word.lstrip() for word in words for space in ("", " "))
         runs = (tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings)
         return tuple(run for run in runs if run and run[-1] < self.vocab_size)

@@ -11,14 +11,14 @@ from reprise.engine.observer import Observer
 from reprise.fleet.router import changed_marks
 
 
-class Report(NamedTuple):
+class BlockReport(NamedTuple):
     start: int
     cursor: int  # The start of the next one.
     changes: dict[int, bool]
-    afresh: bool  # They are all that is held.
+    is_snapshot: bool  # They are all that is held.
 
 
-class Feed(Observer):
+class BlockReporter(Observer):
     """It keeps as many changes as the pool has blocks. To ask for older ones is to get it all."""
 
     def __init__(self, capacity: int, block_size: int) -> None:
@@ -36,9 +36,11 @@ class Feed(Observer):
             self._latest += marks
             self._count += len(marks)
 
-    def since(self, cursor: int) -> Report:
+    def since(self, cursor: int) -> BlockReport:
         with self._lock:
             if (missed := self._count - cursor) > len(self._latest):
-                return Report(cursor, self._count, dict.fromkeys(self._held, True), afresh=True)
+                return BlockReport(
+                    cursor, self._count, dict.fromkeys(self._held, True), is_snapshot=True
+                )
             latest_first = list(islice(reversed(self._latest), missed))
-            return Report(cursor, self._count, dict(reversed(latest_first)), afresh=False)
+            return BlockReport(cursor, self._count, dict(reversed(latest_first)), is_snapshot=False)

@@ -13,19 +13,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reprise.server.http.errors import error_response
 from reprise.server.settings import ServerSettings
-from reprise.server.stream import Dispatcher
+from reprise.server.stream import EngineClient
 
 OPEN_PATHS = ("/health", "/ping", "/metrics", "/dashboard")
 _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
 
 
-class Gate:
+class AccessMiddleware:
     """Leaves the tenant in the request's state."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, driver: Dispatcher) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, client: EngineClient) -> None:
         self._app = app
         self._settings = settings
-        self._driver = driver
+        self._client = client
         self._keys = tenants(settings)
         self._origins = allowed_origins(settings)
         self._hosts = {_hostname(origin) for origin in self._origins}
@@ -54,7 +54,7 @@ class Gate:
             tenant = self._authenticate(headers)
         limit = self._settings.max_num_queued_reqs
         # One request may bring many prompts.
-        if _is_work(scope) and max(self._in_flight[tenant], self._driver.load[tenant]) >= limit:
+        if _is_work(scope) and max(self._in_flight[tenant], self._client.load[tenant]) >= limit:
             message = f"The queue is full, at {limit} requests. Try again shortly."
             raise HTTPException(503, message, {"Retry-After": "1"})
         return tenant

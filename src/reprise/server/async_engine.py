@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 _IDLE_SECONDS = 1  # Between looks for expired pins, while no step runs.
 
 
-class Driver:
+class AsyncEngine:
     """Only the driver's thread touches the engine. Other threads leave jobs for between steps."""
 
     def __init__(self, engine: Engine) -> None:
@@ -47,7 +47,7 @@ class Driver:
         stream.set_paused = partial(self._set_paused, stream.requests)
         for request in stream.requests:
             self._streams[request.id] = request, stream
-            self.load[request.terms.tenant] += 1
+            self.load[request.options.tenant] += 1
             self._jobs.put(partial(self._engine.submit, request))
         if self.failure:
             self._fail_streams()
@@ -111,7 +111,7 @@ class Driver:
 
     def _forget(self, request: Request) -> None:
         del self._streams[request.id]
-        self.load[request.terms.tenant] -= 1
+        self.load[request.options.tenant] -= 1
 
     def _set_paused(self, requests: Sequence[Request], paused: bool) -> None:
         for request in requests:
