@@ -14,7 +14,7 @@ from functools import cache
 from reprise import LLM, SamplingParams
 from reprise.bench.workloads import words
 from reprise.engine.request import RequestOptions
-from reprise.insight.live.watch import Watch
+from reprise.insight.live.tracker import MissTracker
 
 ENGINES = {
     "plain": {},
@@ -78,7 +78,7 @@ COMPARISONS = {
 def load(model, engine):
     llm = LLM(model, **ENGINES.get(engine, {}))
     if engine == "watched":  # As a server's is.
-        llm._engine.observers.append(Watch(llm._engine, llm._engine.tokenizer))
+        llm._engine.observers.append(MissTracker(llm._engine, llm._engine.tokenizer))
     return llm
 
 

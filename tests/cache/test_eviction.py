@@ -9,7 +9,7 @@ from reprise.cache.eviction import LeastRecent
 from reprise.cache.factory import RECORD_BYTES
 from reprise.cache.labels import Namespace
 from reprise.cache.pool import BlockPool
-from reprise.insight import replay
+from reprise.insight.replay import simulation as replay
 
 
 def serve(pool, blocks):

@@ -14,8 +14,8 @@ from reprise.cli.simulate import simulate as command
 from reprise.fleet.block_reports import BlockReporter
 from reprise.fleet.router import Member, Router, marks_of
 from reprise.fleet.simulation import replay_fleet
-from reprise.insight.replay import hit_tokens, serve
-from reprise.insight.trace import read_trace
+from reprise.insight.replay.simulation import hit_tokens, serve
+from reprise.insight.replay.trace import read_trace
 from tests.insight.traces import chats, simulate
 from tests.support import tokens
 

@@ -11,14 +11,14 @@ from unittest.mock import patch
 
 from reprise.cli.analyze import _processor
 from reprise.errors import InvalidValue
-from reprise.insight.findings import play
-from reprise.insight.playback import Cache
-from reprise.insight.replay import hit_tokens
-from reprise.insight.terminal import bad_lines
-from reprise.insight.trace import read_trace
+from reprise.insight.analysis.findings import play
+from reprise.insight.replay.log import CacheSettings
+from reprise.insight.replay.simulation import hit_tokens
+from reprise.insight.replay.trace import read_trace
+from reprise.insight.reports.terminal import bad_lines
 from reprise.models.hub import locate
 from reprise.records import scan_records
-from reprise.server.logs.reader import Reader
+from reprise.server.logs.reader import LogReader
 from reprise.text.tokenizer import Tokenizer
 from tests.fuzz.choices import DEEP, Choices
 from tests.insight.logs import TOOLS, as_lines, chat
@@ -52,7 +52,9 @@ RECORDS = [
 CALLS = [{"timestamp": 5, "input_length": 5, "output_length": 1, "hash_ids": [1, "2", 3]}] * 2
 FRAGMENTS = [*(bytes([byte]) for byte in b'{}[]",:\\ \n\r\t\x009\xff'), b"\\ud800", b'{"a":']
 FRAGMENTS += ["é".encode(), "\ufeff".encode(), b"{\n "]
-CACHE = Cache(block_size=4, whole_blocks=False, blocks=64, eviction_policy="lru", layout=None)
+CACHE = CacheSettings(
+    block_size=4, whole_blocks=False, blocks=64, eviction_policy="lru", layout=None
+)
 
 
 @cache
@@ -83,7 +85,7 @@ def scan(content):
 
 
 def as_log(content, choices):
-    reader = Reader(processor(), choices.pick([None] * 6 + ["request", "http.a.b.0"]))
+    reader = LogReader(processor(), choices.pick([None] * 6 + ["request", "http.a.b.0"]))
     play(reader.entries(scan(content)), CACHE, processor())
     bad_lines(reader.bad_lines).encode()
 

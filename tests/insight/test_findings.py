@@ -84,7 +84,7 @@ def test_a_cause_that_another_hides_is_found_too(analyze):
 def test_a_sample_finds_a_cause_and_the_whole_log_measures_it(analyze, monkeypatch):
     log = logs.unrelated() + logs.timestamp()
     (whole,) = analyze(log)["findings"]
-    monkeypatch.setattr("reprise.insight.causes.detective._SAMPLE", 12)
+    monkeypatch.setattr("reprise.insight.analysis.detection._SAMPLE", 12)
     (sampled,) = analyze(log)["findings"]
     for figure in "cause", "lost_tokens", "hit_rate_if_fixed", "requests":
         assert sampled[figure] == whole[figure]

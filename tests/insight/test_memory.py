@@ -8,18 +8,18 @@ import pytest
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
 from reprise.insight.history import History
-from reprise.insight.live.ledger import LONGEST_WINDOW, Ledger, in_periods, summary
+from reprise.insight.live.traffic import LONGEST_WINDOW, TrafficStats, in_periods, summary
 
 ROOT = Namespace().root
 
 
-def test_history_and_ledger_stop_growing():
-    history, ledger, draw, sizes = History(20_000), Ledger(), random.Random(0), [0, 0, 0]
+def test_history_and_traffic_stats_stop_growing():
+    history, traffic, draw, sizes = History(20_000), TrafficStats(), random.Random(0), [0, 0, 0]
     tracemalloc.start()
     for number in range(3000):
         tokens = draw.choices(range(50_000), k=200)
         history.visit(ROOT, tokens, 0, len(tokens), 0)
-        ledger.count_hit(number, Chain(ROOT, tokens, 16), 100)
+        traffic.count_hit(number, Chain(ROOT, tokens, 16), 100)
         sizes[number // 1000] = max(sizes[number // 1000], tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[2] < 1.05 * sizes[0]
@@ -27,13 +27,13 @@ def test_history_and_ledger_stop_growing():
 
 
 def test_a_window_counts_only_its_own_time():
-    ledger = Ledger()
+    traffic = TrafficStats()
     for now, reused, wait in (0, 0, 8), (LONGEST_WINDOW - 100, 30, 0.5), (LONGEST_WINDOW, 90, 0.25):
-        ledger.count(now, "asked", {"requests": 1, "tokens": 100})
-        ledger.count(now, "reused", {"memory": reused})
-        ledger.count_wait(now, wait, is_hit=reused > 50)
+        traffic.count(now, "asked", {"requests": 1, "tokens": 100})
+        traffic.count(now, "reused", {"memory": reused})
+        traffic.count_wait(now, wait, is_hit=reused > 50)
     minute, day = (
-        summary(in_periods(ledger.ticks(), LONGEST_WINDOW, s)) for s in (60, LONGEST_WINDOW)
+        summary(in_periods(traffic.ticks(), LONGEST_WINDOW, s)) for s in (60, LONGEST_WINDOW)
     )
     assert (minute["hit_rate"], day["hit_rate"]) == (0.9, 0.6)
     assert day["first_token_seconds"] == pytest.approx({"hits": 0.25, "misses": 0.5})

@@ -20,10 +20,10 @@ from reprise.config import EngineConfig, EvictionPolicy, parse_size
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.files import open_file
-from reprise.insight.analysis import Analysis
-from reprise.insight.caveats import caveats
-from reprise.insight.findings import Investigation, play
-from reprise.insight.playback import Cache
+from reprise.insight.analysis.findings import FixSearch, play
+from reprise.insight.analysis.notes import notes_on
+from reprise.insight.analysis.summary import Analysis
+from reprise.insight.replay.log import CacheSettings
 from reprise.models.generation import GenerationDefaults, read_generation_defaults
 from reprise.models.hub import locate
 from reprise.models.spec import read_outline
@@ -32,7 +32,7 @@ from reprise.text.tokenizer import Tokenizer
 from reprise.validation import require_integer, require_number
 
 if TYPE_CHECKING:
-    from reprise.server.logs.writer import Setup
+    from reprise.server.logs.writer import ServerSettings
 
 _T = TypeVar("_T")
 Switch = Annotated[bool, Parameter(negative="")]
@@ -99,9 +99,9 @@ def analyze(
     """
     from rich.console import Console
 
-    from reprise.insight import terminal
-    from reprise.insight.pages.report import report_page
-    from reprise.server.logs.reader import Reader
+    from reprise.insight.reports import terminal
+    from reprise.insight.reports.html import report_page
+    from reprise.server.logs.reader import LogReader
 
     if fail_under is not None:
         require_number("fail_under", fail_under, 0, 1)
@@ -137,29 +137,29 @@ def analyze(
             )
         blocks = max(1, size // layout.whole)
     usual = setup.eviction_policy if setup else EngineConfig.eviction_policy
-    cache = Cache(
+    cache = CacheSettings(
         block_size=block_size,
         whole_blocks=whole_blocks,
         blocks=num_gpu_blocks_override or blocks,
         eviction_policy=eviction_policy or ("lru" if whole_blocks else usual),
         layout=layout,
         boundaries=processor.boundaries,
-        step_tokens=setup.step_tokens if setup else Cache.step_tokens,
+        step_tokens=setup.step_tokens if setup else CacheSettings.step_tokens,
         tiered=bool(setup and setup.tiered and not whole_blocks),
     )
 
     gc.freeze()
-    reader = Reader(processor, field)
-    playback = play(_progress(reader.entries(records), "Reading", None), cache, processor)
+    reader = LogReader(processor, field)
+    replay = play(_progress(reader.entries(records), "Reading", None), cache, processor)
     if reader.bad_lines:
         print(terminal.bad_lines(reader.bad_lines), file=sys.stderr)
-    if not len(playback.log):
+    if not len(replay.log):
         raise InvalidValue(f"There is no request in {source}.")
-    investigation = Investigation(playback, processor, _progress)
-    investigation.run()
-    notes = list(caveats(playback, reader.models, processor.max_model_len))
-    mended = investigation.mended.hit_rate
-    analysis = Analysis(playback, investigation.findings, mended, reader.bad_lines, notes)
+    search = FixSearch(replay, processor, _progress)
+    search.run()
+    notes = list(notes_on(replay, reader.models, processor.max_model_len))
+    mended = search.mended.hit_rate
+    analysis = Analysis(replay, search.findings, mended, reader.bad_lines, notes)
 
     if as_json or per_request:
         print(json.dumps(analysis.as_json(per_request), indent=2))
@@ -171,7 +171,7 @@ def analyze(
         sys.exit(f"reprise: The hit rate is {analysis.hit_rate:.4f}, under {fail_under:g}.")
 
 
-def _with_setup(records: Iterable[Record]) -> tuple["Setup | None", Iterable[Record]]:
+def _with_setup(records: Iterable[Record]) -> tuple["ServerSettings | None", Iterable[Record]]:
     """The settings of the server that wrote the log, if it was ours. Its first line may be torn."""
     from reprise.server.logs.reader import own_line
 
@@ -183,7 +183,7 @@ def _with_setup(records: Iterable[Record]) -> tuple["Setup | None", Iterable[Rec
     return setup, chain(first, records)
 
 
-def _layout(shape: CacheShape | None, setup: "Setup | None", size: int) -> Layout | None:
+def _layout(shape: CacheShape | None, setup: "ServerSettings | None", size: int) -> Layout | None:
     """The server's own for blocks of this size, or else with keys in 16 bits and states in 32."""
     if setup:
         own = setup.layout
@@ -200,7 +200,7 @@ def _layout(shape: CacheShape | None, setup: "Setup | None", size: int) -> Layou
 def _processor(
     folder: Path,
     tokenizer: Tokenizer,
-    setup: "Setup | None",
+    setup: "ServerSettings | None",
     positions: int | None,
     chosen: dict[str, Any],
     hybrid: bool,

@@ -12,8 +12,8 @@ from reprise.errors import InvalidValue
 from reprise.fleet.rule import Routing
 from reprise.fleet.settings import FleetSettings
 from reprise.fleet.simulation import replay_fleet
-from reprise.insight.replay import hit_tokens
-from reprise.insight.trace import read_trace
+from reprise.insight.replay.simulation import hit_tokens
+from reprise.insight.replay.trace import read_trace
 from reprise.validation import require_integer
 
 _PERCENTS = (1, 2, 5, 10, 20, 50)

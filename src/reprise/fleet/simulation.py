@@ -8,8 +8,8 @@ from typing import NamedTuple
 from reprise.cache.factory import new_pool
 from reprise.fleet.router import Member, Router, changed_marks, marks_of
 from reprise.fleet.rule import Routing
-from reprise.insight.replay import serve
-from reprise.insight.trace import Trace
+from reprise.insight.replay.simulation import serve
+from reprise.insight.replay.trace import Trace
 
 _TOKEN_SECONDS = 0.03  # Of an answer.
 _BUSY = 0.8  # Without a cache, in the minute that nine tenths of the minutes stay under.

@@ -17,7 +17,7 @@ from starlette.middleware.cors import CORSMiddleware
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
-from reprise.insight.live.watch import Watch
+from reprise.insight.live.tracker import MissTracker
 from reprise.server import operations
 from reprise.server.async_engine import AsyncEngine
 from reprise.server.cache_api import explain, prefixes
@@ -47,12 +47,12 @@ def create_app(
 def create_service(
     model: str, settings: ServerSettings, processor: InputProcessor, engine: Engine, rank: int = 0
 ) -> EngineService:
-    watch = Watch(engine, engine.tokenizer)
-    engine.observers.append(watch)
+    miss_tracker = MissTracker(engine, engine.tokenizer)
+    engine.observers.append(miss_tracker)
     if settings.request_log:
         path = Path(settings.request_log).expanduser()
         engine.observers.append(RequestLog(path, engine, processor.max_model_len))
-    metrics = Metrics(engine, watch, next(iter(settings.served_model_name), model))
+    metrics = Metrics(engine, miss_tracker, next(iter(settings.served_model_name), model))
     service = EngineService(
         model=model,
         settings=settings,
@@ -60,7 +60,7 @@ def create_service(
         client=AsyncEngine(engine),
         engine=engine,
         metrics=metrics,
-        watch=watch,
+        miss_tracker=miss_tracker,
         rank=rank,
     )
     for name in settings.warm:

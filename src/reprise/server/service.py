@@ -8,7 +8,7 @@ from fastapi import Depends, HTTPException, Request
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
 from reprise.engine.request import RawRequest
-from reprise.insight.live.watch import Watch
+from reprise.insight.live.tracker import MissTracker
 from reprise.server.async_engine import AsyncEngine
 from reprise.server.monitoring.metrics import Metrics
 from reprise.server.settings import ServerSettings
@@ -55,7 +55,7 @@ class EngineService(Service):
     client: AsyncEngine
     engine: Engine  # Its settings are for anybody to read. All else goes through the driver.
     metrics: Metrics
-    watch: Watch
+    miss_tracker: MissTracker
     rank: int
 
 

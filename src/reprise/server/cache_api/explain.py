@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.insight.live.verdict import Stop, Verdict, holders, stop_of
+from reprise.insight.live.diagnosis import Diagnosis, MissContext, blocks_in_tiers, miss_context
 from reprise.sampling_params import SamplingParams
 from reprise.server.http.errors import Json
 from reprise.server.http.limits import BoundedRoute
@@ -28,21 +28,21 @@ async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
     request = await run_in_threadpool(_request, body, service)
     reads = reads_cache(body) and service.engine.config.enable_prefix_caching
 
-    def look(engine: Engine) -> tuple[Counter[str], Verdict]:
+    def look(engine: Engine) -> tuple[Counter[str], Diagnosis]:
         chain = request.chain
         hit = engine.scheduler.pool.match(chain, len(chain.tokens) - 1 if reads else 0)
         tiers = _sources(request, hit.tokens) if reads else Counter()
-        return tiers, service.watch.explain(request, tiers.total(), hit.reach, reads)
+        return tiers, service.miss_tracker.explain(request, tiers.total(), hit.reach, reads)
 
-    tiers, verdict = await service.client.call(look)
-    tokenizer = service.watch.tokenizer
-    stop = await run_in_threadpool(stop_of, request, tiers.total(), verdict, tokenizer)
+    tiers, diagnosis = await service.client.call(look)
+    tokenizer = service.miss_tracker.tokenizer
+    stop = await run_in_threadpool(miss_context, request, tiers.total(), diagnosis, tokenizer)
     counts = {"prompt_tokens": len(request.chain.tokens), "cached_tokens": tiers.total()}
-    why = {"tiers": +tiers, "reason": verdict.reason, "missed_tokens": verdict.missed}
-    return counts | why | stop_fields(stop)
+    why = {"tiers": +tiers, "reason": diagnosis.reason, "missed_tokens": diagnosis.missed}
+    return counts | why | context_fields(stop)
 
 
-def stop_fields(stop: Stop) -> dict[str, Any]:
+def context_fields(stop: MissContext) -> dict[str, Any]:
     where, offset = stop.place or (None, None)
     sides = {"before": stop.before, "request": stop.request, "earlier": stop.earlier}
     return {"where": where, "offset": offset, "text": None if stop.before is None else sides}
@@ -66,7 +66,7 @@ def _request(body: AnyBody, service: EngineService) -> Request:
 def _sources(request: Request, pooled: int) -> Counter[str]:
     """The tokens that each tier would give, the pool first."""
     sources, size = Counter(memory=pooled), request.chain.block_size
-    for blocks, tier in holders(request, pooled):
+    for blocks, tier in blocks_in_tiers(request, pooled):
         if blocks <= request.found.blocks:
             sources[tier] += blocks * size - sources.total()
     return sources

@@ -11,13 +11,13 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
-from reprise.insight.findings import rendered
-from reprise.insight.log import PLAIN, Entry
+from reprise.insight.analysis.findings import rendered
+from reprise.insight.replay.entries import PROMPT_ROLE, Entry
 from reprise.records import Record
 from reprise.server.http.errors import describe
 from reprise.server.http.limits import is_too_deep
 from reprise.server.logs.wrappers import Exchange, exchanges, members, time_of
-from reprise.server.logs.writer import Setup
+from reprise.server.logs.writer import ServerSettings
 from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.detection import reads_cache, recognise
@@ -31,7 +31,7 @@ _TOO_DEEP = "It is nested too deeply."
 class OwnLine(BaseModel):
     """What `--request-log` writes beside the body."""
 
-    reprise: Setup
+    reprise: ServerSettings
     tenant: str
     resets: int
     prompt_tokens: int
@@ -48,7 +48,7 @@ def own_line(record: Object) -> OwnLine | None:
         raise InvalidValue(describe(error.errors())[0]) from error
 
 
-class Reader:
+class LogReader:
     def __init__(self, processor: InputProcessor, field: str | None) -> None:
         self.bad_lines: defaultdict[str, list[int]] = defaultdict(list)  # By what is wrong.
         self.models: Counter[str] = Counter()
@@ -112,7 +112,9 @@ class Reader:
                 require_token_ids("prompt", prompt, processor.vocab_size)
                 own = own._replace(tokens=array("I", prompt[-(own.truncate or 0) :]))
                 prompt = processor.tokenizer.decode(prompt)
-            yield own._replace(conversation=Conversation([{"role": PLAIN, "content": prompt}]))
+            yield own._replace(
+                conversation=Conversation([{"role": PROMPT_ROLE, "content": prompt}])
+            )
 
     def _reply(self, exchange: Exchange, reply: str | list[Object]) -> "array[int] | None":
         """Its tokens, if they can be told. The last is never computed, so any will do for it."""

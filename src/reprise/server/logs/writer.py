@@ -32,7 +32,7 @@ def _possible(layout: Layout) -> Layout:
     return layout
 
 
-class Setup(BaseModel, frozen=True):
+class ServerSettings(BaseModel, frozen=True):
     """What a replay must know of the server. Each line has it, so that a log can be cut up."""
 
     format: Literal[1] = 1
@@ -51,7 +51,7 @@ class Setup(BaseModel, frozen=True):
     reasoning_parser: ReasoningParser | None
 
 
-_FROM_CONFIG = Setup.model_fields.keys() - {"max_model_len"}
+_FROM_CONFIG = ServerSettings.model_fields.keys() - {"max_model_len"}
 
 
 class RequestLog(Observer):
@@ -63,7 +63,7 @@ class RequestLog(Observer):
         except OSError as error:
             raise InvalidValue(f"Cannot write --request-log {path}: {error.strerror}.") from error
         config = engine.config
-        self._setup = Setup(
+        self._setup = ServerSettings(
             run=uuid.uuid4().hex[:12],
             blocks=engine.scheduler.pool.capacity,
             layout=engine.runner.layout,

@@ -13,9 +13,9 @@ from starlette.responses import HTMLResponse
 
 from reprise.cache.labels import Namespace
 from reprise.engine.engine import Engine
-from reprise.insight.live.ledger import LONGEST_WINDOW, Miss, Prefix, Tally, in_periods, summary
-from reprise.insight.pages import render
-from reprise.server.cache_api.explain import stop_fields
+from reprise.insight.live.traffic import LONGEST_WINDOW, Counts, Miss, Prefix, in_periods, summary
+from reprise.insight.reports.pages import render
+from reprise.server.cache_api.explain import context_fields
 from reprise.server.http.errors import Json
 from reprise.server.http.limits import BoundedRoute
 from reprise.server.protocols.body import Body
@@ -40,7 +40,7 @@ class View(Body):
 class Figures(NamedTuple):
     """One engine's. Those of a fleet add up."""
 
-    periods: list[Tally]
+    periods: list[Counts]
     seconds_saved: float
     stores: dict[str, dict[str, int]]
     prefixes: list[dict[str, Any]]
@@ -64,7 +64,7 @@ async def figures(view: View, service: EngineService) -> Figures:
 
 
 def shown(model: str, engines: list[Figures]) -> dict[str, Any]:
-    periods = [sum(same, Tally()) for same in zip(*(own.periods for own in engines), strict=True)]
+    periods = [sum(same, Counts()) for same in zip(*(own.periods for own in engines), strict=True)]
     prefixes = [prefix for own in engines for prefix in own.prefixes]
     misses = [miss for own in engines for miss in own.misses]
     return summary(periods) | {
@@ -89,18 +89,18 @@ class _Snapshot:
 
     def __init__(self, engine: Engine, service: EngineService, view: View) -> None:
         self._service, self._seconds, self._now = service, view.seconds, time.time()
-        ledger, root = (
-            service.watch.ledgers[service.tenant],
+        traffic, root = (
+            service.miss_tracker.traffic[service.tenant],
             Namespace(service.realm, view.cache_salt).root,
         )
 
         def is_shown(item: Miss | Prefix) -> bool:
             return item.root == root and item.time >= self._now - view.seconds
 
-        self._ticks: list[tuple[int, Tally]] = ledger.ticks()
-        self._misses = list(filter(is_shown, reversed(ledger.misses)))[:_ROWS]
+        self._ticks: list[tuple[int, Counts]] = traffic.ticks()
+        self._misses = list(filter(is_shown, reversed(traffic.misses)))[:_ROWS]
         hottest = heapq.nlargest(
-            _ROWS, filter(is_shown, ledger.prefixes.values()), lambda p: p.saved
+            _ROWS, filter(is_shown, traffic.prefixes.values()), lambda p: p.saved
         )
         self._prefixes = list(map(replace, hottest))
         pool, size = engine.scheduler.pool, engine.config.block_size
@@ -133,13 +133,13 @@ class _Snapshot:
             stores,
             list(map(self._prefix, self._prefixes)),
             [
-                {n: getattr(miss, n) for n in names} | stop_fields(miss.stop)
+                {n: getattr(miss, n) for n in names} | context_fields(miss.stop)
                 for miss in self._misses
             ],
         )
 
     def _prefix(self, prefix: Prefix) -> dict[str, Any]:
-        tokenizer = self._service.watch.tokenizer
+        tokenizer = self._service.miss_tracker.tokenizer
         gap = " … " if prefix.tokens > len(prefix.head) + len(prefix.tail) else ""
         text = tokenizer and gap.join(tokenizer.batch_decode([prefix.head, prefix.tail]))
         return {"tokens": prefix.tokens, "hits": prefix.hits, "saved": prefix.saved, "text": text}

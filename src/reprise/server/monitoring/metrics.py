@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from reprise.engine.branch import RequestState
 from reprise.engine.engine import Engine
 from reprise.engine.observer import Observer, StepResult
-from reprise.insight.live.watch import Watch
+from reprise.insight.live.tracker import MissTracker
 from reprise.tiers.tier import Tier
 
 _SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2.5, 5)]
@@ -34,8 +34,8 @@ _HISTOGRAMS = {
 class Metrics(Collector, Observer):
     """Counters and gauges are read from the engine when asked for, so they cannot drift from it."""
 
-    def __init__(self, engine: Engine, watch: Watch, model_name: str) -> None:
-        self._watch = watch
+    def __init__(self, engine: Engine, miss_tracker: MissTracker, model_name: str) -> None:
+        self._miss_tracker = miss_tracker
         self.registry = CollectorRegistry()
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -130,7 +130,9 @@ class Metrics(Collector, Observer):
         }
         yield self._counter_by("prompt_tokens_cached_by_source", text, "source", sources)
         text = "Prompt tokens that were computed, by why."
-        yield self._counter_by("missed_tokens", text, "reason", self._watch.missed, "reprise")
+        yield self._counter_by(
+            "missed_tokens", text, "reason", self._miss_tracker.missed, "reprise"
+        )
 
     def _tier_metrics(self) -> Iterator[Metric]:
         engine, pool = self._engine, self._engine.scheduler.pool

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise, takewhile
 
-from reprise.insight.causes.suspect import Fix, Pair, PairSuspect, said
-from reprise.insight.log import Entry
-from reprise.insight.playback import Playback
+from reprise.insight.analysis.causes.base import Fix, Pair, PairSuspect, said
+from reprise.insight.replay.entries import Entry
+from reprise.insight.replay.log import LogReplay
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _STRING = r'"(?:[^"\\]|\\.)*+"'
@@ -39,7 +39,7 @@ class ShuffledKeys(PairSuspect):
         gained = pair.gained(_with_sorted_keys)
         return gained if gained >= pair.least else 0
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         advice = f"Write the JSON in {self.subject} with sorted keys (sort_keys=True in Python)."
         return [self.rewriting(advice, _with_sorted_keys)]
 
@@ -57,11 +57,11 @@ class ShuffledLines(PairSuspect):
         lost = _out_of_order(own, other)
         return lost if lost >= max(pair.least, self.least_share * sum(map(len, own))) else 0
 
-    def fixes(self, playback: Playback) -> list[Fix]:
-        self._find_runs(_distinct_texts(playback, self.role))
+    def fixes(self, replay: LogReplay) -> list[Fix]:
+        self._find_runs(_distinct_texts(replay, self.role))
         self._movable = _ever_swapped(
             [key for key in self._passages(text).values() if len(key) >= _SHORTEST_PASSAGE]
-            for text in _distinct_texts(playback, self.role)
+            for text in _distinct_texts(replay, self.role)
         )
         advice = f"Put the passages of {self.subject} in a fixed order: by their text, or an id."
         return [self.rewriting(advice, lru_cache(256)(self._sorted))]
@@ -133,8 +133,8 @@ class ShuffledMessages(PairSuspect):
         lost = _out_of_order(own, other)
         return lost if lost >= pair.least else 0
 
-    def fixes(self, playback: Playback) -> list[Fix]:
-        movable = _ever_swapped(list(self._units(entry).values()) for entry in playback.log)
+    def fixes(self, replay: LogReplay) -> list[Fix]:
+        movable = _ever_swapped(list(self._units(entry).values()) for entry in replay.log)
 
         def mend(entries: Iterable[Entry]) -> Iterator[Entry]:
             for entry in entries:
@@ -165,9 +165,9 @@ class ShuffledExamples(ShuffledMessages):
         }
 
 
-def _distinct_texts(playback: Playback, role: str) -> Iterator[str]:
+def _distinct_texts(replay: LogReplay, role: str) -> Iterator[str]:
     seen: set[int] = set()
-    for entry in playback.log:
+    for entry in replay.log:
         for message in entry.messages:
             if message["role"] == role and hash(message["content"]) not in seen:
                 seen.add(hash(message["content"]))

@@ -3,11 +3,11 @@
 import heapq
 from datetime import UTC, datetime
 
-from reprise.insight.analysis import Analysis, Period
-from reprise.insight.colouring import coloured
-from reprise.insight.pages import render
-from reprise.insight.prefix_map import Stretch, shared_stretches
-from reprise.insight.wording import cache_name, size_name
+from reprise.insight.analysis.summary import Analysis, Period
+from reprise.insight.reports.highlights import coloured
+from reprise.insight.reports.pages import render
+from reprise.insight.reports.prefix_map import Stretch, shared_stretches
+from reprise.insight.reports.wording import cache_name, size_name
 from reprise.text.diff import common_prefix_len
 from reprise.text.tokenizer import Tokenizer
 
@@ -15,20 +15,20 @@ _SAMPLES = 3
 
 
 def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
-    playback = analysis.playback
+    replay = analysis.replay
 
     def opening(stretch: Stretch) -> str:
-        tokens = playback.log[stretch.example].tokens
+        tokens = replay.log[stretch.example].tokens
         assert tokens
         return tokenizer.decode(tokens[stretch.start : min(stretch.stop, stretch.start + 40)])
 
     warm = range(min(analysis.cold_requests, analysis.requests - 1), analysis.requests)
-    worst = heapq.nlargest(_SAMPLES, warm, key=lambda n: playback.prompt[n] - playback.hit[n])
+    worst = heapq.nlargest(_SAMPLES, warm, key=lambda n: replay.prompt[n] - replay.hit[n])
     return render(
         "report.html",
         title=title,
         analysis=analysis,
-        cache=cache_name(playback.cache),
+        cache=cache_name(replay.cache),
         periods=[
             (_period_name(period), period.hit_rate, period.first_request <= analysis.cold_requests)
             for period in analysis.periods
@@ -39,12 +39,12 @@ def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
             (
                 f,
                 common_prefix_len(*f.excerpts),
-                coloured(playback, f.numbers[1], tokenizer, f.numbers[:1]),
+                coloured(replay, f.numbers[1], tokenizer, f.numbers[:1]),
             )
             for f in analysis.findings
         ],
-        stretches=[(stretch, opening(stretch)) for stretch in shared_stretches(playback)],
-        samples=[(playback.log[n].line, coloured(playback, n, tokenizer)) for n in sorted(worst)],
+        stretches=[(stretch, opening(stretch)) for stretch in shared_stretches(replay)],
+        samples=[(replay.log[n].line, coloured(replay, n, tokenizer)) for n in sorted(worst)],
     )
 
 

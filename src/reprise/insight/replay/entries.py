@@ -16,7 +16,7 @@ from reprise.errors import InvalidValue
 from reprise.text.chat.conversation import Conversation, Message
 from reprise.text.tokenizer import Tokenizer
 
-PLAIN = "prompt"  # The role of the one message that stands for a completion's text.
+PROMPT_ROLE = "prompt"  # The role of the one message that stands for a completion's text.
 _BATCH, _AHEAD = 128, 2
 
 

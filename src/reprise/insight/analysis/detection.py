@@ -4,9 +4,9 @@ import random
 from collections import Counter
 from collections.abc import Iterable
 
-from reprise.insight.causes.blameless import Evicted, Salted
-from reprise.insight.causes.invisible import Invisible
-from reprise.insight.causes.reordered import (
+from reprise.insight.analysis.causes.base import LEAST_TOKENS, Pair, PairSuspect, Suspect
+from reprise.insight.analysis.causes.invisible import Invisible
+from reprise.insight.analysis.causes.reordered import (
     ShuffledExamples,
     ShuffledItems,
     ShuffledKeys,
@@ -14,12 +14,12 @@ from reprise.insight.causes.reordered import (
     ShuffledMessages,
     ShuffledSentences,
 )
-from reprise.insight.causes.rewritten import Rewritten
-from reprise.insight.causes.suspect import LEAST_TOKENS, Pair, PairSuspect, Suspect
-from reprise.insight.causes.tools import ToolSuspects
-from reprise.insight.causes.volatile import Volatile, opening
-from reprise.insight.log import Entry
-from reprise.insight.playback import NOBODY, Playback
+from reprise.insight.analysis.causes.rewritten import Rewritten
+from reprise.insight.analysis.causes.settings import Evicted, Salted
+from reprise.insight.analysis.causes.tools import ToolSuspects
+from reprise.insight.analysis.causes.volatile import Volatile, opening
+from reprise.insight.replay.entries import Entry
+from reprise.insight.replay.log import NO_REQUEST, LogReplay
 from reprise.text.chat.renderer import ChatRenderer
 
 # The first that explains a pair has it.
@@ -32,28 +32,28 @@ _SAMPLE = 1500
 
 
 def suspects(
-    playback: Playback, entries: Iterable[Entry], renderer: ChatRenderer, context: int
+    replay: LogReplay, entries: Iterable[Entry], renderer: ChatRenderer, context: int
 ) -> list[Suspect]:
-    """`entries` are those of the playback's log."""
+    """`entries` are those of the replay's log."""
     rewritten, salted, evicted = Rewritten(renderer.tokenizer, context), Salted(), Evicted()
     tools = ToolSuspects(renderer.sort_tools)
     by_role: dict[str, list[PairSuspect]] = {}
     misses: Counter[tuple[int, int]] = Counter()
-    weights = _sample(playback)
+    weights = _sample(replay)
     for number, entry in enumerate(entries):
-        missed = playback.prompt[number] - playback.reach[number]
+        missed = replay.prompt[number] - replay.reach[number]
         salted.examine(number, entry, missed)
-        evicted.examine(playback, number)
-        previous, is_rewritten = rewritten.follow(playback, number, entry)
+        evicted.examine(replay, number)
+        previous, is_rewritten = rewritten.follow(replay, number, entry)
         if number not in weights or not entry.reads:
             continue
 
-        neighbour, sources = playback.neighbour[number], playback.sources.get(number, ())
+        neighbour, sources = replay.neighbour[number], replay.sources.get(number, ())
         others = dict.fromkeys((previous, *sources, neighbour) if sources else (neighbour,))
         pairs = [
-            Pair(number, entry, other, playback.log[other], weights[number])
+            Pair(number, entry, other, replay.log[other], weights[number])
             for other in others
-            if other is not None and other != NOBODY
+            if other is not None and other != NO_REQUEST
         ]
         index = max(pair.index for pair in pairs)
         misses[index, opening(entry, index)] += 1
@@ -72,17 +72,17 @@ def suspects(
     for *rivals, volatile in by_role.values():
         assert isinstance(volatile, Volatile)
         shuffled = sum(len(rival.requests) for rival in rivals if rival.cause == "reordered")
-        volatile.settle(playback.log, misses, shuffled)
+        volatile.settle(replay.log, misses, shuffled)
     return [*in_text, *tools.all, rewritten, rewritten.respaced, salted, evicted]
 
 
-def _sample(playback: Playback) -> dict[int, float]:
+def _sample(replay: LogReplay) -> dict[int, float]:
     """Requests to compare, drawn by their missed tokens, and how many each stands for."""
     missed = {
         number: prompt - reach
-        for number, (prompt, reach) in enumerate(zip(playback.prompt, playback.reach, strict=True))
+        for number, (prompt, reach) in enumerate(zip(replay.prompt, replay.reach, strict=True))
         if prompt - reach >= LEAST_TOKENS
-        and (number in playback.sources or playback.neighbour[number] != NOBODY)
+        and (number in replay.sources or replay.neighbour[number] != NO_REQUEST)
     }
     step, draw = sum(missed.values()) / _SAMPLE if len(missed) > _SAMPLE else 0, random.Random(0)
     return {n: max(1, step / own) for n, own in missed.items() if own >= step * draw.random()}

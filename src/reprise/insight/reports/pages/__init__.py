@@ -4,7 +4,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from reprise.insight.wording import counted, listed, visible
+from reprise.insight.reports.wording import counted, listed, visible
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader(__name__, "."),

@@ -9,18 +9,18 @@ from bisect import bisect_left
 
 import numpy as np
 
-from reprise.insight.playback import Playback
+from reprise.insight.replay.log import LogReplay
 
 
-class Sizes:
-    def __init__(self, playback: Playback) -> None:
-        size, whole = playback.cache.block_size, playback.cache.whole_blocks
-        tree, recent = _Tree(), _Suffixes(len(playback.log))
+class LruCurve:
+    def __init__(self, replay: LogReplay) -> None:
+        size, whole = replay.cache.block_size, replay.cache.whole_blocks
+        tree, recent = _Tree(), _Suffixes(len(replay.log))
         ahead, tokens = array("q"), array("q")  # For each run that is reused.
-        for number, reach in enumerate(playback.resumable):
-            length, shared = playback.length[number], playback.matched[number] // size
+        for number, reach in enumerate(replay.resumable):
+            length, shared = replay.length[number], replay.matched[number] // size
             blocks = length // size if whole else -(-length // size)
-            runs = tree.use(playback.neighbour[number], shared, blocks)
+            runs = tree.use(replay.neighbour[number], shared, blocks)
             left = reach - reach % size if whole else reach
             for user, count in runs.items():
                 ahead.append(recent.after(user))

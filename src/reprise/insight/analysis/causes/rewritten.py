@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from reprise.insight.causes.invisible import look
-from reprise.insight.causes.suspect import (
+from reprise.insight.analysis.causes.base import (
     SYSTEM_ROLES,
     Clue,
     Fix,
@@ -12,8 +11,9 @@ from reprise.insight.causes.suspect import (
     said,
     token_length,
 )
-from reprise.insight.log import Entry, Spool
-from reprise.insight.playback import Playback
+from reprise.insight.analysis.causes.invisible import look
+from reprise.insight.replay.entries import Entry, Spool
+from reprise.insight.replay.log import LogReplay
 from reprise.text.chat.conversation import Message
 from reprise.text.diff import common_prefix_len, common_suffix_len
 from reprise.text.tokenizer import Tokenizer
@@ -37,15 +37,15 @@ class Rewritten(Suspect):
         self._previous: dict[int, int] = {}
         self._replies: dict[int, str] = {}  # As they were given, where they came back otherwise.
 
-    def follow(self, playback: Playback, number: int, entry: Entry) -> tuple[int | None, bool]:
+    def follow(self, replay: LogReplay, number: int, entry: Entry) -> tuple[int | None, bool]:
         """The request that this one goes on from, and whether its turns were rewritten."""
         scope, turns = (entry.tenant, entry.salt), _turns(entry.messages)
         keys = [(message["role"], said(message)) for message in turns]
         answer = _last_answer(turns)
         previous, rewritten = self._wholes.get(hash((scope, *keys[:answer]))), False
-        missed = playback.prompt[number] - playback.reach[number]
+        missed = replay.prompt[number] - replay.reach[number]
         if answer and previous is None:
-            previous = self._find(playback.log, scope, turns[:answer])
+            previous = self._find(replay.log, scope, turns[:answer])
             rewritten = previous is not None
         self._wholes[hash((scope, *keys))] = number
         self._endings.update(dict.fromkeys(_handles(scope, turns), number))
@@ -56,9 +56,9 @@ class Rewritten(Suspect):
         length = token_length(entry)
         lost = round(missed - sum(len(text) for _, text in keys[answer + 1 :]) / length)
         if lost >= _LEAST_TOKENS and (
-            rewritten or playback.length[previous] > playback.prompt[previous]
+            rewritten or replay.length[previous] > replay.prompt[previous]
         ):
-            earlier = playback.log[previous]
+            earlier = replay.log[previous]
             place = len(entry.messages) - len(turns)
             if rewritten:
                 before = [(m["role"], said(m)) for m in _turns(earlier.messages)]
@@ -70,7 +70,7 @@ class Rewritten(Suspect):
                 self._check_reply(number, previous, earlier, turns[answer], place + answer, lost)
         return previous, rewritten
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         advice = (
             "Only append to a conversation: send earlier turns again exactly as they were first "
             "sent, and replies as they came. Trim only when the context is full, and much at once."
@@ -139,7 +139,7 @@ class RespacedReply(Suspect):
         super().__init__()
         self.replies: dict[str, str] = {}  # As they were given, by how they came back.
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         def restored(message: Message) -> Message:
             reply = message["role"] == "assistant" and self.replies.get(message["content"])
             return {**message, "content": reply} if reply else message

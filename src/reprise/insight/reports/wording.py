@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from reprise.insight.playback import Cache
+from reprise.insight.replay.log import CacheSettings
 
 _NOT_PLAIN = re.compile(r"[^ -~]")
 _LISTED = 20
@@ -25,7 +25,7 @@ def visible(text: str, keep: str = "", marks: bool = False) -> str:
     return _NOT_PLAIN.sub(shown, text)
 
 
-def size_flag(blocks: int, cache: Cache) -> tuple[str, int]:
+def size_flag(blocks: int, cache: CacheSettings) -> tuple[str, int]:
     """A flag for a cache of at least so many blocks, and the blocks that it gives."""
     if not cache.token_bytes:
         return f"--num-gpu-blocks-override {blocks}", blocks
@@ -43,7 +43,7 @@ def size_name(tokens: int, gigabytes: float | None) -> str:
     return f"{gigabytes:,.0f} GB" if gigabytes >= 100 else f"{gigabytes:.3g} GB"
 
 
-def cache_name(cache: Cache) -> str:
+def cache_name(cache: CacheSettings) -> str:
     name = "a cache that never evicts"
     if cache.blocks:
         tokens = cache.blocks * cache.block_size

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from reprise.insight.causes.suspect import SYSTEM_ROLES, Clue, Fix, Pair, PairSuspect, said
-from reprise.insight.log import PLAIN, Entry, Spool
-from reprise.insight.playback import Playback
+from reprise.insight.analysis.causes.base import SYSTEM_ROLES, Clue, Fix, Pair, PairSuspect, said
+from reprise.insight.replay.entries import PROMPT_ROLE, Entry, Spool
+from reprise.insight.replay.log import LogReplay
 from reprise.text.diff import RESYNC_CHARS, gaps
 
 _EDGE = "\0"  # Stands before and after a text.
@@ -109,15 +109,15 @@ class Volatile(PairSuspect):
                 if start:
                     self.note(clue, sum(d.lost for d in differences if d.sequel in fixtures))
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         ranked = sorted(self._slots.items(), key=lambda item: -item[1].sequels.total())
         mend = partial(self._mend, dict(ranked[:_MOST_SLOTS]))
         example = self._example[:_EXAMPLE] + "…" * (len(self._example) > _EXAMPLE)
         what = f"Move what varies (such as “{example}”)" if example else "Move what varies"
-        near = "the prompt" if self.role == PLAIN else "the same turn"
+        near = "the prompt" if self.role == PROMPT_ROLE else "the same turn"
         if self.role not in SYSTEM_ROLES:
             return [Fix(f"{what} to the end of {near}.", partial(mend, False))]
-        if not playback.tally["continued"]:
+        if not replay.tally["continued"]:
             return [Fix(f"{what} to the end of the last message.", partial(mend, True))]
         # A value that lasts for a conversation can stay ahead of its turns.
         kept = "and leave it there as the conversation goes on"

@@ -8,7 +8,7 @@ import numpy as np
 
 from reprise.engine.request import Request
 from reprise.insight.history import WINDOW, History, windows
-from reprise.insight.places import Place, locate
+from reprise.insight.locations import Place, locate
 from reprise.text.diff import common_prefix_len
 from reprise.text.tokenizer import Tokenizer
 
@@ -19,13 +19,13 @@ _LEAST_REPEATED = 32
 _BEFORE, _AFTER = 12, 20
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     reason: str  # Why the hit ends where it does.
     missed: dict[str, int]  # Tokens, by reason.
     earlier: "array[int] | None" = None  # How another prompt went on from there.
 
 
-class Stop(NamedTuple):
+class MissContext(NamedTuple):
     """Where the cached tokens end, with the text around there."""
 
     place: Place | None = None
@@ -34,7 +34,7 @@ class Stop(NamedTuple):
     earlier: str | None = None
 
 
-def holders(request: Request, start: int) -> Iterator[tuple[int, str]]:
+def blocks_in_tiers(request: Request, start: int) -> Iterator[tuple[int, str]]:
     """The reusable blocks that the tiers have from a token on: each one's count, and its tier."""
     chain, size = request.chain, request.chain.block_size
     for blocks in range(start // size + 1, (len(chain.tokens) - 1) // size + 1):
@@ -44,20 +44,20 @@ def holders(request: Request, start: int) -> Iterator[tuple[int, str]]:
         yield blocks, tier.name
 
 
-def judge(request: Request, hit: int, reach: int, reads: bool, history: History) -> Verdict:
+def diagnose(request: Request, hit: int, reach: int, reads: bool, history: History) -> Diagnosis:
     """`reach` is how far the prompt is cached. A hybrid model's hit may fall short of that."""
     if not reads:
-        return Verdict("not_read", {"not_read": len(request.chain.tokens)})
-    beyond = _judge_uncached(request, max(hit, reach), history)
+        return Diagnosis("not_read", {"not_read": len(request.chain.tokens)})
+    beyond = _diagnose_uncached(request, max(hit, reach), history)
     if (short := reach - hit) <= 0:
         return beyond
     # A few tokens are lost wherever prompts part, and must not hide why they part.
     matters = short >= min(request.chain.block_size, sum(beyond.missed.values()))
     reason = "not_resumable" if matters else beyond.reason
-    return Verdict(reason, {"not_resumable": short, **beyond.missed}, beyond.earlier)
+    return Diagnosis(reason, {"not_resumable": short, **beyond.missed}, beyond.earlier)
 
 
-def _judge_uncached(request: Request, hit: int, history: History) -> Verdict:
+def _diagnose_uncached(request: Request, hit: int, history: History) -> Diagnosis:
     root, tokens = request.chain.root, request.chain.tokens
     seen = history.recall(root, tokens)
     known = max(hit, min(seen.matched, len(tokens) - 1))
@@ -77,28 +77,30 @@ def _judge_uncached(request: Request, hit: int, history: History) -> Verdict:
         if reason == "diverged" and not (known or earlier):
             earlier = history.continuation(root, (), _AFTER)
     if known > hit:
-        return Verdict("evicted", {"evicted": known - hit, reason: rest})
-    return Verdict(reason, {reason: rest}, earlier or None)
+        return Diagnosis("evicted", {"evicted": known - hit, reason: rest})
+    return Diagnosis(reason, {reason: rest}, earlier or None)
 
 
-def stop_of(request: Request, hit: int, verdict: Verdict, tokenizer: Tokenizer | None) -> Stop:
+def miss_context(
+    request: Request, hit: int, diagnosis: Diagnosis, tokenizer: Tokenizer | None
+) -> MissContext:
     """Only the missed tokens are decoded, so the time that it takes is nothing beside theirs."""
-    if tokenizer is None or verdict.reason in ("not_read", "last_token"):
-        return Stop()
+    if tokenizer is None or diagnosis.reason in ("not_read", "last_token"):
+        return MissContext()
     tokens, prompt, raw_request = request.chain.tokens, request.prompt, request.options.raw_request
-    hit += verdict.missed.get("not_resumable", 0)
+    hit += diagnosis.missed.get("not_resumable", 0)
     lead = tokens[max(0, hit - _BEFORE) : hit]
 
     def after(following: Sequence[int]) -> str:
         return tokenizer.decode([*lead, *following])
 
-    own, other = after(tokens[hit : hit + _AFTER]), after((verdict.earlier or ())[:_AFTER])
+    own, other = after(tokens[hit : hit + _AFTER]), after((diagnosis.earlier or ())[:_AFTER])
     same = common_prefix_len(own, other)
     place = None
     if raw_request and prompt:
         offset = len(prompt) - len(after(tokens[hit:])) + same
         place = locate(raw_request.body, prompt, max(0, offset))
-    return Stop(place, own[:same], own[same:], other[same:] if verdict.earlier else None)
+    return MissContext(place, own[:same], own[same:], other[same:] if diagnosis.earlier else None)
 
 
 def _alike(own: "array[int]", earlier: "array[int]") -> int:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
-from reprise.insight.causes.detective import suspects
-from reprise.insight.causes.suspect import LEAST_TOKENS, Clue, Fix, Suspect, said
-from reprise.insight.log import PLAIN, Entry, tokenized
-from reprise.insight.places import locate
-from reprise.insight.playback import Cache, Playback
+from reprise.insight.analysis.causes.base import LEAST_TOKENS, Clue, Fix, Suspect, said
+from reprise.insight.analysis.detection import suspects
+from reprise.insight.locations import locate
+from reprise.insight.replay.entries import PROMPT_ROLE, Entry, tokenized
+from reprise.insight.replay.log import CacheSettings, LogReplay
 from reprise.text.diff import common_prefix_len
 
 LEAST_SHARE = 0.005  # Of the log's prompt tokens.
@@ -43,13 +43,13 @@ class Finding:
 class _Trial(NamedTuple):
     suspect: Suspect
     fix: Fix
-    playback: Playback
+    replay: LogReplay
 
 
-class Investigation:
+class FixSearch:
     """One cause can hide another, so it goes in stages, each on the log as mended so far."""
 
-    def __init__(self, original: Playback, processor: InputProcessor, progress: Progress) -> None:
+    def __init__(self, original: LogReplay, processor: InputProcessor, progress: Progress) -> None:
         self.findings: list[Finding] = []
         self.mended = original  # By every finding's fix.
         self._original = original
@@ -61,10 +61,10 @@ class Investigation:
         current = self._original
         unproven: list[_Trial] = []  # Made already, though they have gained nothing yet.
         for _ in range(_STAGES):
-            trials = sorted(self._trials(current), key=lambda trial: trial.playback.computed)
+            trials = sorted(self._trials(current), key=lambda trial: trial.replay.computed)
             if not trials:
                 break
-            if self._pays(trials[0].playback, self.mended):
+            if self._pays(trials[0].replay, self.mended):
                 chosen, current = self._together(trials[: 1 if unproven else None])
                 self._report(chosen, unproven)
                 self.mended = current
@@ -73,50 +73,50 @@ class Investigation:
                 t for t in trials if t.fix.advice not in [u.fix.advice for u in unproven]
             ]:
                 unproven.append(trials[0])
-                current = trials[0].playback
+                current = trials[0].replay
             else:
                 break
         self.findings.sort(key=lambda finding: -finding.lost_tokens)
 
-    def _trials(self, playback: Playback) -> Iterator[_Trial]:
-        entries = self._progress(playback.log, "Comparing", len(playback.log))
+    def _trials(self, replay: LogReplay) -> Iterator[_Trial]:
+        entries = self._progress(replay.log, "Comparing", len(replay.log))
         context = max(self._processor.max_model_len, max(self._original.prompt) + 1)
-        found = suspects(playback, entries, self._processor.renderer, context)
+        found = suspects(replay, entries, self._processor.renderer, context)
         for suspect in sorted(found, key=lambda suspect: -suspect.tokens)[:_TRIALS]:
             if suspect.tokens >= self._least:
                 tried = (
-                    _Trial(suspect, fix, self._played(playback, fix, f"Mending {suspect.cause}"))
-                    for fix in suspect.fixes(playback)
+                    _Trial(suspect, fix, self._played(replay, fix, f"Mending {suspect.cause}"))
+                    for fix in suspect.fixes(replay)
                 )
-                yield min(tried, key=lambda trial: trial.playback.computed)
+                yield min(tried, key=lambda trial: trial.replay.computed)
 
-    def _pays(self, playback: Playback, before: Playback) -> bool:
-        gain = before.computed - playback.computed
-        return gain >= self._least and playback.hit_rate > before.hit_rate
+    def _pays(self, replay: LogReplay, before: LogReplay) -> bool:
+        gain = before.computed - replay.computed
+        return gain >= self._least and replay.hit_rate > before.hit_rate
 
-    def _together(self, trials: list[_Trial]) -> tuple[list[_Trial], Playback]:
+    def _together(self, trials: list[_Trial]) -> tuple[list[_Trial], LogReplay]:
         """The best and those that add to it. Others may be its misses under another name."""
-        chosen, playback, explained = trials[:1], trials[0].playback, trials[0].suspect.requests
+        chosen, replay, explained = trials[:1], trials[0].replay, trials[0].suspect.requests
         for trial in trials[1:]:
             own = trial.suspect.requests
-            if 10 * len(own & explained) < len(own) and self._pays(trial.playback, self.mended):
-                both = self._played(playback, trial.fix, "Mending all")
-                if self._pays(both, playback):
+            if 10 * len(own & explained) < len(own) and self._pays(trial.replay, self.mended):
+                both = self._played(replay, trial.fix, "Mending all")
+                if self._pays(both, replay):
                     chosen.append(trial)
-                    playback, explained = both, explained | own
-        return chosen, playback
+                    replay, explained = both, explained | own
+        return chosen, replay
 
     def _report(self, chosen: list[_Trial], unproven: list[_Trial]) -> None:
         earlier = [finding.name for finding in self.findings]
         for trial in chosen:
-            group = [self._finding(part, trial.playback) for part in (*unproven, trial)]
+            group = [self._finding(part, trial.replay) for part in (*unproven, trial)]
             for finding in group:
                 others = [other.name for other in group if other is not finding]
                 self.findings.append(
                     replace(finding, also_fixed=tuple(dict.fromkeys(earlier + others)))
                 )
 
-    def _finding(self, trial: _Trial, outcome: Playback) -> Finding:
+    def _finding(self, trial: _Trial, outcome: LogReplay) -> Finding:
         suspect, clue, log = trial.suspect, trial.suspect.clue, self._original.log
         assert clue
         return Finding(
@@ -146,11 +146,11 @@ class Investigation:
             )
         return locate({**entry.body, "tools": None}, "".join(texts), offset).where
 
-    def _played(self, playback: Playback, fix: Fix, name: str) -> Playback:
-        entries = fix.mend(self._progress(playback.log, name, len(playback.log)))
-        return play(self._rendered(entries, playback), fix.cache or playback.cache, self._processor)
+    def _played(self, replay: LogReplay, fix: Fix, name: str) -> LogReplay:
+        entries = fix.mend(self._progress(replay.log, name, len(replay.log)))
+        return play(self._rendered(entries, replay), fix.cache or replay.cache, self._processor)
 
-    def _rendered(self, entries: Iterable[Entry], unmended: Playback) -> Iterator[Entry]:
+    def _rendered(self, entries: Iterable[Entry], unmended: LogReplay) -> Iterator[Entry]:
         for number, entry in enumerate(entries):
             try:
                 yield rendered(entry, self._processor)
@@ -161,16 +161,16 @@ class Investigation:
 def rendered(entry: Entry, processor: InputProcessor) -> Entry:
     if entry.tokens is not None:
         return entry
-    if entry.messages and entry.messages[0]["role"] == PLAIN:
+    if entry.messages and entry.messages[0]["role"] == PROMPT_ROLE:
         return entry._replace(text=entry.messages[0]["content"])
     messages = [message for message in entry.messages if not message.get("emptied")]
     return entry._replace(text=processor.render(replace(entry.conversation, messages=messages))[0])
 
 
-def play(entries: Iterable[Entry], cache: Cache, processor: InputProcessor) -> Playback:
+def play(entries: Iterable[Entry], cache: CacheSettings, processor: InputProcessor) -> LogReplay:
     """The entries must be rendered."""
-    playback = Playback(cache)
+    replay = LogReplay(cache)
     for entry in tokenized(entries, processor.tokenizer):
-        playback.play(entry)
-    playback.finish()
-    return playback
+        replay.play(entry)
+    replay.finish()
+    return replay

@@ -9,8 +9,15 @@ from reprise.engine.observer import Observer
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
 from reprise.insight.history import History
-from reprise.insight.live.ledger import Ledger, Miss
-from reprise.insight.live.verdict import REASONS, Stop, Verdict, holders, judge, stop_of
+from reprise.insight.live.diagnosis import (
+    REASONS,
+    Diagnosis,
+    MissContext,
+    blocks_in_tiers,
+    diagnose,
+    miss_context,
+)
+from reprise.insight.live.traffic import Miss, TrafficStats
 from reprise.text.tokenizer import Tokenizer
 
 # For each tenant. A token takes about 15 bytes here, and tens of kilobytes in the pool.
@@ -18,46 +25,48 @@ HISTORY_TOKENS = 2**21
 HISTORY_POOLS = 4
 
 
-class Watch(Observer):
+class MissTracker(Observer):
     """For the engine's thread. Tenants stay apart here, even where they share a cache."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None) -> None:
         pool_tokens = engine.scheduler.pool.capacity * engine.config.block_size
         remembered = max(HISTORY_TOKENS, HISTORY_POOLS * pool_tokens)
         self.missed = Counter(dict.fromkeys(REASONS, 0))
-        self.ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self.traffic: defaultdict[str, TrafficStats] = defaultdict(TrafficStats)
         self.tokenizer = tokenizer
         self._stores_states = bool(engine.tiers and engine.tiers.has_states)
         self._histories: defaultdict[str, History] = defaultdict(lambda: History(remembered))
 
-    def explain(self, request: Request, hit: int, reach: int, reads: bool) -> Verdict:
+    def explain(self, request: Request, hit: int, reach: int, reads: bool) -> Diagnosis:
         """`reach` is how far the pool has the prompt's blocks."""
         if self._stores_states:
             size = request.chain.block_size
-            reach = max((blocks * size for blocks, _ in holders(request, reach)), default=reach)
-        return judge(request, hit, reach, reads, self._histories[request.options.tenant])
+            reach = max(
+                (blocks * size for blocks, _ in blocks_in_tiers(request, reach)), default=reach
+            )
+        return diagnose(request, hit, reach, reads, self._histories[request.options.tenant])
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
         request, sequence = state.request, state.branches[0].sequence
         chain, hit, now = request.chain, state.cached_tokens, time.time()
-        verdict = self.explain(request, hit, sequence.reach, state.reads_cache)
-        self.missed.update(verdict.missed)
-        ledger = self.ledgers[request.options.tenant]
-        ledger.count(now, "asked", {"requests": 1, "tokens": len(chain.tokens)})
-        ledger.count(now, "reused", {"memory": hit - restored.total(), **restored})
-        ledger.count(now, "missed", verdict.missed)
-        ledger.count_hit(now, chain, hit)
-        if verdict.reason in ("diverged", "evicted", "not_resumable") or not _is_hit(state):
+        diagnosis = self.explain(request, hit, sequence.reach, state.reads_cache)
+        self.missed.update(diagnosis.missed)
+        traffic = self.traffic[request.options.tenant]
+        traffic.count(now, "asked", {"requests": 1, "tokens": len(chain.tokens)})
+        traffic.count(now, "reused", {"memory": hit - restored.total(), **restored})
+        traffic.count(now, "missed", diagnosis.missed)
+        traffic.count_hit(now, chain, hit)
+        if diagnosis.reason in ("diverged", "evicted", "not_resumable") or not _is_hit(state):
             # The text of a request that asks not to be stored is not kept here either.
             kept = sequence.writes_cache
-            stop = stop_of(request, hit, verdict, self.tokenizer) if kept else Stop()
-            miss = Miss(chain.root, now, len(chain.tokens), hit, verdict.reason, stop)
-            ledger.misses.append(miss)
+            stop = miss_context(request, hit, diagnosis, self.tokenizer) if kept else MissContext()
+            miss = Miss(chain.root, now, len(chain.tokens), hit, diagnosis.reason, stop)
+            traffic.misses.append(miss)
 
     def on_first_token(self, state: RequestState) -> None:
         request, sequence = state.request, state.branches[0].sequence
         wait = state.first_token_time - request.arrival_time
-        self.ledgers[request.options.tenant].count_wait(time.time(), wait, _is_hit(state))
+        self.traffic[request.options.tenant].count_wait(time.time(), wait, _is_hit(state))
         self._remember(request, sequence)
 
     def on_sequence_end(self, state: RequestState, sequence: Sequence) -> None:
@@ -65,11 +74,11 @@ class Watch(Observer):
 
     def on_cache_cleared(self, tenant: str | None, wholly: bool) -> None:
         """Text that is dropped from the cache must not be shown again."""
-        for name, ledger in self.ledgers.items():
+        for name, traffic in self.traffic.items():
             if tenant in (None, name):
                 self._histories.pop(name, None)
-                ledger.misses.clear()
-                ledger.prefixes.clear()
+                traffic.misses.clear()
+                traffic.prefixes.clear()
 
     def _remember(self, request: Request, sequence: Sequence) -> None:
         if sequence.writes_cache and sequence.computed:

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
-from reprise.insight.causes.suspect import Fix, Pair, PairSuspect
-from reprise.insight.playback import Playback
+from reprise.insight.analysis.causes.base import Fix, Pair, PairSuspect
+from reprise.insight.replay.log import LogReplay
 from reprise.text.diff import common_prefix_len
 
 _UNSEEN = "\xad\u200b-\u200f\u202a-\u202e\u2060\ufeff"
@@ -54,7 +54,7 @@ class Invisible(PairSuspect):
         self._learn(*pair.texts)
         return lost
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         steps = [step for step in _STEPS if step in self._steps]
         advice = f"Clean the text of {self.subject} before sending it: {'; '.join(steps)}."
         return [self.rewriting(advice, lru_cache(256)(partial(_taken, steps)))]

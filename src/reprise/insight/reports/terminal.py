@@ -7,9 +7,9 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from reprise.insight.analysis import Analysis
-from reprise.insight.findings import Finding
-from reprise.insight.wording import cache_name, counted, listed, size_name, visible
+from reprise.insight.analysis.findings import Finding
+from reprise.insight.analysis.summary import Analysis
+from reprise.insight.reports.wording import cache_name, counted, listed, size_name, visible
 from reprise.text.diff import common_prefix_len
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -25,7 +25,7 @@ def report(analysis: Analysis) -> Iterator[RenderableType]:
     bars = "".join(_BARS[min(7, int(8 * period.hit_rate))] for period in analysis.periods)
     warm = f"{analysis.warm_rate:.1%} after a cold start of {analysis.cold_requests:,}"
     yield Text.assemble((bars, "green"), f"  {warm}")
-    yield Text(f"With {cache_name(analysis.playback.cache)}.\n", "dim")
+    yield Text(f"With {cache_name(analysis.replay.cache)}.\n", "dim")
 
     for rank, finding in enumerate(analysis.findings, start=1):
         yield from _finding(rank, finding)

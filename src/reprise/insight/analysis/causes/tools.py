@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from reprise.insight.causes.invisible import look
-from reprise.insight.causes.suspect import SYSTEM_ROLES, Clue, Fix, Pair, Suspect, excerpts
-from reprise.insight.log import Entry
-from reprise.insight.playback import Playback
+from reprise.insight.analysis.causes.base import SYSTEM_ROLES, Clue, Fix, Pair, Suspect, excerpts
+from reprise.insight.analysis.causes.invisible import look
+from reprise.insight.replay.entries import Entry
+from reprise.insight.replay.log import LogReplay
 from reprise.text.chat.conversation import Tool
 from reprise.text.chat.normalize import normalize_tool
 
@@ -14,7 +14,7 @@ from reprise.text.chat.normalize import normalize_tool
 class ShuffledTools(Suspect):
     cause = "reordered"
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         def mend(entries: Iterable[Entry]) -> Iterator[Entry]:
             for entry in entries:
                 tools = [tool for _, tool in sorted(_by_name(entry, sort=True).items())]
@@ -35,9 +35,9 @@ class VaryingTools(Suspect):
         super().__init__()
         self.applications: set[int] = set()
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         united: dict[int, dict[str, Tool]] = {key: {} for key in self.applications}
-        for entry in playback.log:
+        for entry in replay.log:
             if (tools := united.get(_application(entry))) is not None:
                 tools |= {name: tool for name, tool in _by_name(entry).items() if name not in tools}
 

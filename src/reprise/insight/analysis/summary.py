@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reprise.insight.findings import Finding
-from reprise.insight.playback import Playback
-from reprise.insight.sizing import Sizes
+from reprise.insight.analysis.findings import Finding
+from reprise.insight.analysis.sizing import LruCurve
+from reprise.insight.replay.log import LogReplay
 
 _PERIODS = 40
 _SIZES = 12
@@ -34,23 +34,23 @@ class Size(NamedTuple):
 class Analysis:
     def __init__(
         self,
-        playback: Playback,
+        replay: LogReplay,
         findings: list[Finding],
         mended_rate: float,
         bad_lines: Mapping[str, Sequence[int]],
         notes: list[str],
     ) -> None:
-        self.playback = playback
+        self.replay = replay
         self.findings = findings
         self.mended_rate = mended_rate
         self.bad_lines = bad_lines
         self.notes = notes
-        self.requests = len(playback.prompt)
+        self.requests = len(replay.prompt)
         # Sums of the first so many requests.
-        self._prompt = np.cumsum([0, *playback.prompt])
-        self._hit = np.cumsum([0, *playback.hit])
+        self._prompt = np.cumsum([0, *replay.prompt])
+        self._hit = np.cumsum([0, *replay.hit])
         self.prompt_tokens, self.hit_tokens = int(self._prompt[-1]), int(self._hit[-1])
-        self.hit_rate = playback.hit_rate
+        self.hit_rate = replay.hit_rate
 
     @cached_property
     def cold_requests(self) -> int:
@@ -71,13 +71,13 @@ class Analysis:
     def periods(self) -> list[Period]:
         count = min(_PERIODS, self.requests)
         edges = pairwise(self.requests * n // count for n in range(count + 1))
-        log = self.playback.log
+        log = self.replay.log
         return [Period(a + 1, b - a, log[a].time, self.rate(a, b)) for a, b in edges]
 
     @cached_property
     def sizes(self) -> list[Size]:
         """Under LRU. They double, from the longest prompt's size to one that loses nothing."""
-        cache, sizes = self.playback.cache, Sizes(self.playback)
+        cache, sizes = self.replay.cache, LruCurve(self.replay)
         return [
             Size(
                 blocks * cache.block_size,
@@ -90,12 +90,12 @@ class Analysis:
     @cached_property
     def block_sizes(self) -> dict[int, float]:
         """The rate of a cache that never evicts, and whose hits end at a block."""
-        reach = np.array(self.playback.reach)
-        sizes = sorted({*_BLOCK_SIZES, self.playback.cache.block_size})
+        reach = np.array(self.replay.reach)
+        sizes = sorted({*_BLOCK_SIZES, self.replay.cache.block_size})
         return {size: int((reach - reach % size).sum()) / self.prompt_tokens for size in sizes}
 
     def as_json(self, per_request: bool) -> dict[str, Any]:
-        playback = self.playback
+        replay = self.replay
         faults = [(line, why) for why, lines in self.bad_lines.items() for line in lines]
         report = {
             "requests": self.requests,
@@ -120,14 +120,12 @@ class Analysis:
         if per_request:
             report["per_request"] = [
                 {"line": entry.line, "prompt_tokens": prompt, "hit_tokens": hit}
-                for entry, prompt, hit in zip(
-                    playback.log, playback.prompt, playback.hit, strict=True
-                )
+                for entry, prompt, hit in zip(replay.log, replay.prompt, replay.hit, strict=True)
             ]
         return report
 
     def _block_counts(self, enough: int) -> Iterator[int]:
-        longest = -(-max(self.playback.prompt) // self.playback.cache.block_size)
+        longest = -(-max(self.replay.prompt) // self.replay.cache.block_size)
         last = math.ceil(math.log2(max(enough, 2 * longest)))
         first = max(math.ceil(math.log2(longest)), last - _SIZES + 1)
         return (2**power for power in range(first, last + 1))

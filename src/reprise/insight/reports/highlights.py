@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from reprise.insight.history import WINDOW, windows
-from reprise.insight.playback import NOBODY, Playback
+from reprise.insight.replay.log import NO_REQUEST, LogReplay
 from reprise.text.tokenizer import Tokenizer
 
 _LEAST_WINDOWS = 5  # Fewer in a row are a phrase, or the template's own words.
@@ -25,23 +25,23 @@ class Run(NamedTuple):
 
 
 def coloured(
-    playback: Playback, number: int, tokenizer: Tokenizer, others: Iterable[int] = ()
+    replay: LogReplay, number: int, tokenizer: Tokenizer, others: Iterable[int] = ()
 ) -> list[Run]:
     """It is compared with the earlier requests that it resembles, and with `others`."""
-    tokens = playback.log[number].tokens
+    tokens = replay.log[number].tokens
     assert tokens
-    earlier = {*others, *playback.sources.get(number, ()), playback.neighbour[number]} - {NOBODY}
+    earlier = {*others, *replay.sources.get(number, ()), replay.neighbour[number]} - {NO_REQUEST}
     own = windows(tokens)
     known = np.zeros(len(own), bool)
-    for entry in map(playback.log.__getitem__, earlier):
+    for entry in map(replay.log.__getitem__, earlier):
         assert entry.tokens
         known |= np.isin(own, windows(sum(entry.replies, entry.tokens)))
     kinds = np.full(len(tokens), _KINDS.index("new"))
     for is_known, start, stop in _runs(known.tolist()):
         if is_known and stop - start >= _LEAST_WINDOWS:
             kinds[start : stop + WINDOW - 1] = _KINDS.index("lost")
-    kinds[: playback.reach[number]] = _KINDS.index("lost")
-    kinds[: playback.hit[number]] = _KINDS.index("reused")
+    kinds[: replay.reach[number]] = _KINDS.index("lost")
+    kinds[: replay.hit[number]] = _KINDS.index("reused")
 
     runs = []
     for kind, start, stop in list(_runs(kinds.tolist()))[:_MOST_RUNS]:

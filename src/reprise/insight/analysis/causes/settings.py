@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from hashlib import sha256
 
-from reprise.insight.causes.suspect import Clue, Fix, Suspect
-from reprise.insight.log import Entry
-from reprise.insight.playback import Playback
-from reprise.insight.sizing import Sizes
-from reprise.insight.wording import size_flag
+from reprise.insight.analysis.causes.base import Clue, Fix, Suspect
+from reprise.insight.analysis.sizing import LruCurve
+from reprise.insight.replay.entries import Entry
+from reprise.insight.replay.log import LogReplay
+from reprise.insight.reports.wording import size_flag
 
 
 class Salted(Suspect):
@@ -27,12 +27,12 @@ class Salted(Suspect):
                 Clue(number, first, (_named(salt), _named(entry.salt)), 0, "cache_salt"), missed
             )
 
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         def mend(entries: Iterable[Entry]) -> Iterable[Entry]:
             return (entry._replace(salt=None) for entry in entries)
 
         advice = (
-            f"{len(playback.log):,} requests have {len(self._salts):,} different salts, and hit "
+            f"{len(replay.log):,} requests have {len(self._salts):,} different salts, and hit "
             "only within their own. Send one cache_salt for all who may share prompts. If these "
             "users must be kept apart, give each one lasting salt, and this is the price."
         )
@@ -42,20 +42,20 @@ class Salted(Suspect):
 class Evicted(Suspect):
     cause = "evicted"
 
-    def examine(self, playback: Playback, number: int) -> None:
-        lost = playback.resumable[number] - playback.hit[number]
-        if lost >= playback.cache.block_size:
-            other = playback.neighbour[number]
+    def examine(self, replay: LogReplay, number: int) -> None:
+        lost = replay.resumable[number] - replay.hit[number]
+        if lost >= replay.cache.block_size:
+            other = replay.neighbour[number]
             told = (
-                f"computed {playback.reach[number]:,} tokens of this prompt",
-                f"finds {playback.hit[number]:,} of them",
+                f"computed {replay.reach[number]:,} tokens of this prompt",
+                f"finds {replay.hit[number]:,} of them",
             )
             self.note(Clue(number, other, told), lost)
 
-    def fixes(self, playback: Playback) -> list[Fix]:
-        cache = playback.cache
+    def fixes(self, replay: LogReplay) -> list[Fix]:
+        cache = replay.cache
         assert cache.blocks
-        needed = round(Sizes(playback).blocks_for(0.99) * playback.bulk)
+        needed = round(LruCurve(replay).blocks_for(0.99) * replay.bulk)
         blocks = max(needed, cache.blocks) * 9 // 8 + 1
         flag, blocks = size_flag(blocks, cache)
         advice = f"Enlarge the cache with {flag}. Pins or a --cache-dir keep prefixes too."

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from reprise.cache.chain import Chain
-from reprise.insight.live.verdict import REASONS, Stop
+from reprise.insight.live.diagnosis import REASONS, MissContext
 
 TICK_SECONDS = 5
 LONGEST_WINDOW = 24 * 3600
@@ -21,7 +21,7 @@ _PREFIXES = 200
 _SHOWN = 16  # Tokens at either end of a prefix.
 
 # Counts by kind and name, such as ("missed", "evicted") or ("waits of hits", a step).
-Tally = Counter[tuple[str, Any]]
+Counts = Counter[tuple[str, Any]]
 
 
 class Miss(NamedTuple):
@@ -30,7 +30,7 @@ class Miss(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     reason: str
-    stop: Stop
+    stop: MissContext
 
 
 @dataclass
@@ -46,11 +46,11 @@ class Prefix:
     time: float = 0
 
 
-class Ledger:
+class TrafficStats:
     def __init__(self) -> None:
         self.misses: deque[Miss] = deque(maxlen=_MISSES)
         self.prefixes: dict[bytes, Prefix] = {}
-        self._ticks: deque[tuple[int, Tally]] = deque(maxlen=LONGEST_WINDOW // TICK_SECONDS)
+        self._ticks: deque[tuple[int, Counts]] = deque(maxlen=LONGEST_WINDOW // TICK_SECONDS)
 
     def count(self, now: float, kind: str, amounts: Mapping[Any, int]) -> None:
         tick = int(now // TICK_SECONDS)
@@ -78,23 +78,23 @@ class Ledger:
             latest = heapq.nlargest(_PREFIXES, every, key=lambda item: item[1].time)
             self.prefixes = dict(best + latest)
 
-    def ticks(self) -> list[tuple[int, Tally]]:
+    def ticks(self) -> list[tuple[int, Counts]]:
         """A copy, for another thread. Only the last tick can still change."""
         ticks = list(self._ticks)
-        return ticks[:-1] + [(tick, tally.copy()) for tick, tally in ticks[-1:]]
+        return ticks[:-1] + [(tick, counts.copy()) for tick, counts in ticks[-1:]]
 
 
-def in_periods(ticks: list[tuple[int, Tally]], now: float, window: float) -> list[Tally]:
+def in_periods(ticks: list[tuple[int, Counts]], now: float, window: float) -> list[Counts]:
     last, count = int(now // TICK_SECONDS), math.ceil(window / TICK_SECONDS)
-    periods: list[Tally] = [Counter() for _ in range(min(_PERIODS, count))]
-    for tick, tally in ticks:
+    periods: list[Counts] = [Counter() for _ in range(min(_PERIODS, count))]
+    for tick, counts in ticks:
         if 0 <= last - tick < count:
-            periods[-1 - (last - tick) * len(periods) // count].update(tally)
+            periods[-1 - (last - tick) * len(periods) // count].update(counts)
     return periods
 
 
-def summary(periods: list[Tally]) -> dict[str, Any]:
-    total: Tally = sum(periods, Counter())
+def summary(periods: list[Counts]) -> dict[str, Any]:
+    total: Counts = sum(periods, Counter())
     return {
         "requests": total["asked", "requests"],
         "prompt_tokens": total["asked", "tokens"],
@@ -107,13 +107,13 @@ def summary(periods: list[Tally]) -> dict[str, Any]:
     }
 
 
-def _of_kind(tally: Tally, kind: str) -> dict[Any, int]:
-    return {name: amount for (own, name), amount in tally.items() if own == kind}
+def _of_kind(counts: Counts, kind: str) -> dict[Any, int]:
+    return {name: amount for (own, name), amount in counts.items() if own == kind}
 
 
-def _hit_rate(tally: Tally) -> float | None:
-    asked = tally["asked", "tokens"]
-    return sum(_of_kind(tally, "reused").values()) / asked if asked else None
+def _hit_rate(counts: Counts) -> float | None:
+    asked = counts["asked", "tokens"]
+    return sum(_of_kind(counts, "reused").values()) / asked if asked else None
 
 
 def _median(counts: dict[int, int]) -> float | None:

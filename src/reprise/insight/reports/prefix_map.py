@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reprise.insight.playback import NOBODY, Playback
+from reprise.insight.replay.log import NO_REQUEST, LogReplay
 
 _FINEST = 1 / 150  # Of the requests.
 
@@ -19,11 +19,11 @@ class Stretch(NamedTuple):
     example: int
 
 
-def shared_stretches(playback: Playback) -> Iterator[Stretch]:
-    forks = [min(pair) for pair in zip(playback.matched, playback.prompt, strict=True)]
+def shared_stretches(replay: LogReplay) -> Iterator[Stretch]:
+    forks = [min(pair) for pair in zip(replay.matched, replay.prompt, strict=True)]
     parents: list[int] = []  # The request that first had the last token before the fork.
-    for fork, parent in zip(forks, playback.neighbour, strict=True):
-        while parent != NOBODY and forks[parent] >= fork:
+    for fork, parent in zip(forks, replay.neighbour, strict=True):
+        while parent != NO_REQUEST and forks[parent] >= fork:
             parent = parents[parent]
         parents.append(parent)
     weights, children = [1] * (len(forks) + 1), defaultdict[int, list[int]](list)
@@ -32,17 +32,21 @@ def shared_stretches(playback: Playback) -> Iterator[Stretch]:
         children[parents[number]].append(number)
 
     least = max(2, _FINEST * len(forks))
-    todo = [(NOBODY, 0)]
+    todo = [(NO_REQUEST, 0)]
     while todo:
         node, top = todo.pop()
-        left = shown = weights[node] - (node == NOBODY)
-        start = 0 if node == NOBODY else forks[node]
+        left = shown = weights[node] - (node == NO_REQUEST)
+        start = 0 if node == NO_REQUEST else forks[node]
         # Those that leave first go to the bottom, so the rest stay together.
         for child in sorted(children[node], key=lambda child: (forks[child], weights[child])):
             if shown - left >= least / 2:
                 shown = left
             left -= weights[child]
-            if node != NOBODY and forks[child] > start and (shown - left >= least / 2 or left < 2):
+            if (
+                node != NO_REQUEST
+                and forks[child] > start
+                and (shown - left >= least / 2 or left < 2)
+            ):
                 yield Stretch(start, forks[child], top, left + weights[child], node)
                 start = forks[child]
             if weights[child] >= least:

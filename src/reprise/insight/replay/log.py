@@ -16,15 +16,15 @@ from reprise.cache.layout import Layout
 from reprise.cache.lease import Worth
 from reprise.cache.pool import BlockPool
 from reprise.insight.history import History
-from reprise.insight.log import Entry, Spool
-from reprise.insight.rehearsal import Rehearsal
+from reprise.insight.replay.entries import Entry, Spool
+from reprise.insight.replay.loop import Rehearsal
 
-NOBODY = -1
+NO_REQUEST = -1
 _ENDLESS = 2**40  # Blocks.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cache:
+class CacheSettings:
     block_size: int
     whole_blocks: bool  # As vLLM's is: hits end at a block.
     blocks: int | None  # Unless it never evicts.
@@ -51,10 +51,10 @@ class Cache:
         return new_pool(policy, self.blocks or _ENDLESS, layout, self.block_size, self.tiered)
 
 
-class Playback:
+class LogReplay:
     """A log, and columns with a number for each of its requests."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: CacheSettings) -> None:
         self.cache = cache
         self.log = Spool()
         self.prompt = array("q")  # Its tokens.
@@ -120,7 +120,7 @@ class Playback:
         self.resumable.append(resumable)
         self.matched.append(min(seen.matched, kept or reach))
         self.length.append(kept or reach)
-        self.neighbour.append(NOBODY if seen.neighbour is None else seen.neighbour)
+        self.neighbour.append(NO_REQUEST if seen.neighbour is None else seen.neighbour)
         if seen.sources and entry.reads:
             self.sources[number] = tuple(source.number for source in seen.sources)
         self.tally["continued"] += any(m["role"] == "assistant" for m in entry.messages[1:])

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from reprise.insight.playback import Playback
+from reprise.insight.replay.log import LogReplay
 
 
-def caveats(playback: Playback, models: Counter[str], context: int) -> Iterator[str]:
-    requests, tally = len(playback.log), playback.tally
+def notes_on(replay: LogReplay, models: Counter[str], context: int) -> Iterator[str]:
+    requests, tally = len(replay.log), replay.tally
     if unanswered := requests - tally["answered"]:
         which = "its" if unanswered == requests else f"{unanswered:,} requests'"
         yield f"The log lacks {which} replies, so their reuse is not counted."
@@ -17,9 +17,9 @@ def caveats(playback: Playback, models: Counter[str], context: int) -> Iterator[
             f"The log names {len(models):,} models ({names}), and is replayed as if they were one. "
             "Different models share no cache."
         )
-    if too_long := sum(prompt >= context for prompt in playback.prompt):
+    if too_long := sum(prompt >= context for prompt in replay.prompt):
         yield f"{too_long:,} prompts are too long for a context of {context:,}, but are counted."
-    yield from _of_a_hybrid(playback)
+    yield from _of_a_hybrid(replay)
     if tally["respelled"]:
         yield (
             f"{tally['respelled']:,} prompts have another length than the server logged. Give "
@@ -32,21 +32,21 @@ def caveats(playback: Playback, models: Counter[str], context: int) -> Iterator[
         )
 
 
-def _of_a_hybrid(playback: Playback) -> Iterator[str]:
-    cache = playback.cache
+def _of_a_hybrid(replay: LogReplay) -> Iterator[str]:
+    cache = replay.cache
     if not (cache.layout and cache.layout.is_hybrid):
         return
     if not cache.boundaries:
         yield "With --whole-blocks, the model is replayed as if a hit could end after any block."
     elif cache.has_states:
-        if lost := sum(playback.reach) - sum(playback.resumable):
+        if lost := sum(replay.reach) - sum(replay.resumable):
             yield (
                 f"{lost:,} tokens miss in a cache of any size, though they were computed before: "
                 "no recurrent state had been saved where their prompts part."
             )
         yield (
             "The cache sizes leave out the recurrent states, which make the cache about "
-            f"{playback.bulk:.1f} times as large. The block sizes ignore where states are saved."
+            f"{replay.bulk:.1f} times as large. The block sizes ignore where states are saved."
         )
     else:
         yield "The cache sizes count every block with its sliding window, so less may be enough."

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
-from reprise.insight.log import PLAIN, Entry
-from reprise.insight.playback import Cache, Playback
+from reprise.insight.replay.entries import PROMPT_ROLE, Entry
+from reprise.insight.replay.log import CacheSettings, LogReplay
 from reprise.text.chat.conversation import Message
 from reprise.text.diff import common_prefix_len
 
@@ -31,7 +31,7 @@ class Fix(NamedTuple):
     advice: str
     # Is given a log's entries in order, and gives them back mended.
     mend: Callable[[Iterable[Entry]], Iterable[Entry]] = iter
-    cache: Cache | None = None
+    cache: CacheSettings | None = None
 
 
 class Suspect(ABC):
@@ -49,7 +49,7 @@ class Suspect(ABC):
             self.tokens += tokens
 
     @abstractmethod
-    def fixes(self, playback: Playback) -> list[Fix]:
+    def fixes(self, replay: LogReplay) -> list[Fix]:
         """Alternatives, of which the best is reported."""
 
 
@@ -142,7 +142,7 @@ class PairSuspect(Suspect):
 
     @property
     def subject(self) -> str:
-        return "the prompt" if self.role == PLAIN else f"the {self.role} message"
+        return "the prompt" if self.role == PROMPT_ROLE else f"the {self.role} message"
 
 
 def said(message: Message) -> str:

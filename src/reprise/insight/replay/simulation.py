@@ -6,7 +6,7 @@ from reprise.cache.chain import Chain
 from reprise.cache.eviction import LeastRecent
 from reprise.cache.factory import new_pool
 from reprise.cache.pool import BlockPool
-from reprise.insight.trace import Trace
+from reprise.insight.replay.trace import Trace
 
 
 class Belady(LeastRecent):

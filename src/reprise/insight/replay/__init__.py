@@ -1,0 +1,1 @@
+"""Running logs and traces through the engine's scheduler and pool, with no model."""

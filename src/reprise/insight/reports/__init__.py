@@ -1,0 +1,1 @@
+"""Showing an analysis in a terminal or as a page, and the dashboard's page."""
