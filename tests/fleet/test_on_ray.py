@@ -121,7 +121,8 @@ def test_the_other_protocols(fleet, lone):
         turns = [{"role": "user", "content": "Why?"}]
         with server.anthropic.messages.stream(messages=turns, max_tokens=9, **asked) as stream:
             response = server.client.responses.create(input="Why?", max_output_tokens=16, **asked)
-            return stream.get_final_text(), response.output_text
+            starts = [event.type for event in stream].count("message_start")
+            return starts, stream.get_final_text(), response.output_text
 
     assert texts(fleet) == texts(lone)
 

@@ -4,10 +4,12 @@ import asyncio
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
+from fastapi import HTTPException
 
-from reprise import SamplingParams
+from reprise import LLM, InvalidValue, SamplingParams
 from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.config import EngineConfig
 from reprise.engine.delta import OutputCollector
@@ -16,6 +18,8 @@ from reprise.engine.request import RawRequest, RequestOptions
 from reprise.fleet.replica import Replica
 from reprise.fleet.settings import read_serve_args
 from reprise.fleet.wire import RemoteRequest
+from tests.engine.collect import collect
+from tests.support import tokens
 
 
 @pytest.fixture
@@ -52,12 +56,12 @@ def test_a_fault_in_one_request_is_returned_and_logged(on_a_replica, caplog):
         return refusal, [progress async for progress in replica.generate(None, to="a")]
 
     refusal, [error] = on_a_replica(work)
-    assert refusal.status == 500
+    assert refusal.status_code == 500
     assert str(error).endswith("has failed on this request (AttributeError).")
     assert caplog.text.count("A request has failed") == 2
 
 
-def test_an_order_carries_only_its_own_prompt(babbler):
+def test_a_remote_request_carries_only_its_own_prompt(babbler):
     processor, _ = load(str(babbler), EngineConfig(num_gpu_blocks_override=8))
     options = RequestOptions(
         raw_request=RawRequest("/v1/completions", {"prompt": ["Mine.", "Another's."]})
@@ -65,3 +69,33 @@ def test_an_order_carries_only_its_own_prompt(babbler):
     request = processor.request("Mine.", SamplingParams(), options)
     sent = pickle.dumps(RemoteRequest.of(request, OutputCollector([request]).outputs[request.id]))
     assert (b"Mine." in sent, b"Another" in sent) == (True, False)
+
+
+@pytest.mark.parametrize("error", [InvalidValue("Too long.", "ttl"), HTTPException(404, "No pin.")])
+def test_a_routes_error_survives_the_wire(on_a_replica, error):
+    async def refusing(service):
+        raise error
+
+    _, sent = pickle.loads(pickle.dumps(on_a_replica(lambda r: r.run(refusing, "", {}))))
+    assert (type(sent), str(sent), vars(sent)) == (type(error), str(error), vars(error))
+
+
+@pytest.mark.parametrize("lost_after", [0, 1, 9, 20])
+def test_deltas_from_two_replicas_add_up_to_one_engines_output(on_a_replica, tiny, lost_after):
+    params = SamplingParams(n=2, max_tokens=12, seed=1, logprobs=2, prompt_logprobs=1)
+    llm = LLM(tiny)
+    request = llm._processor.request(tokens(20), params, RequestOptions())
+    deltas = list(llm._engine.run([request]))
+    (whole,), collector = collect([request], deltas), OutputCollector([request])
+    for delta in deltas[:lost_after]:
+        collector.add(delta)
+    resumed = collector.outputs[request.id]
+
+    async def resume(replica):
+        async for message in replica.generate(RemoteRequest.of(request, resumed), to="a"):
+            for delta in pickle.loads(pickle.dumps(message)):
+                collector.add(delta._replace(request_id=request.id))
+
+    on_a_replica(resume)
+    assert resumed.finished
+    assert replace(resumed, metrics=None) == replace(whole, metrics=None)

@@ -71,23 +71,23 @@ class Branch:
     @property
     def can_run_ahead(self) -> bool:
         """Whether a second step can be launched before the token of the first is known."""
-        return not (self._sampler.adjusts or self._drafter or self.is_replaying)
+        return not (self._sampler.modifies_logits or self._drafter or self.is_replaying)
 
     @property
     def is_at_last_token(self) -> bool:
         return len(self.token_ids) + 1 == self.request.max_tokens
 
     def draw(self, position: int) -> Draw:
-        """What a runner that samples should do with this position's logits."""
+        """What a runner that draws should do with this position's logits."""
         generated = position + 1 - len(self.request.chain.tokens)
         if generated < 0:
             return Draw(shown=True)
-        return self._sampler.rule(generated, shown=self.request.params.logprobs is not None)
+        return self._sampler.draw_rule(generated, shown=self.request.params.logprobs is not None)
 
     def advance(
-        self, position: int, rows: Row, sampled: abc.Sequence[int], now: float
+        self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
     ) -> list[Delta]:
-        """Take the logits from `position` on, and the tokens that the runner sampled, if any.
+        """Take the logits from `position` on, and the tokens that the runner drew, if any.
 
         If the request fails, the last delta has the error.
         """
@@ -98,7 +98,7 @@ class Branch:
                 if position + row + 1 < len(tokens):
                     self._score_prompt_token(logits, tokens[position + row + 1])
                     continue
-                deltas.append(self._generate(logits, sampled[row] if sampled else None, now))
+                deltas.append(self._generate(logits, drawn[row] if drawn else None, now))
                 # The next row was computed from the draft, so it is void if the draft was wrong.
                 if self.finish_reason or tokens[-1] != next(draft, None):
                     break
@@ -116,8 +116,8 @@ class Branch:
         # Generation is deterministic, so the prior tokens are a draft that is always right.
         return list(self._prior_tokens[done : done + min(room, MAX_SCORED)])
 
-    def _generate(self, logits: Row, sampled: int | None, now: float) -> Delta:
-        token, count = self._sampler.sample(logits, sampled), self.request.params.logprobs
+    def _generate(self, logits: Row, drawn: int | None, now: float) -> Delta:
+        token, count = self._sampler.sample(logits, drawn), self.request.params.logprobs
         logprobs = None if count is None else self._score(logits, token, count)
         latency = now - self.last_token_time if self.token_ids else None
         self.last_token_time = now

@@ -129,28 +129,28 @@ class Engine:
         return launch(self.runner, spans, self._branches, pending) if spans else None
 
     def _complete(self, pending: PendingStep) -> list[Delta]:
-        logits, sampled = pending.wait()
+        logits, drawn = pending.wait()
         deltas: list[Delta] = []
         row, now = 0, time.monotonic()
         for span in pending.spans:
             rows = slice(row, row := row + span.scored)
             # It may have stopped since the launch, or a sibling may have failed in this loop.
             if span.sequence in self.scheduler.running:
-                deltas += self._commit(span, logits[rows], sampled[rows], now)
+                deltas += self._commit(span, logits[rows], drawn[rows], now)
         num_tokens = sum(span.stop - span.start for span in pending.spans)
         result = StepResult(pending.spans, num_tokens, now - pending.start_time, deltas)
         self.observers.notify(lambda observer: observer.on_step(result))
         return deltas
 
     def _commit(
-        self, span: Span, logits: Floats, sampled: abc.Sequence[int], now: float
+        self, span: Span, logits: Floats, drawn: abc.Sequence[int], now: float
     ) -> list[Delta]:
         """Sample from a computed span, and cache it."""
         branch = self._branches[span.sequence]
         state = self._requests[branch.request]
         drafted = span.stop - len(span.sequence.chain.tokens)
         speculated = drafted > 0 and not branch.is_replaying
-        deltas = branch.advance(span.stop - span.scored, logits, sampled, now)
+        deltas = branch.advance(span.stop - span.scored, logits, drawn, now)
         if deltas and deltas[-1].error:
             self._finish(state, "error")
             return deltas

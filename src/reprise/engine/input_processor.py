@@ -1,4 +1,4 @@
-"""Checking a prompt and its parameters, and making a request of them.
+"""Checking and tokenizing a prompt, and making a `Request` of it.
 
 None of this touches the engine's state, so it runs on any thread.
 """
@@ -70,9 +70,9 @@ class InputProcessor:
             )
         return self._tokenizer
 
-    def sampling_params(self, max_tokens: int | None, **chosen: Any) -> SamplingParams:
-        """The model's own defaults, overridden by each choice that is not None."""
-        given = {name: value for name, value in chosen.items() if value is not None}
+    def sampling_params(self, max_tokens: int | None, **overrides: Any) -> SamplingParams:
+        """The model's own defaults, overridden by each value that is not None."""
+        given = {name: value for name, value in overrides.items() if value is not None}
         return SamplingParams(max_tokens=max_tokens, **self.defaults.sampling | given)
 
     @cached_property
@@ -106,17 +106,17 @@ class InputProcessor:
         pinned, chain = [*request.pinned], request.chain
         for seconds, start in prefixes_by_ttl(conversation).items():
             with suppress(InvalidValue):  # A template may refuse a conversation that is cut there.
-                marked = self._continued(start, "?", chain.root, template)
+                marked = self._tokens_continued(start, "?", chain.root, template)
                 pinned.append((common_prefix_len(marked, chain.tokens), seconds))
         return request.with_pins(pinned)
 
     def prefix(self, start: Conversation, options: RequestOptions) -> Sequence[int]:
-        """The tokens of every conversation that begins so, up to the user's next words."""
+        """The tokens that all conversations with this start share, up to the user's next words."""
         root = options.namespace.root
-        one, other = (self._continued(start, text, root) for text in ("This", "How"))
+        one, other = (self._tokens_continued(start, text, root) for text in ("This", "How"))
         return one[: common_prefix_len(one, other)]
 
-    def _continued(
+    def _tokens_continued(
         self, start: Conversation, text: str, root: bytes, template: str | None = None
     ) -> Sequence[int]:
         prompt, _ = self.render(with_user_text(start, text), template)
@@ -157,7 +157,7 @@ class InputProcessor:
         text: str | None = None,
         arrival: float = 0,
     ) -> Request:
-        """From parts that have been checked."""
+        """Like `request`, for tokens and parameters that need no checks."""
         tokens = chain.tokens
         chain.key(len(tokens) // chain.block_size)  # Hashed here, off the engine's thread.
         grammar = None
@@ -245,8 +245,10 @@ class InputProcessor:
 
     def _bad_word_ids(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
         spellings = (space + word.lstrip() for word in words for space in ("", " "))
-        runs = (tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings)
-        return tuple(run for run in runs if run and run[-1] < self.vocab_size)
+        encoded = (
+            tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings
+        )
+        return tuple(ids for ids in encoded if ids and ids[-1] < self.vocab_size)
 
 
 def _check_salt(salt: object) -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class RawRequest(NamedTuple):
-    """What a client sent."""
+    """The HTTP request that a `Request` was made from."""
 
     url: str
     body: dict[str, Any]
@@ -24,19 +24,19 @@ class RawRequest(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RequestOptions:
-    """How a request is to be treated, whatever it asks."""
+    """Everything about a request that is neither its prompt nor a sampling parameter."""
 
     tenant: str = ""  # Whose share of the engine it runs in.
     namespace: Namespace = field(default_factory=Namespace)  # Whose cache it uses.
     priority: int = 0
-    truncate: int | None = None
+    truncate: int | None = None  # Keep only this many of the prompt's last tokens.
     retention: float = 0  # Seconds to pin the whole prompt for.
     raw_request: RawRequest | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Request:
-    """A prompt that has passed every check, with nothing left to default."""
+    """A checked prompt with every default filled in. Its progress is in `RequestState`."""
 
     id: str
     arrival_time: float
@@ -48,11 +48,11 @@ class Request:
     end_tokens: frozenset[int]
     bad_word_ids: tuple[tuple[int, ...], ...]
     reply_format: ReplyFormat
-    grammar: "GrammarMatcher | None"  # At its start. Each branch takes a copy.
+    grammar: "GrammarMatcher | None"  # In its initial state. Each branch takes a copy.
     options: RequestOptions
     found: Found
     resume_points: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
-    pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to keep: tokens, and for what seconds.
+    pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to pin, as (tokens, seconds).
     # For each branch, the tokens that a replica generated before it failed.
     prior_tokens: tuple[tuple[int, ...], ...] = ()
 
@@ -60,7 +60,7 @@ class Request:
         return replace(self.resumable_at(tokens for tokens, _ in prefixes), pinned=tuple(prefixes))
 
     def resumable_at(self, prefixes: Iterable[int]) -> "Request":
-        """Resumable after the whole blocks of each."""
+        """Ask that a later prompt can resume after the last whole block of each prefix."""
         ends = (tokens - tokens % self.chain.block_size for tokens in prefixes)
         return replace(
             self, resume_points={**self.resume_points, **dict.fromkeys(ends, Worth.LASTING)}
@@ -68,7 +68,7 @@ class Request:
 
     @property
     def own_raw_request(self) -> RawRequest:
-        """With the one prompt that is this request's. A prefix that is warmed has only its ids."""
+        """An HTTP request for this prompt alone. A completion may have come with several."""
         raw_request = self.options.raw_request
         if raw_request and not raw_request.url.startswith("/v1/completions"):
             return raw_request

@@ -17,9 +17,9 @@ from reprise.errors import GenerationError, Unsatisfiable
 from reprise.sampling_params import SamplingParams
 
 Row = NDArray[np.float32]
-# A token that is this much less likely than the best is never drawn. That spares most of the work.
+# A token that is this much less likely than the best is never drawn, which saves most work.
 _NEGLIGIBLE = 1e-8
-_COLDEST = 1e-5  # Below this temperature, the best token is taken.
+_GREEDY_BELOW = 1e-5  # Below this temperature, the best token is taken.
 _NOT_FINITE = "The model's logits are not finite. Its weights may be damaged."
 
 
@@ -39,7 +39,7 @@ def best_token(logits: Row) -> int:
 
 
 def draw(logits: Row, params: SamplingParams, chance: float) -> int:
-    """Apply temperature, min_p, top_k and top_p in vLLM's order, and pick at `chance`."""
+    """Apply temperature, min_p, top_k and top_p in vLLM's order, and pick by a uniform `chance`."""
     peak = logits[best_token(logits)]
     tokens = np.flatnonzero(logits >= float(peak) - _cutoff(params))
     scores = logits[tokens]
@@ -55,11 +55,12 @@ def draw(logits: Row, params: SamplingParams, chance: float) -> int:
 
 
 def _cutoff(params: SamplingParams) -> float:
+    """How far below the best logit a token's may be."""
     return -params.temperature * math.log(max(params.min_p, _NEGLIGIBLE))
 
 
 def _nucleus(weights: Row, top_p: float) -> NDArray[np.bool_]:
-    """Marks the fewest heaviest entries that make up `top_p` of the total, with any ties."""
+    """A mask of the fewest entries that add up to `top_p` of the total, and their ties."""
     total = float(weights.sum())
     # Entries below this cannot add up to the part that is cut off, so they need no sorting.
     heaviest = np.sort(weights[weights >= min(1, (1 - top_p) * total / len(weights))])[::-1]
@@ -91,8 +92,8 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._prompt = np.unique(request.chain.tokens) if params.repetition_penalty != 1 else None
         self._grammar = request.grammar.copy() if request.grammar else None
-        # Logits that need changing are always drawn from here, and never on a GPU.
-        self.adjusts = bool(
+        # If so, the token is drawn here and never by the runner.
+        self.modifies_logits = bool(
             params.presence_penalty
             or params.frequency_penalty
             or params.repetition_penalty != 1
@@ -103,32 +104,32 @@ class Sampler:
             or request.grammar
         )
 
-    def rule(self, position: int, shown: bool) -> Draw:
-        """How a runner is to draw the answer's token at this position."""
+    def draw_rule(self, position: int, shown: bool) -> Draw:
+        """How a runner should draw the answer's token at this position."""
         params = self._request.params
-        if self.adjusts or params.temperature < _COLDEST:
-            return Draw(shown=shown or self.adjusts)
+        if self.modifies_logits or params.temperature < _GREEDY_BELOW:
+            return Draw(shown=shown or self.modifies_logits)
         chance = uniform(self._request.seed, self._branch, position)
         top_k = min(params.top_k, 2**31)
         return Draw(params.temperature, _cutoff(params), top_k, params.top_p, chance, shown)
 
     def sample(self, logits: Row, drawn: int | None = None) -> int:
-        """The answer's next token, which the caller must append to it."""
+        """The answer's next token. `drawn` is the runner's choice, if it makes one."""
         request = self._request
-        if self.adjusts:
+        if self.modifies_logits:
             logits = self._mask(self._penalize(logits.copy()))
         elif drawn is not None:
             if drawn < 0:
                 raise GenerationError(_NOT_FINITE)
             return drawn
-        if request.params.temperature < _COLDEST:
+        if request.params.temperature < _GREEDY_BELOW:
             token = best_token(logits)
         else:
             chance = uniform(request.seed, self._branch, len(self._answer))
             token = draw(logits, request.params, chance)
         if self._grammar:
             token = self._grammar.advance(token, logits)
-        if self.adjusts:
+        if self.modifies_logits:
             self._counts[token] += 1
         return token
 
@@ -136,13 +137,13 @@ class Sampler:
         params = self._request.params
         if params.logit_bias:
             logits[list(params.logit_bias)] += list(params.logit_bias.values())
-        said = np.fromiter(self._counts, np.intp)
+        generated = np.fromiter(self._counts, np.intp)
         if self._prompt is not None:
-            seen = np.concatenate([self._prompt, said])
+            seen = np.concatenate([self._prompt, generated])
             scores, penalty = logits[seen], params.repetition_penalty
             logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
         counts = np.fromiter(self._counts.values(), np.float32)
-        logits[said] -= params.frequency_penalty * counts + params.presence_penalty
+        logits[generated] -= params.frequency_penalty * counts + params.presence_penalty
         return logits
 
     def _mask(self, logits: Row) -> Row:
@@ -151,8 +152,8 @@ class Sampler:
             grammar.mask(logits)
         if len(answer) < request.params.min_tokens and not (grammar and grammar.is_complete):
             logits[list(request.end_tokens)] = -np.inf
-        for *lead, last in request.bad_word_ids:
-            if not lead or answer[-len(lead) :] == lead:
+        for *start, last in request.bad_word_ids:
+            if not start or answer[-len(start) :] == start:
                 logits[last] = -np.inf
         if allowed := request.params.allowed_token_ids:
             kept = logits[allowed]

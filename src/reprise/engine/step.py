@@ -27,7 +27,7 @@ def launch(
     branches: Mapping[Sequence, Branch],
     after: PendingStep | None = None,
 ) -> PendingStep:
-    """With `after`, each span's one token is the one that that step has yet to sample."""
+    """With `after`, each span is one token: the one that `after` has yet to draw."""
     tokens, tables = array("i"), array("i")
     if after:
         ends = accumulate(span.scored for span in after.spans)

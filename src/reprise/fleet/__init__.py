@@ -1,4 +1,4 @@
-"""Many replicas behind one API. Ray Serve runs them, and we choose which one gets a request."""
+"""Many replicas behind one API. Ray Serve runs them, and a gateway routes the requests."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

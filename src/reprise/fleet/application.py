@@ -19,7 +19,7 @@ from reprise.server.gil import switch_threads_quickly
 _UNBOUNDED = 1_000_000
 
 
-class AsAddressed(RequestRouter):
+class NamedReplicaRouter(RequestRouter):
     """Sends a call to the replica that its argument `to` names. If that is gone, any will do."""
 
     async def choose_replicas(
@@ -60,11 +60,11 @@ class ServedGateway:
 def replicas(
     launch: LaunchSettings, cores: list[list[int]], **actor_options: Any
 ) -> serve.Application:
-    """`cores` are those to bind each replica to, where Ray has the machine to itself."""
+    """`cores` has a set of cores for each replica, or is empty if they should not be bound."""
     deployment = serve.deployment(
         name="Replica",
         num_replicas=launch.fleet.replicas,
-        request_router_config={"request_router_class": AsAddressed},
+        request_router_config={"request_router_class": NamedReplicaRouter},
         ray_actor_options={"num_gpus": int(launch.engine.device == "cuda"), **actor_options},
         health_check_period_s=2,
         health_check_timeout_s=10,  # Ray replaces a replica that misses three in a row.

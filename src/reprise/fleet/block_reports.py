@@ -1,4 +1,4 @@
-"""A replica's report of its blocks, for gateways to poll."""
+"""A replica's reports of the blocks that it caches and evicts, for gateways to poll."""
 
 import threading
 from collections import deque
@@ -12,14 +12,14 @@ from reprise.fleet.router import changed_marks
 
 
 class BlockReport(NamedTuple):
-    start: int
-    cursor: int  # The start of the next one.
+    start: int  # The cursor that was asked for.
+    cursor: int  # What to ask for next.
     changes: dict[int, bool]
-    is_snapshot: bool  # They are all that is held.
+    is_snapshot: bool  # If so, `changes` lists everything that is cached.
 
 
 class BlockReporter(Observer):
-    """It keeps as many changes as the pool has blocks. To ask for older ones is to get it all."""
+    """It keeps the last `capacity` changes. A gateway that is further behind gets a snapshot."""
 
     def __init__(self, capacity: int, block_size: int) -> None:
         self._block_size = block_size
@@ -39,8 +39,7 @@ class BlockReporter(Observer):
     def since(self, cursor: int) -> BlockReport:
         with self._lock:
             if (missed := self._count - cursor) > len(self._latest):
-                return BlockReport(
-                    cursor, self._count, dict.fromkeys(self._held, True), is_snapshot=True
-                )
+                snapshot = dict.fromkeys(self._held, True)
+                return BlockReport(cursor, self._count, snapshot, is_snapshot=True)
             latest_first = list(islice(reversed(self._latest), missed))
             return BlockReport(cursor, self._count, dict(reversed(latest_first)), is_snapshot=False)

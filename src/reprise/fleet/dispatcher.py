@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -20,13 +21,13 @@ from reprise.server.stream import Stream
 
 log = logging.getLogger(__name__)
 REPLICA_HEADER = "x-reprise-replica"
-MOST_TRIES = 4  # A request that kills its replicas must not kill them all, for ever.
+MAX_ATTEMPTS = 4  # So that a request that crashes replicas cannot go on doing so for ever.
 WAIT_SECONDS = 600  # For a replica to start.
-SILENT_SECONDS = 3 * KEEP_ALIVE_SECONDS  # A replica that says nothing for so long has hung.
+SILENT_SECONDS = 3 * KEEP_ALIVE_SECONDS  # A replica that is silent for this long has hung.
 
 
 class FleetDispatcher:
-    """Is to a gateway what the driver is to a lone server."""
+    """A gateway's `EngineClient`. It pauses nothing: a slow reader's deltas wait here."""
 
     def __init__(self, registry: ReplicaRegistry, router: Router) -> None:
         self.registry = registry
@@ -41,26 +42,26 @@ class FleetDispatcher:
     def failure(self) -> str | None:
         return None if self.registry.members else "No replica is running."
 
-    def open(self, stream: Stream) -> None:
-        # A slow reader pauses nothing here. Its deltas just wait in this process.
+    @contextmanager
+    def open(self, stream: Stream) -> Iterator[None]:
         for request in stream.requests:
             self.load[request.options.tenant] += 1
-            self._tasks[request] = asyncio.create_task(self._see_through(request, stream))
+            self._tasks[request] = asyncio.create_task(self._run_with_failover(request, stream))
             self._route(request, None)  # Now, so that a stream's headers can name its replica.
-        self._name_replicas(stream)
-
-    def close(self, stream: Stream) -> None:
-        for request in stream.requests:
-            if task := self._end(request):
+        self._set_header(stream)
+        try:
+            yield
+        finally:
+            for task in filter(None, map(self._end, stream.requests)):
                 task.cancel()
 
-    async def _see_through(self, request: Request, stream: Stream) -> None:
+    async def _run_with_failover(self, request: Request, stream: Stream) -> None:
         try:
             arithmetic, result = None, stream.outputs[request.id]
-            for _ in range(MOST_TRIES):
+            for _ in range(MAX_ATTEMPTS):
                 if request not in self._tickets:
                     await self._await_route(request, arithmetic)
-                    self._name_replicas(stream)
+                    self._set_header(stream)
                 ticket, info = self._tickets[request]
                 try:
                     await self._relay(request, ticket, stream)
@@ -71,11 +72,12 @@ class FleetDispatcher:
                 if result.finished:
                     return
                 if any(output.token_ids for output in result.outputs):
+                    # Another arithmetic might not generate the same tokens again.
                     arithmetic = arithmetic or info.arithmetic
-                self._give_up(request)
+                self._release_ticket(request)
                 self.registry.remove(ticket.name)
                 self.failovers += 1
-            raise GenerationError(f"{MOST_TRIES} replicas in a row have failed on this request.")
+            raise GenerationError(f"{MAX_ATTEMPTS} replicas in a row have failed on this request.")
         except Exception as error:
             if not isinstance(error, GenerationError):
                 log.exception("A request has failed in the gateway.")
@@ -84,12 +86,12 @@ class FleetDispatcher:
             stream.put(Delta(request.id, error=error))
 
     async def _relay(self, request: Request, ticket: Ticket, stream: Stream) -> None:
-        order = RemoteRequest.of(request, stream.outputs[request.id])
-        answer = self._generate.remote(order, to=ticket.name)
-        assert isinstance(answer, DeploymentResponseGenerator)
+        remote = RemoteRequest.of(request, stream.outputs[request.id])
+        messages = self._generate.remote(remote, to=ticket.name)
+        assert isinstance(messages, DeploymentResponseGenerator)
         try:
             async with asyncio.timeout(SILENT_SECONDS) as silence:
-                async for message in answer:
+                async for message in messages:
                     silence.reschedule(asyncio.get_running_loop().time() + SILENT_SECONDS)
                     if isinstance(message, GenerationError):
                         raise message
@@ -99,7 +101,7 @@ class FleetDispatcher:
                         if stream.put(delta._replace(request_id=request.id)):
                             self._end(request)
         except (asyncio.CancelledError, TimeoutError):
-            answer.cancel()
+            messages.cancel()
             raise
 
     async def _await_route(self, request: Request, arithmetic: str | None) -> None:
@@ -114,7 +116,7 @@ class FleetDispatcher:
             raise GenerationError(f"No replica came within {WAIT_SECONDS} seconds.") from None
 
     def _route(self, request: Request, arithmetic: str | None) -> bool:
-        """An answer that has begun can go on only in the same arithmetic."""
+        """Returns False if no replica runs, or none with the required arithmetic."""
         infos, members = self.registry.infos, self.registry.members
         if arithmetic:
             members = {n: m for n, m in members.items() if infos[n].arithmetic == arithmetic}
@@ -126,18 +128,18 @@ class FleetDispatcher:
             self._tickets[request] = ticket, infos[ticket.name]
         return bool(members)
 
-    def _name_replicas(self, stream: Stream) -> None:
+    def _set_header(self, stream: Stream) -> None:
         tickets = filter(None, map(self._tickets.get, stream.requests))
         if names := sorted({ticket.name for ticket, _ in tickets}):
             stream.headers[REPLICA_HEADER] = ", ".join(names)
 
-    def _give_up(self, request: Request) -> None:
+    def _release_ticket(self, request: Request) -> None:
         if request in self._tickets:
             ticket, _ = self._tickets.pop(request)
             ticket.ended()
             self.registry.unreported.append(ticket)
 
     def _end(self, request: Request) -> "asyncio.Task[None] | None":
-        self._give_up(request)
+        self._release_ticket(request)
         self.load[request.options.tenant] -= request in self._tasks
         return self._tasks.pop(request, None)

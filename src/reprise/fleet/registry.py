@@ -13,7 +13,7 @@ from reprise.fleet.wire import ReplicaInfo
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
-_REPORT_SECONDS = 10  # One replica that hangs holds up every report, until Ray ends it.
+_REPORT_SECONDS = 10  # A replica that hangs delays every report, until Ray kills it.
 
 
 class ReplicaRegistry:
@@ -21,7 +21,7 @@ class ReplicaRegistry:
         self.handle = handle
         self.infos: dict[str, ReplicaInfo] = {}
         self.members: dict[str, Member] = {}
-        self.unreported: list[Ticket] = []  # Those that have ended since the last poll began.
+        self.unreported: list[Ticket] = []  # Of requests that ended after the last poll began.
         self.joined = asyncio.Event()
         self._cursors: dict[str, int] = {}
 
@@ -62,12 +62,12 @@ class ReplicaRegistry:
     async def call_all(
         self, route: Callable[..., Awaitable[Any]], tenant: str, arguments: Mapping[str, Any]
     ) -> list[tuple[ReplicaInfo, Any]]:
-        """Each replica's answer to one of a lone server's routes."""
+        """Call one of a single server's routes on every replica, and return the answers by rank."""
         answers = await self._broadcast(None, "run", route, tenant, arguments)
         return sorted(answers, key=lambda answer: answer[0].rank)
 
     def _join(self, info: ReplicaInfo) -> None:
-        log.info("Replica %s has joined: %s, %s.", info.name, info.place, info.arithmetic)
+        log.info("Replica %s has joined: %s, %s.", info.name, info.location, info.arithmetic)
         self.infos[info.name], self.members[info.name] = info, Member()
         self._cursors[info.name] = 0
         self.joined.set()

@@ -1,4 +1,4 @@
-"""The routes that concern every replica. Each asks a lone server's route, and joins the answers."""
+"""The gateway's routes that call a single server's route on every replica and merge the answers."""
 
 import asyncio
 import time
@@ -12,9 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from reprise.errors import InvalidValue
 from reprise.fleet.dispatcher import REPLICA_HEADER, FleetDispatcher
-from reprise.fleet.wire import HttpError, ReplicaInfo
+from reprise.fleet.wire import ReplicaInfo
 from reprise.server import operations
 from reprise.server.cache_api import explain, prefixes
 from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
@@ -32,35 +31,34 @@ class GatewayService(Service):
     client: FleetDispatcher
     # What was pinned through this gateway and until when, by tenant and id.
     pins: dict[tuple[str, str], tuple[PrefixBody, float]] = field(default_factory=dict)
-    pinning: asyncio.Lock = field(default_factory=asyncio.Lock)  # Keeps a renewal and a drop apart.
+    pin_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # So a renewal cannot undo a drop.
 
     async def ask(
         self, route: Callable[..., Awaitable[Any]], **arguments: Any
     ) -> list[tuple[ReplicaInfo, Any]]:
-        """The answers. A refusal is raised, unless it is only that one replica lacks the thing."""
+        """Call a route on every replica. An error is raised, except a 404 from only some."""
         answers = await self.client.registry.call_all(route, self.tenant, arguments)
-        given = [(info, answer) for info, answer in answers if not isinstance(answer, HttpError)]
-        for _, answer in answers:
-            if isinstance(answer, HttpError) and not (given and answer.status == 404):
-                if answer.status == 400:
-                    raise InvalidValue(answer.message, answer.field)
-                raise HTTPException(answer.status, answer.message)
-        if not given:
+        results = [(info, answer) for info, answer in answers if not isinstance(answer, Exception)]
+        for _, error in answers:
+            not_found = isinstance(error, HTTPException) and error.status_code == 404
+            if isinstance(error, Exception) and not (results and not_found):
+                raise error
+        if not results:
             raise HTTPException(503, "No replica is running.", {"Retry-After": "1"})
-        return given
+        return results
 
     async def renew_pins(self) -> None:
-        """For a replica that has just joined. The others have them, and so have no work."""
+        """Pin everything again, for a replica that has joined. For the others it is a hit."""
         self.expire_pins()
         for key in list(self.pins):
-            async with self.pinning:
-                if key in self.pins:  # It may have gone during an earlier one's turn.
+            async with self.pin_lock:
+                if key in self.pins:  # It may have been removed while this loop waited.
                     body, until = self.pins[key]
                     again = body.model_copy(update={"ttl": until - time.time()})
                     await self.client.registry.call_all(prefixes.warm, key[0], {"body": again})
 
     async def pins_in_place(self) -> set[tuple[str, str]]:
-        """Those in this tenant's cache that some replica has."""
+        """Those of `own_pins` that some replica still has."""
         return {
             (tenant, prefix["id"])
             for tenant in {tenant for tenant, _ in self.own_pins()}
@@ -69,7 +67,7 @@ class GatewayService(Service):
         }
 
     def own_pins(self) -> list[tuple[str, str]]:
-        """Those in this tenant's cache, which may be everybody's."""
+        """The pins in this tenant's cache, which all tenants may share."""
         self.expire_pins()
         return [key for key in self.pins if self.owner in (None, key[0])]
 
@@ -116,8 +114,8 @@ async def unpin(body: ChosenBody, fleet: GatewayDep) -> dict[str, bool]:
 
 @router.post("/v1/cache/drop")
 async def drop(body: ChosenBody, fleet: GatewayDep) -> dict[str, bool]:
-    async with fleet.pinning:
-        # A prefix takes with it every pin that continues it. Only the replicas know which.
+    async with fleet.pin_lock:
+        # Dropping a prefix removes the pins that extend it, and only the replicas know which.
         before = await fleet.pins_in_place()
         fleet.pins.pop((fleet.tenant, body.id), None)
         outcome = _all_succeeded(await fleet.ask(prefixes.drop, body=body))
@@ -145,7 +143,7 @@ async def list_prefixes(fleet: GatewayDep) -> dict[str, Any]:
 
 @router.post("/v1/cache/explain")
 async def explain_best(fields: Object, fleet: GatewayDep) -> Json:
-    """The replica that has the most of it or, of equals, one that has seen its like."""
+    """The answer of the replica with the longest hit or, in a tie, the least unseen text."""
     info, best = max(
         await fleet.ask(explain.explain, fields=fields),
         key=lambda own: (own[1]["cached_tokens"], -own[1]["missed_tokens"].get("first_seen", 0)),
@@ -178,7 +176,7 @@ async def _collect(service: EngineService) -> list[Metric]:
 
 @dataclass
 class _FleetMetrics(Collector):
-    """Each replica's own, with its rank as the label `engine`."""
+    """Every replica's metrics, with its rank as the label `engine`."""
 
     collected: list[tuple[ReplicaInfo, list[Metric]]]
     failovers: int

@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 Routing = Literal["cache-aware", "round-robin", "least-loaded"]
 
-# Computing a token costs more than waiting for one, since it also takes time from those behind.
+# Computing a token costs more than waiting for one, since it also delays the requests behind.
 MISS_COST = 16
-# A request that is being answered slows the others, about as so many queued tokens would.
+# A request that is being answered slows the others, about as much as this many queued tokens.
 RUNNING_COST = 32
 # A shorter match is a common system prompt, which must not decide where a conversation lives.
 LEAST_MATCH = 0.2
-# A prefix is hot if so many recent requests part at its end. It is then computed once more,
-# elsewhere, whenever its best replica has so many times its share of the recent requests.
+# A prefix is hot if this many recent requests diverge at its end. Another replica then computes it
+# too, whenever its best replica has this many times its share of the recent requests.
 HOT_CROWD = 16
 HOT_SHARE = 1.5
 
@@ -28,7 +28,7 @@ class ReplicaLoad(NamedTuple):
 
 
 def choose(routing: Routing, prompt: int, crowd: int, loads: Sequence[ReplicaLoad]) -> int:
-    """An index. `crowd` counts the recent requests whose longest match ended at the same block."""
+    """Returns an index. `crowd` counts the recent requests whose match ended where this does."""
 
     def cost(load: ReplicaLoad) -> tuple[int, int]:
         if routing == "round-robin":

@@ -1,4 +1,4 @@
-"""What a gateway and a replica tell each other."""
+"""What a gateway and a replica send each other, apart from deltas and block reports."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,11 +14,9 @@ from reprise.text.formats.reply import ReplyFormat
 
 
 class ReplicaInfo(NamedTuple):
-    """A replica's account of itself."""
-
     name: str
-    rank: int  # Passes to its successor.
-    place: str
+    rank: int  # A replica that replaces it gets the same rank.
+    location: str  # For the log.
     arithmetic: str
     defaults: GenerationDefaults
     vocab_size: int
@@ -27,7 +25,7 @@ class ReplicaInfo(NamedTuple):
 
 
 class RemoteRequest(NamedTuple):
-    """A request, tokenized already, with as much of its answers as another replica has given."""
+    """The parts of a `Request` from which a replica makes its own."""
 
     tokens: Sequence[int]
     prompt: str | None
@@ -49,11 +47,3 @@ class RemoteRequest(NamedTuple):
         request = processor.request(self.tokens, self.params, self.options, self.reply_format)
         request = request.with_pins(self.pinned)
         return replace(request, prompt=self.prompt, seed=self.seed, prior_tokens=self.prior_tokens)
-
-
-class HttpError(NamedTuple):
-    """An HTTP error, which cannot be pickled as it is."""
-
-    status: int
-    message: str
-    field: str | None = None

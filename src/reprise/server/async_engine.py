@@ -4,8 +4,9 @@ import asyncio
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -19,11 +20,11 @@ from reprise.server.stream import Stream
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
-_IDLE_SECONDS = 1  # Between looks for expired pins, while no step runs.
+_IDLE_SECONDS = 1  # Between checks for expired pins, while no step runs.
 
 
 class AsyncEngine:
-    """Only the driver's thread touches the engine. Other threads leave jobs for between steps."""
+    """An `EngineClient`. Only its own thread touches the engine, and runs jobs between steps."""
 
     def __init__(self, engine: Engine) -> None:
         self.failure: str | None = None
@@ -43,7 +44,8 @@ class AsyncEngine:
         if self._engine.tiers:
             await asyncio.to_thread(self._engine.tiers.flush)
 
-    def open(self, stream: Stream) -> None:
+    @contextmanager
+    def open(self, stream: Stream) -> Iterator[None]:
         stream.set_paused = partial(self._set_paused, stream.requests)
         for request in stream.requests:
             self._streams[request.id] = request, stream
@@ -51,12 +53,13 @@ class AsyncEngine:
             self._jobs.put(partial(self._engine.submit, request))
         if self.failure:
             self._fail_streams()
-
-    def close(self, stream: Stream) -> None:
-        for request in stream.requests:
-            if request.id in self._streams:
-                self._forget(request)
-                self._jobs.put(partial(self._abort, request))
+        try:
+            yield
+        finally:
+            for request in stream.requests:
+                if request.id in self._streams:
+                    self._forget(request)
+                    self._jobs.put(partial(self._abort, request))
 
     async def call(self, function: Callable[[Engine], _T]) -> _T:
         """Run a function between two steps."""
@@ -83,7 +86,7 @@ class AsyncEngine:
                     job()
             except Exception as error:
                 log.exception("The engine has failed.")
-                # The error's own words may hold a tenant's tokens, and anybody can read this.
+                # The error's message may hold a tenant's tokens, and anybody can read this.
                 kind = type(error).__name__
                 self.failure = f"The engine has failed ({kind}). Restart the server."
                 self._loop.call_soon_threadsafe(self._fail_streams)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from reprise.engine.delta import Delta, OutputCollector
@@ -26,6 +26,7 @@ class Stream:
         self._unfinished = len(requests)
         self._deltas: list[Delta] = []
         self._ready = asyncio.Event()
+        self.ended = asyncio.Event()  # No more deltas will be put.
 
     @property
     def is_open(self) -> bool:
@@ -39,6 +40,8 @@ class Stream:
         if len(self._deltas) == MAX_BACKLOG:
             self.set_paused(True)
         self._ready.set()
+        if not self._unfinished:
+            self.ended.set()
         return ends
 
     def disconnect(self) -> None:
@@ -74,8 +77,5 @@ class EngineClient(Protocol):
     def failure(self) -> str | None:
         """Why no request can be answered, if that is so."""
 
-    def open(self, stream: Stream) -> None:
-        """Start the stream's requests."""
-
-    def close(self, stream: Stream) -> None:
-        """Abort whichever of them are unfinished."""
+    def open(self, stream: Stream) -> AbstractContextManager[None]:
+        """Start the stream's requests. On exit, abort those that are unfinished."""

@@ -128,15 +128,12 @@ class ChosenBody(Body):
 async def warm(body: PrefixBody, service: EngineServiceDep) -> dict[str, Any]:
     request = await run_in_threadpool(body.request, service)
     pin = await service.client.call(lambda engine: body.pin(engine, request))
-    stream = Stream([request])
-    service.client.open(stream)
     try:
-        while stream.is_open:
-            await stream.take()
+        with service.client.open(stream := Stream([request])):
+            while stream.is_open:
+                await stream.take()
     except GenerationError as error:
         raise HTTPException(500, str(error)) from error
-    finally:
-        service.client.close(stream)
     chain = request.chain
     blocks = len(chain.tokens) // chain.block_size
     return {

@@ -61,18 +61,17 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stream = self._stream
-        self._client.open(stream)
-        watcher = asyncio.create_task(_watch(receive, stream))
+        watcher = asyncio.create_task(_watch_for_disconnect(receive, stream))
         try:
-            if self._streamed:
-                await self._send_events(stream, scope["path"], send)
-            else:
-                response = await self._await_whole(stream, scope["path"])
-                response.headers.update(stream.headers)
-                await response(scope, receive, send)
+            with self._client.open(stream):
+                if self._streamed:
+                    await self._send_events(stream, scope["path"], send)
+                else:
+                    response = await self._await_whole(stream, scope["path"])
+                    response.headers.update(stream.headers)
+                    await response(scope, receive, send)
         finally:
             watcher.cancel()
-            self._client.close(stream)
 
     async def _await_whole(self, stream: Stream, path: str) -> Response:
         try:
@@ -112,7 +111,7 @@ def _encode(events: Iterable[Event]) -> str:
     )
 
 
-async def _watch(receive: Receive, stream: Stream) -> None:
+async def _watch_for_disconnect(receive: Receive, stream: Stream) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     stream.disconnect()
