@@ -2,9 +2,9 @@
 
     python benchmarks/fleet.py [MODEL] [--rounds N]
 
-Gain: conversations that fit the two caches together, but neither alone. Cost: the first token of a
-cached 2,000-token prompt, beside a lone server with as many threads as a replica. The servers take
-turns. Last come the router's own times, for a fleet of any size.
+The cost is the time added to the first token of a cached 2,000-token prompt, beside a single server
+with as many threads as a replica. The gain is measured on documents that fit the two caches
+together, but neither alone. The servers take turns. Last, the router is timed for larger fleets.
 """
 
 import argparse
@@ -18,13 +18,13 @@ from contextlib import contextmanager
 from reprise.backends.cpu.machine import usable_cores
 from reprise.bench.client import Client
 from reprise.bench.launch import launch
-from reprise.bench.measure import Tally
+from reprise.bench.measure import Measurement
 from reprise.bench.workloads import Conversation, Workload, words
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
 from reprise.fleet.router import Member, Router, marks_of
 
-TALKS, TURNS, DOCUMENT_TOKENS, BLOCKS = 9, 5, 600, 300
+DOCUMENTS, TURNS, DOCUMENT_TOKENS, BLOCKS = 9, 5, 600, 300
 
 
 @contextmanager
@@ -37,40 +37,40 @@ def client(model, *flags):
 
 def interleaved(rng):
     """Every document is asked about once, in a new order, before any is asked about again."""
-    documents = [words(rng, DOCUMENT_TOKENS) for _ in range(TALKS)]
-    order = [text for _ in range(TURNS) for text in rng.sample(documents, TALKS)]
-    return Workload([Conversation(text, [words(rng, 24)]) for text in order], at_once=2)
+    documents = [words(rng, DOCUMENT_TOKENS) for _ in range(DOCUMENTS)]
+    order = [text for _ in range(TURNS) for text in rng.sample(documents, DOCUMENTS)]
+    return Workload([Conversation(text, [words(rng, 24)]) for text in order], concurrency=2)
 
 
-def gain(fleets, rounds):
-    tallies = {routing: Tally() for routing in fleets}
+def compare_routing(fleets, rounds):
+    measurements = {routing: Measurement() for routing in fleets}
     for seed in range(rounds):
-        for routing, tally in tallies.items():
-            tally.run(fleets[routing], interleaved(random.Random(seed)), 8)
-    for routing, tally in tallies.items():
-        figures = tally.summary()
-        mean = 1000 * statistics.mean(timing.first_token_seconds for timing in tally.timings)
+        for routing, measurement in measurements.items():
+            measurement.run(fleets[routing], interleaved(random.Random(seed)), 8)
+    for routing, measurement in measurements.items():
+        figures = measurement.summary()
+        mean = 1000 * statistics.mean(timing.first_token_seconds for timing in measurement.timings)
         print(
             f"{routing:12} hit rate {figures['hit_rate']:.1%}, first token {mean:.0f} ms on average"
             f" and {figures['first_token_ms']['p50']:.0f} in the median"
         )
 
 
-def cost(fleet, lone):
-    """Each prompt is asked twice, and so is never hot."""
+def time_gateway(fleet, single):
+    """Each prompt is asked only a few times, so that the router keeps it on one replica."""
     added = []
     for seed in range(20):
         messages = [{"role": "user", "content": words(random.Random(-seed), 1970)}]
-        waits = []
-        for server in (fleet, lone):
-            server.chat(messages, 1)
+        latencies = []
+        for server in (fleet, single):
+            server.ask(messages, 1)
             time.sleep(0.3)
-            waits.append(min(server.chat(messages, 1).first_token_seconds for _ in range(3)))
-        added.append(waits[0] - waits[1])
+            latencies.append(min(server.ask(messages, 1).first_token_seconds for _ in range(3)))
+        added.append(latencies[0] - latencies[1])
     print(f"The fleet adds {1000 * statistics.median(added):.1f} ms to a 2,000-token request")
 
 
-def router_times(replicas):
+def time_router(replicas):
     rng, router = random.Random(0), Router("cache-aware", 16)
     members = {str(n): Member({rng.getrandbits(64) for _ in range(2000)}) for n in range(replicas)}
 
@@ -94,13 +94,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     os.environ["REPRISE_CPU_THREADS"] = str(max(1, usable_cores() // 2))
-    with client(arguments.model, "--replicas=2") as aware:
-        with client(arguments.model) as lone:
-            cost(aware, lone)
-        with client(arguments.model, "--replicas=2", "--routing=round-robin") as blind:
-            gain({"cache-aware": aware, "round-robin": blind}, arguments.rounds)
+    with client(arguments.model, "--replicas=2") as cache_aware:
+        with client(arguments.model) as single:
+            time_gateway(cache_aware, single)
+        with client(arguments.model, "--replicas=2", "--routing=round-robin") as round_robin:
+            fleets = {"cache-aware": cache_aware, "round-robin": round_robin}
+            compare_routing(fleets, arguments.rounds)
     for replicas in (2, 16, 64, 1000):
-        router_times(replicas)
+        time_router(replicas)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def prose(rng, length):
     return " ".join(words(rng, 10).capitalize() + "." for _ in range(length // 10))
 
 
-def sound(rng):
+def well_ordered(rng):
     """Ten applications, and a new question in each request."""
     systems = [prose(rng, 800) for _ in range(10)]
     while True:
@@ -42,7 +42,7 @@ def sound(rng):
 
 def repeated(rng):
     """The same thousand requests again and again, so that nothing distinct is added."""
-    requests = [request for request, _ in zip(sound(rng), range(1000), strict=False)]
+    requests = [request for request, _ in zip(well_ordered(rng), range(1000), strict=False)]
     while True:
         yield rng.choice(requests)
 
@@ -52,16 +52,16 @@ def unrelated(rng):
         yield "Be brief.", prose(rng, 800)
 
 
-def dated(rng):
-    """One finding: a time ahead of the instructions."""
-    for second, (system, question) in enumerate(sound(rng)):
+def timestamped(rng):
+    """One finding: a timestamp before the instructions."""
+    for second, (system, question) in enumerate(well_ordered(rng)):
         yield f"It is {time.asctime(time.gmtime(second))}.\n{system}", question
 
 
 def shuffled(rng):
-    """Two findings, of which the time hides the order of the passages."""
+    """Two findings: the timestamp and, once that is fixed, the order of the passages."""
     topics = [[prose(rng, 100) for _ in range(4)] for _ in range(20)]
-    for system, question in dated(rng):
+    for system, question in timestamped(rng):
         yield system, "\n\n".join([*rng.sample(rng.choice(topics), 4), question])
 
 
@@ -74,7 +74,8 @@ def chats(rng):
             yield from ((system, *said[: 2 * turn + 1]) for said in users)
 
 
-KINDS = {kind.__name__: kind for kind in (sound, repeated, chats, unrelated, dated, shuffled)}
+MAKERS = well_ordered, repeated, chats, unrelated, timestamped, shuffled
+KINDS = {maker.__name__: maker for maker in MAKERS}
 
 
 def write_log(path, kind, count):
@@ -86,7 +87,7 @@ def write_log(path, kind, count):
 
 
 def run(*arguments):
-    """Its output, its seconds and its peak megabytes."""
+    """Run Python, and return its output, its seconds and its peak megabytes."""
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
@@ -101,19 +102,20 @@ def main():
     parser.add_argument("--requests", nargs="+", type=int, default=[5_000, 50_000])
     arguments = parser.parse_args()
     folder = locate(arguments.model, weights=False)
-    print("Log        Requests  Findings  Tokenizing  Analysis   Ratio   Memory")
+    print("Log           Requests  Findings  Tokenizing  Analysis   Ratio   Memory")
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "log.jsonl")
         for name in arguments.kinds or KINDS:
             for count in arguments.requests:
                 write_log(log, KINDS[name], count)
-                _, floor, _ = run("-c", TOKENIZE, folder / "tokenizer.json", log)
+                _, tokenizing, _ = run("-c", TOKENIZE, folder / "tokenizer.json", log)
                 report, taken, memory = run(
                     "-m", "reprise", "analyze", log, "--model", folder, "--json"
                 )
+                findings = len(json.loads(report)["findings"])
                 print(
-                    f"{name:10}{count:9,}{len(json.loads(report)['findings']):10}{floor:10.1f} s"
-                    f"{taken:8.1f} s{taken / floor:7.1f}x{memory:6.0f} MB",
+                    f"{name:13}{count:9,}{findings:10}{tokenizing:10.1f} s"
+                    f"{taken:8.1f} s{taken / tokenizing:7.1f}x{memory:6.0f} MB",
                     flush=True,
                 )
 

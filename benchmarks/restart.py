@@ -19,7 +19,7 @@ from reprise.bench.workloads import words
 
 def first_token(model, folder, prompt):
     with launch(model, "--cache-dir", folder) as server:
-        timing = Client(server.url).chat([{"role": "user", "content": prompt}], 1)
+        timing = Client(server.url).ask([{"role": "user", "content": prompt}], 1)
         server.process.terminate()
         server.process.wait()
     with Path(folder, "blocks-1.sqlite").open("rb") as file:

@@ -1,6 +1,8 @@
-"""The server as a process: its start, its rest, and its memory and health under many streams.
+"""The server's start-up time, its idle cost, and its memory and /health under many streams.
 
-python benchmarks/server.py [MODEL] [--streams N]
+    python benchmarks/server.py [MODEL] [--streams N]
+
+The pool is small enough for one wave of streams to fill it, so any later growth is a leak.
 """
 
 import argparse
@@ -25,30 +27,30 @@ rng = random.Random(0)
 def first_answer(model):
     start = time.perf_counter()
     with launch(model) as server:
-        Client(server.url).chat(HELLO, 1)
+        Client(server.url).ask(HELLO, 1)
         return time.perf_counter() - start
 
 
-def crowd(url, streams):
+def run_streams(url, streams):
     client = Client(url)
     with ThreadPoolExecutor(streams) as pool:
         questions = [[{"role": "user", "content": words(rng, 4)}] for _ in range(streams)]
-        answers = pool.map(lambda question: client.chat(question, 16), questions)
+        answers = pool.map(lambda question: client.ask(question, 16), questions)
         assert all(answer.output_tokens == 16 for answer in answers)
 
 
-def health_in_a_crowd(url, streams):
-    """How long each answer took. The crowd has its own process, so as not to slow the asking."""
-    waits = []
-    with ProcessPoolExecutor(1) as elsewhere:
-        running = elsewhere.submit(crowd, url, streams)
+def health_latencies(url, streams):
+    """Of /health under load. The streams' client has its own process, so as not to add to them."""
+    latencies = []
+    with ProcessPoolExecutor(1) as other_process:
+        running = other_process.submit(run_streams, url, streams)
         while not running.done():
             start = time.perf_counter()
             urlopen(f"{url}/health").close()
-            waits.append(1000 * (time.perf_counter() - start))
+            latencies.append(1000 * (time.perf_counter() - start))
             time.sleep(0.05)
         running.result()
-    return waits
+    return latencies
 
 
 def megabytes(process):
@@ -64,19 +66,18 @@ def main():
 
     starts = [first_answer(arguments.model) for _ in range(5)]
     print(f"First answer: {statistics.median(starts):.2f} s after the command")
-    # A pool that one wave fills, so that any later growth is a leak.
     with launch(arguments.model, "--num-gpu-blocks-override", "320") as server:
         process = psutil.Process(server.process.pid)
-        Client(server.url).chat(HELLO, 1)
+        Client(server.url).ask(HELLO, 1)
         time.sleep(3)
         print(f"Idle: {process.cpu_percent(5):.1f}% of a core")
         print(f"Memory: {megabytes(process)}, for {weights / 1e6:.0f} MB of weights")
         for _ in range(3):
-            waits = health_in_a_crowd(server.url, arguments.streams)
-            median, rare, worst = np.percentile(waits, (50, 99, 100))
+            latencies = health_latencies(server.url, arguments.streams)
+            median, p99, worst = np.percentile(latencies, (50, 99, 100))
             print(
                 f"{arguments.streams} streams: {megabytes(process)}, /health in {median:.0f} ms, "
-                f"{rare:.0f} ms at p99 and {worst:.0f} ms at worst"
+                f"{p99:.0f} ms at p99 and {worst:.0f} ms at worst"
             )
 
 

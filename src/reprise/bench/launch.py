@@ -1,4 +1,4 @@
-"""Starting a server of our own for the length of a measurement."""
+"""Running `reprise serve` for the length of a benchmark or a test."""
 
 import re
 import subprocess
@@ -6,22 +6,21 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from reprise.errors import ModelError
 
 
-@dataclass(frozen=True, slots=True)
-class Launched:
+class Launched(NamedTuple):
     url: str
     process: "subprocess.Popen[str]"
     log: list[str]
 
 
 @contextmanager
-def launch(model: str, *flags: str) -> Iterator[Launched]:
-    """`reprise serve` on a free port of this machine."""
-    command = [sys.executable, "-m", "reprise", "serve", model, "--port", "0", *flags]
+def launch(model: str, *flags: str, python: str = sys.executable) -> Iterator[Launched]:
+    """Start a server on a free port, with the Reprise that `python` has. It is killed on exit."""
+    command = [python, "-m", "reprise", "serve", model, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         log: list[str] = []

@@ -11,6 +11,8 @@ from typing import Annotated, Literal, get_args
 
 from cyclopts import Parameter
 
+from reprise.bench.launch import launch
+from reprise.bench.workloads import WORKLOADS, words
 from reprise.errors import InvalidValue
 from reprise.validation import require_integer
 
@@ -53,30 +55,28 @@ def bench(
     from tqdm import tqdm
 
     from reprise.bench.client import Client
-    from reprise.bench.measure import Tally
+    from reprise.bench.measure import Measurement
     from reprise.bench.report import print_report
-    from reprise.bench.workloads import WORKLOADS, words
 
     require_integer("rounds", rounds, 1)
     require_integer("prefix_tokens", prefix_tokens, 4, 10**7)
     require_integer("output_tokens", output_tokens, 1)
-    tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+    measurements: defaultdict[tuple[str, str], Measurement] = defaultdict(Measurement)
     rng = random.Random()
-    # So that the servers started here are stopped too.
+    # SIGTERM unwinds like Ctrl-C, so that the servers started here are stopped.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        clients = {
-            name: Client(url, api_key, model) for name, url in _servers(targets, stack).items()
-        }
+        urls = _servers(targets, stack)
+        clients = {name: Client(url, api_key, model) for name, url in urls.items()}
         for client in clients.values():
-            client.chat([{"role": "user", "content": words(rng, 64)}], 4)  # Warms it up.
+            client.ask([{"role": "user", "content": words(rng, 64)}], 4)  # A warm-up.
         for name, _ in tqdm(list(product(workloads, range(rounds))), leave=False, disable=None):
             workload = WORKLOADS[name](rng, prefix_tokens)
             for server, client in clients.items():
-                tallies[name, server].run(client, workload, output_tokens)
+                measurements[name, server].run(client, workload, output_tokens)
     results = [
-        {"workload": workload, "server": server, **tally.summary()}
-        for (workload, server), tally in tallies.items()
+        {"workload": workload, "server": server, **measurement.summary()}
+        for (workload, server), measurement in measurements.items()
     ]
     if as_json:
         print(json.dumps({"results": results}, indent=2))
@@ -85,8 +85,7 @@ def bench(
 
 
 def _servers(targets: tuple[str, ...], stack: ExitStack) -> dict[str, str]:
-    """URLs by name."""
-    from reprise.bench.launch import launch
+    """Each server's URL by its name. For a model, two servers are started."""
     from reprise.models.hub import locate
 
     found = [re.fullmatch(r"(?:([^=/]+)=)?(https?://.+)", target) for target in targets]
