@@ -20,7 +20,7 @@ test: $(VENV)/.dev
 sanitize: SANITIZED = backends or (arrangement and (gemma4_text or qwen3_5_moe))
 sanitize: build/sanitize/.built | $(BIN)/pytest
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -pthread -Icsrc \
-		tests/native/races.cpp csrc/pool.cpp -o build/sanitize/races
+		tests/native/races.cpp csrc/thread_pool.cpp -o build/sanitize/races
 	build/sanitize/races
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \

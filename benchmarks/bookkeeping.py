@@ -26,8 +26,8 @@ from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
 from reprise.models.generation import GenerationDefaults
 from reprise.models.hub import locate
+from reprise.models.huggingface.tokenizer import read_tokenizer
 from reprise.text.chat.conversation import Conversation
-from reprise.text.tokenizer import Tokenizer
 
 RUNNING = 256
 rng = random.Random(0)
@@ -158,7 +158,7 @@ def scheduling():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    conversation(Tokenizer(locate(parser.parse_args().model)))
+    conversation(read_tokenizer(locate(parser.parse_args().model)))
     scheduling()
 
 

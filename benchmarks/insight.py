@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from reprise.bench.workloads import words
-from reprise.models.hub import locate
+from reprise.models.hub import open_model
 
 TOKENIZE = """
 import itertools, json, sys, tokenizers
@@ -101,7 +101,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--requests", nargs="+", type=int, default=[5_000, 50_000])
     arguments = parser.parse_args()
-    folder = locate(arguments.model, weights=False)
+    folder = open_model(arguments.model).path
     print("Log           Requests  Findings  Tokenizing  Analysis   Ratio   Memory")
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "log.jsonl")

@@ -14,17 +14,17 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
 from reprise.backends.base import Batch
+from reprise.backends.cpu import _native
 from reprise.backends.cpu.backend import CpuBackend
 from reprise.backends.cpu.memory import Arena
 from reprise.config import EngineConfig
-from reprise.models.checkpoint import Checkpoint
-from reprise.models.hub import locate
+from reprise.models.hub import open_model
 from reprise.models.reader import read_decoder
-from reprise.models.spec import read_spec
 
 BLOCK = EngineConfig.block_size
 CHUNK = 512
@@ -79,12 +79,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
-    folder = locate(arguments.model)
-    spec = read_spec(folder)
+    source = open_model(arguments.model)
+    spec = source.spec()
     backend = CpuBackend(EngineConfig(quantization=arguments.quantization))
-    half = CpuBackend(EngineConfig()).device  # Attention is 16-bit whatever the weights are.
+    spin = partial(backend.device.spin, backend.matrix_format, 500)
+    # Attention is 16-bit whatever the weights are.
+    half_spin = partial(backend.device.spin, _native.MatrixFormat.half, 500)
     runner = backend.compile(
-        read_decoder(spec, Checkpoint(folder), backend).forward, spec.cache, 256, 256 * BLOCK
+        read_decoder(spec, source.checkpoint(), backend).forward, spec.cache, 256, 256 * BLOCK
     )
     ballast = Arena().allocate(1 << 30)
     ballast[:] = 1
@@ -92,11 +94,11 @@ def main():
         runner.run(make_batch(1, CHUNK, 0, start, spec.vocab_size))
 
     rates, rows = defaultdict(list), defaultdict(list)
-    spun, half_spun = backend.device.spin(500), half.spin(500)
+    spun, half_spun = spin(), half_spin()
     for _ in range(arguments.rounds):
         for name, step in STEPS.items():
-            multiply = spun / seconds(backend.device.spin, 500)
-            attend = half_spun / seconds(half.spin, 500)
+            multiply = spun / seconds(spin)
+            attend = half_spun / seconds(half_spin)
             read = ballast.nbytes / seconds(backend.device.read, ballast)
             rates["multiply"].append(multiply)
             rates["read"].append(read)

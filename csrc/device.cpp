@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kMaxThreads = 4096;
 
-const Kernels& find_kernels(const std::string& name, Precision precision) {
+const Kernels& find_kernels(const std::string& name) {
   for (const InstructionSet& set : supported_instruction_sets()) {
-    if (set.name == name) return set.kernels(precision);
+    if (set.name == name) return set.kernels();
   }
   throw std::invalid_argument("this processor has no instruction set named " + name);
 }
@@ -22,12 +22,10 @@ int checked(int threads) {
   return threads;
 }
 
-Encoding encoding_of(const Source& source) {
-  constexpr nb::dlpack::dtype kFloat16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
-  if (source.dtype() == nb::dtype<float>()) return Encoding::kFloat32;
-  if (source.dtype() == kFloat16) return Encoding::kFloat16;
-  require(source.dtype() == nb::dtype<uint16_t>(), "weights must be float32, float16 or uint16");
-  return Encoding::kBFloat16;
+size_t inputs_of(const Source& source) {
+  const size_t bytes = source.second.shape(1), each = source.first == Encoding::kFloat32 ? 4 : 2;
+  require(bytes % each == 0, "a row of weights ends within a number");
+  return bytes / each;
 }
 
 std::byte* start_of(const Memory& memory) {
@@ -40,23 +38,24 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-Device::Device(const std::string& instruction_set, Precision precision, int threads)
-    : kernels(find_kernels(instruction_set, precision)), pool(checked(threads)) {}
+Device::Device(const std::string& instruction_set, int threads)
+    : kernels(find_kernels(instruction_set)), pool(checked(threads)) {}
 
-size_t Device::block_bytes(int block_size, int layers, int heads, int head_dim) const {
+size_t Device::block_bytes(KvFormat format, int block_size, int layers, int heads,
+                           int head_dim) const {
   require(block_size > 0 && block_size % kPageTokens == 0, "block size must be a multiple of 16");
   require(layers > 0 && heads > 0, "a cache needs a layer and a head");
   require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
           "head_dim must be even and at most 512");
   require(size_t(heads) * head_dim < kMaxSide && double(block_size) * layers * heads < 1e12,
           "the block is too large");
-  return kernels.block_bytes({nullptr, 0, block_size, layers, heads, head_dim});
+  return kernels.kv(format).block_bytes({nullptr, nullptr, 0, block_size, layers, heads, head_dim});
 }
 
-int64_t Device::spin(int rounds) {
+int64_t Device::spin(MatrixFormat format, int rounds) {
   std::atomic<int64_t> done = 0;
   const std::lock_guard lock(busy);
-  pool.run(16 * pool.threads(), [&](int) { done += kernels.spin(rounds); });
+  pool.run(16 * pool.threads(), [&](int) { done += kernels.matrix(format).spin(rounds); });
   return done;
 }
 
@@ -68,43 +67,45 @@ void Device::read(const Memory& memory) {
   pool.run(tasks, [&](int task) { kernels.read(bytes + task * each, each); });
 }
 
-PackedMatrix::PackedMatrix(Device& device, const std::vector<Source>& sources,
+PackedMatrix::PackedMatrix(Device& device, MatrixFormat format, const std::vector<Source>& sources,
                            const std::optional<Array<const float, 1>>& bias, bool gated,
-                           const Allocate& allocate)
-    : kernels(&device.kernels) {
-  std::vector<Neuron> neurons;
+                           const Allocate& allocate) {
+  const size_t inputs = sources.empty() ? 0 : inputs_of(sources[0]);
+  std::vector<WeightRow> rows;
   for (const Source& source : sources) {
-    require(source.shape(1) == sources[0].shape(1), "stacked weights must have the same inputs");
-    require(neurons.size() + source.shape(0) < kMaxSide && source.shape(1) < kMaxSide,
-            "the matrix is too large");
-    const Encoding encoding = encoding_of(source);
-    const auto* row = static_cast<const std::byte*>(source.data());
-    for (size_t i = 0; i < source.shape(0); ++i, row += source.shape(1) * source.itemsize()) {
-      neurons.push_back({row, encoding, 0});
+    const auto& [encoding, data] = source;
+    require(inputs_of(source) == inputs, "stacked weights must have the same inputs");
+    require(rows.size() + data.shape(0) < kMaxSide && inputs < kMaxSide, "the matrix is too large");
+    for (size_t i = 0; i < data.shape(0); ++i) {
+      rows.push_back({data.data() + i * data.shape(1), encoding, 0});
     }
   }
-  require(!neurons.empty() && sources[0].shape(1) > 0, "a matrix cannot be empty");
-  require(!gated || neurons.size() % 2 == 0, "a gated matrix needs as many ups as gates");
-  require(!bias || bias->size() == neurons.size(), "the bias must have one value for each row");
-  for (size_t i = 0; bias && i < neurons.size(); ++i) neurons[i].bias = aligned(bias->data())[i];
+  require(!rows.empty() && inputs > 0, "a matrix cannot be empty");
+  require(!gated || rows.size() % 2 == 0, "a gated matrix needs as many ups as gates");
+  require(!bias || bias->size() == rows.size(), "the bias must have one value for each row");
+  for (size_t i = 0; bias && i < rows.size(); ++i) rows[i].bias = aligned(bias->data())[i];
 
-  matrix = {nullptr, int(sources[0].shape(1)), int(neurons.size()) / (gated ? 2 : 1), gated};
-  const size_t bytes = kernels->matrix_bytes(matrix);
+  const MatrixKernels& kernels = device.kernels.matrix(format);
+  matrix = {&kernels, nullptr, int(inputs), int(rows.size()) / (gated ? 2 : 1), gated};
+  const size_t bytes = kernels.bytes(matrix);
   memory = allocate(bytes);
   require(memory.size() >= bytes, "the allocator gave too little memory");
   matrix.panels = start_of(memory);
 
   const nb::gil_scoped_release released;
   const std::lock_guard lock(device.busy);
-  kernels->pack(device.pool, matrix, neurons.data());
+  kernels.pack(device.pool, matrix, rows.data());
 }
 
-PagedCache::PagedCache(const Device& device, Memory memory, int block_size, int layers, int heads,
-                       int head_dim)
-    : kernels(&device.kernels), memory(memory) {
-  const size_t blocks = memory.size() / device.block_bytes(block_size, layers, heads, head_dim);
+PagedCache::PagedCache(const Device& device, KvFormat format, Memory memory, int group,
+                       int block_size, int layers, int heads, int head_dim)
+    : group(group), memory(memory) {
+  const size_t blocks =
+      memory.size() / device.block_bytes(format, block_size, layers, heads, head_dim);
   require(blocks <= INT32_MAX, "the cache has too many blocks");
-  cache = {start_of(memory), int(blocks), block_size, layers, heads, head_dim};
+  require(group >= 0 && group < kMaxGroups, "a cache's group must be from 0 to 15");
+  const KvKernels* kernels = &device.kernels.kv(format);
+  cache = {kernels, start_of(memory), int(blocks), block_size, layers, heads, head_dim};
 }
 
 size_t States::slot_bytes(int layers, DeltaShape shape) {

@@ -24,11 +24,12 @@ template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Memory = Array<uint8_t, 1>;
 using Allocate = std::function<Memory(size_t)>;
-// Weights as float32, as float16, or as the bits of bfloat16 in uint16.
-using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+// Rows of weights: how they are encoded, and their bytes.
+using Source = std::pair<Encoding, Array<const uint8_t, 2>>;
 
 // No matrix or buffer is this wide, so the kernels can add up a few widths in an int.
 constexpr size_t kMaxSide = 1 << 24;
+constexpr int kMaxGroups = 16;  // Of attention layers, each with a block table of its own.
 
 // Raises ValueError.
 void require(bool condition, const char* message);
@@ -41,35 +42,35 @@ T* aligned(T* data, size_t alignment = alignof(T)) {
 }
 
 struct Device {
-  Device(const std::string& instruction_set, Precision precision, int threads);
+  Device(const std::string& instruction_set, int threads);
 
-  size_t block_bytes(int block_size, int layers, int heads, int head_dim) const;
+  size_t block_bytes(KvFormat format, int block_size, int layers, int heads, int head_dim) const;
   // Keeps every thread multiplying for a while. Returns the multiply-adds done.
-  int64_t spin(int rounds);
+  int64_t spin(MatrixFormat format, int rounds);
   void read(const Memory& memory);
 
   const Kernels& kernels;
-  Pool pool;
+  ThreadPool pool;
   std::mutex busy;  // Held while the pool works.
 };
 
 struct PackedMatrix {
   // Stacks the sources' rows. A gated matrix has the gates in its first half.
-  PackedMatrix(Device& device, const std::vector<Source>& sources,
+  PackedMatrix(Device& device, MatrixFormat format, const std::vector<Source>& sources,
                const std::optional<Array<const float, 1>>& bias, bool gated,
                const Allocate& allocate);
 
-  const Kernels* kernels;
   Matrix matrix;
   Memory memory;
 };
 
 struct PagedCache {
-  PagedCache(const Device& device, Memory memory, int block_size, int layers, int heads,
-             int head_dim);
+  // `group` says which of a step's block tables finds its blocks.
+  PagedCache(const Device& device, KvFormat format, Memory memory, int group, int block_size,
+             int layers, int heads, int head_dim);
 
-  const Kernels* kernels;
   Cache cache;
+  int group;
   Memory memory;
 };
 

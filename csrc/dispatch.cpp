@@ -7,13 +7,12 @@
 namespace reprise {
 
 // clang-format off
-namespace avx512_zen { const Kernels& kernels(Precision); }
-namespace avx512_bf16 { const Kernels& kernels(Precision); }
-namespace avx512_vnni { const Kernels& kernels(Precision); }
-namespace avx512 { const Kernels& kernels(Precision); }
-namespace avx2 { const Kernels& kernels(Precision); }
-namespace neon { const Kernels& kernels(Precision); }
-namespace portable { const Kernels& kernels(Precision); }
+namespace avx512_zen { const Kernels& kernels(); }
+namespace avx512_vnni { const Kernels& kernels(); }
+namespace avx512 { const Kernels& kernels(); }
+namespace avx2 { const Kernels& kernels(); }
+namespace neon { const Kernels& kernels(); }
+namespace portable { const Kernels& kernels(); }
 // clang-format on
 
 std::vector<InstructionSet> supported_instruction_sets() {
@@ -25,10 +24,6 @@ std::vector<InstructionSet> supported_instruction_sets() {
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   if (has_vnni && __builtin_cpu_is("amd")) sets.push_back({"avx512_zen", avx512_zen::kernels});
   if (has_vnni) sets.push_back({"avx512_vnni", avx512_vnni::kernels});
-  // Never the default: AMD's bfloat16 is no faster than its integers, and Intel's is slower.
-  if (has_vnni && __builtin_cpu_supports("avx512bf16")) {
-    sets.push_back({"avx512_bf16", avx512_bf16::kernels});
-  }
   if (has_avx512) sets.push_back({"avx512", avx512::kernels});
   if (has_avx2) sets.push_back({"avx2", avx2::kernels});
 #elif defined(__aarch64__) && defined(__APPLE__)

@@ -9,7 +9,7 @@ namespace reprise {
 
 struct InstructionSet {
   const char* name;
-  const Kernels& (*kernels)(Precision);
+  const Kernels& (*kernels)();
 };
 
 // The best comes first.

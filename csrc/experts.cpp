@@ -13,34 +13,53 @@ T* at_least(std::vector<T>& memory, size_t size) {
   return memory.data();
 }
 
+bool is_column(float number, size_t width) { return number >= 0 && number < float(width); }
+
 }  // namespace
 
-void Mixer::route(const Mixture& op, size_t row) {
-  const float* scores = op.scores + row * op.experts.size();
+void top_k(const float* scores, int width, int count, float* columns) {
   // NaN ranks first, so that the order is total and the row's result is NaN too.
   const auto rank = [&](int i) {
     return std::pair(std::isnan(scores[i]) ? -INFINITY : -scores[i], i);
   };
-  std::iota(ranking_.begin(), ranking_.end(), 0);
-  std::partial_sort(ranking_.begin(), ranking_.begin() + op.chosen, ranking_.end(),
+  std::vector<int> order(width);
+  std::iota(order.begin(), order.end(), 0);
+  std::partial_sort(order.begin(), order.begin() + count, order.end(),
                     [&](int a, int b) { return rank(a) < rank(b); });
-  const auto odds = [&](int i) { return std::exp(double(scores[i]) - scores[ranking_[0]]); };
+  std::copy_n(order.begin(), count, columns);
+}
+
+void softmax(const Softmax& op, size_t row) {
+  const auto at = [&](const float* values, float column) -> double {
+    return is_column(column, op.width) ? values[int(column)] : NAN;
+  };
+  const float *scores = op.scores + row * op.width, *columns = op.columns + row * op.count;
+  const auto term = [&](float column) {
+    return std::exp(at(scores, column) - at(scores, columns[0]));
+  };
   double total = 0;
-  for (int i = 0; i < (op.renormalize ? op.chosen : int(ranking_.size())); ++i) {
-    total += odds(op.renormalize ? ranking_[i] : i);
+  for (int i = 0; i < op.among_count; ++i) {
+    total += term(op.among ? op.among[row * op.among_count + i] : float(i));
   }
-  for (int i = 0; i < op.chosen; ++i) {
-    const int expert = ranking_[i];
-    choices_[expert].push_back({row, float(odds(expert) / total * op.experts[expert].scale)});
+  for (int i = 0; i < op.count; ++i) {
+    op.out[row * op.count + i] = float(term(columns[i]) / total * at(op.scales, columns[i]));
   }
 }
 
-void Mixer::run(const Kernels& kernels, Pool& pool, const Mixture& op, int rows) {
+void GroupedProduct::run(ThreadPool& pool, const Mixture& op, int rows) {
   const size_t width = op.experts[0].down.outputs;
-  ranking_.resize(op.experts.size());
   choices_.resize(op.experts.size());
   for (auto& choices : choices_) choices.clear();
-  for (int row = 0; row < rows; ++row) route(op, row);
+  for (size_t i = 0; i < size_t(rows) * op.count; ++i) {
+    const float number = op.chosen[i];
+    const bool exists = is_column(number, op.experts.size());
+    auto& choices = choices_[exists ? int(number) : 0];
+    if (!choices.empty() && choices.back().row == i / op.count) {
+      choices.back().weight = NAN;  // Two threads would otherwise add to one row.
+    } else {
+      choices.push_back({i / op.count, exists ? op.weights[i] : NAN});
+    }
+  }
   if (op.residual) {
     std::copy_n(op.residual, rows * width, op.out);
   } else {
@@ -48,14 +67,14 @@ void Mixer::run(const Kernels& kernels, Pool& pool, const Mixture& op, int rows)
   }
 
   for (size_t number = 0; number < op.experts.size(); ++number) {
-    const Expert& expert = op.experts[number];
+    const auto& [gate_up, down] = op.experts[number];
     const std::vector<Choice>& choices = choices_[number];
     const int count = int(choices.size());
     if (!count) continue;
     float* outer = at_least(outer_, count * width);
-    float* inner = at_least(inner_, size_t(count) * expert.down.inputs);
-    std::byte* scratch = at_least(scratch_, std::max(kernels.scratch_bytes(expert.gate_up, count),
-                                                     kernels.scratch_bytes(expert.down, count)));
+    float* inner = at_least(inner_, size_t(count) * down.inputs);
+    std::byte* scratch = at_least(scratch_, std::max(gate_up.kernels->scratch_bytes(gate_up, count),
+                                                     down.kernels->scratch_bytes(down, count)));
     constexpr int kTaskRows = 8;
     const auto for_each_choice = [&](const auto& body) {
       pool.run((count + kTaskRows - 1) / kTaskRows, [&](int task) {
@@ -66,9 +85,9 @@ void Mixer::run(const Kernels& kernels, Pool& pool, const Mixture& op, int rows)
     };
     for_each_choice(
         [&](Choice choice, float* x) { std::copy_n(op.in + choice.row * width, width, x); });
-    kernels.linear(pool, {expert.gate_up, op.norm, outer, nullptr, inner, scratch, op.activation},
-                   count);
-    kernels.linear(pool, {expert.down, {}, inner, nullptr, outer, scratch}, count);
+    gate_up.kernels->linear(pool, {gate_up, op.norm, outer, nullptr, inner, scratch, op.activation},
+                            count);
+    down.kernels->linear(pool, {down, {}, inner, nullptr, outer, scratch}, count);
     for_each_choice([&](Choice choice, const float* y) {
       float* out = op.out + choice.row * width;
       for (size_t i = 0; i < width; ++i) out[i] += choice.weight * y[i];

@@ -1,7 +1,7 @@
-// A mixture of experts, as products over the rows that chose each expert.
+// The kernels of a mixture of experts. How they combine into a router is the decoder's business.
 //
-// A product treats each row alone, and a row adds up its experts in the order of their numbers. So
-// it makes no difference which other rows share an expert.
+// Like every value between kernels, an expert's number is held in a float. A row that names no
+// expert, or one twice, comes out as NaN.
 #pragma once
 
 #include <vector>
@@ -10,28 +10,45 @@
 
 namespace reprise {
 
-struct Expert {
-  Matrix gate_up, down;
-  float scale;
+// Writes the columns of the `count` highest scores, best first. Of equal ones, the first wins.
+void top_k(const float* scores, int width, int count, float* columns);
+
+// A softmax of a row's scores, at some of its columns, each times that column's scale.
+struct Softmax {
+  const float* scores;
+  const float* columns;  // The best comes first.
+  const float* among;    // The columns whose terms add up to one, or null for all.
+  const float* scales;
+  float* out;
+  int width, count, among_count;
 };
 
-// out = residual + the weighted sum of each row's `chosen` best experts of norm(in).
+void softmax(const Softmax& op, size_t row);
+
+struct Expert {
+  Matrix gate_up, down;
+};
+
+// out = residual + the weighted sum of each row's `count` chosen experts of norm(in).
 struct Mixture {
   std::vector<Expert> experts;
-  int chosen;
-  bool renormalize;  // Whether the weights are a softmax over the chosen, or over all.
+  int count;
   Activation activation;
   Norm norm;
   const float* in;
-  const float* scores;
+  const float* chosen;
+  const float* weights;
   const float* residual;
   float* out;
 };
 
-// Holds the working memory that all of a model's mixtures share.
-class Mixer {
+// Runs each expert once, on the rows that chose it, in working memory that all layers share.
+//
+// A product treats each row alone, and a row adds up its experts in the order of their numbers. So
+// it makes no difference which other rows share an expert.
+class GroupedProduct {
  public:
-  void run(const Kernels& kernels, Pool& pool, const Mixture& op, int rows);
+  void run(ThreadPool& pool, const Mixture& op, int rows);
 
  private:
   struct Choice {
@@ -39,10 +56,7 @@ class Mixer {
     float weight;
   };
 
-  void route(const Mixture& op, size_t row);
-
   std::vector<std::vector<Choice>> choices_;  // By expert.
-  std::vector<int> ranking_;
   std::vector<float> outer_, inner_;
   std::vector<std::byte> scratch_;
 };

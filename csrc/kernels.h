@@ -1,4 +1,4 @@
-// What a set of kernels offers. There is one set for each instruction set and precision.
+// What a set of kernels offers. There is one set for each instruction set.
 //
 // Every kernel keeps one promise: a row's result depends on that row's inputs alone, bit for bit,
 // whatever other rows are in the call and however many threads share it.
@@ -7,28 +7,35 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace reprise {
 
 constexpr int kPageTokens = 16;  // A block of the KV cache is a whole number of pages.
 constexpr int kMaxHeadDim = 512;
-constexpr int kStripColumns =
-    32;  // A recurrent head's matrix is padded to a whole number of these.
+// A recurrent head's matrix is padded to a whole number of strips of so many columns.
+constexpr int kStripColumns = 32;
 
-enum class Precision { kFloat32, kHalf, kInt8 };
+// How the kernels hold a matrix, and keys and values. "Half" is the fastest 16-bit format.
+enum class MatrixFormat { kFloat32, kHalf, kInt8 };
+enum class KvFormat { kFloat32, kHalf };
+// How a checkpoint holds weights.
 enum class Encoding { kFloat32, kFloat16, kBFloat16 };
 enum class Activation { kSilu, kGelu, kSigmoid };
 
-// One output of a linear layer as the checkpoint has it.
-struct Neuron {
+// The weights of one output of a linear layer, as the checkpoint has them.
+struct WeightRow {
   const void* weights;
   Encoding encoding;
   float bias;
 };
 
-// Packed weights. A gated matrix has two neurons an output and yields activation(gate) * up.
+struct MatrixKernels;
+struct KvKernels;
+
+// Packed weights. A gated matrix has two rows for each output, and yields activation(gate) * up.
 struct Matrix {
+  const MatrixKernels* kernels;
   std::byte* panels;
   int inputs, outputs;
   bool gated;
@@ -36,12 +43,13 @@ struct Matrix {
 
 // Keys and values, laid out [block][layer][head][page].
 struct Cache {
+  const KvKernels* kernels;
   std::byte* pages;
   int blocks, block_size, layers, heads, head_dim;
 };
 
 // Where a row's token stands in its sequence, and the blocks that hold that sequence.
-struct Place {
+struct Position {
   const int32_t* table;
   int position;
 };
@@ -115,32 +123,42 @@ struct Recurrence {
   float* scratch;  // A row of queries, keys and values for each row.
 };
 
-// One sequence's way through a step: from the state in slot `source`, or from nothing if that is
-// negative, leaving its state in each leg's `target`.
-struct Leg {
-  int stop_row, target;
+// Which saved state a sequence's rows start from, and after which rows its state is saved.
+struct StateSave {
+  int stop_row, slot;
 };
-struct Route {
-  int first_row, source;
-  const Leg* legs;
-  int leg_count;
+struct StatePlan {
+  int first_row;
+  int source;  // A slot, or -1 to start from an empty state.
+  const StateSave* saves;
+  int save_count;
+};
+
+// The kernels for matrices of one format.
+struct MatrixKernels {
+  size_t (*bytes)(const Matrix&);
+  size_t (*scratch_bytes)(const Matrix&, int rows);
+  // A gated matrix takes all its gates, then all its ups.
+  void (*pack)(ThreadPool&, const Matrix&, const WeightRow*);
+  // Copies one row of weights out of a matrix that is not gated: an embedding lookup.
+  void (*unpack)(const Matrix&, int row, float* out);
+  void (*linear)(ThreadPool&, const Linear&, int rows);
+  // Multiplies in registers alone, to find the processor's limit. Returns the multiply-adds done.
+  int64_t (*spin)(int rounds);
+};
+
+// The kernels for a KV cache of one format.
+struct KvKernels {
+  size_t (*block_bytes)(const Cache&);
+  void (*store)(ThreadPool&, const Store&, const Position*, int rows);
+  void (*attend)(ThreadPool&, const Attention&, const Position*, int rows);
 };
 
 struct Kernels {
-  size_t (*matrix_bytes)(const Matrix&);
-  size_t (*scratch_bytes)(const Matrix&, int rows);
-  size_t (*block_bytes)(const Cache&);
-  // A gated matrix takes all its gates, then all its ups.
-  void (*pack)(Pool&, const Matrix&, const Neuron*);
-  // Copies one neuron's weights out of a plain matrix: an embedding lookup.
-  void (*unpack)(const Matrix&, int neuron, float* out);
-  void (*linear)(Pool&, const Linear&, int rows);
-  void (*store)(Pool&, const Store&, const Place*, int rows);
-  void (*attend)(Pool&, const Attention&, const Place*, int rows);
-  void (*combine)(Pool&, const Combine&, int rows);
-  void (*recur)(Pool&, const Recurrence&, const Route*, int sequences);
-  // Multiplies in registers alone, to find the processor's limit. Returns the multiply-adds done.
-  int64_t (*spin)(int rounds);
+  const MatrixKernels& (*matrix)(MatrixFormat);
+  const KvKernels& (*kv)(KvFormat);
+  void (*combine)(ThreadPool&, const Combine&, int rows);
+  void (*recur)(ThreadPool&, const Recurrence&, const StatePlan*, int sequences);
   // Reads memory and does nothing with it, to find the memory's limit.
   void (*read)(const std::byte*, size_t size);
 };

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <span>
 
 namespace reprise {
 namespace {
 
 // Calls `body(row)` for each row, a few rows to a task.
 template <class Body>
-void for_each_row(Pool& pool, int rows, const Body& body) {
+void for_each_row(ThreadPool& pool, int rows, const Body& body) {
   constexpr int kTaskRows = 16;
   pool.run((rows + kTaskRows - 1) / kTaskRows, [&](int task) {
     for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
@@ -18,12 +19,13 @@ void for_each_row(Pool& pool, int rows, const Body& body) {
   });
 }
 
-bool all_below(const std::vector<int32_t>& ids, int limit) {
+bool all_below(std::span<const int32_t> ids, int limit) {
   return std::all_of(ids.begin(), ids.end(), [&](int32_t id) { return id >= 0 && id < limit; });
 }
 
 // Another thread could change an array between its check and its use.
-std::vector<int32_t> copied(const Indices& ids) {
+template <class Ids>
+std::vector<int32_t> copied(const Ids& ids) {
   return {aligned(ids.data()), ids.data() + ids.size()};
 }
 
@@ -53,15 +55,15 @@ void Program::keep(const Kept& array) {
   kept_.emplace_back(array);
 }
 
-void Program::record(const char* kind, bool scored, decltype(Call::run) run) {
-  calls_.push_back({&seconds[kind], scored, std::move(run)});
+void Program::record(const char* kind, bool logit_rows, decltype(Call::run) run, int group) {
+  calls_.push_back({&seconds[kind], logit_rows, group, std::move(run)});
 }
 
-float* Program::use(Buffer& buffer, size_t width, bool scored) {
+float* Program::use(Buffer& buffer, size_t width, bool logit_rows) {
   require(buffer.shape(1) == width, "a buffer has the wrong width");
   require(width > 0 && width < kMaxSide, "a buffer is empty or too wide");
   keep(buffer);
-  max_rows_[scored] = std::min({max_rows_[scored], buffer.shape(0), kMaxValues / width});
+  max_rows_[logit_rows] = std::min({max_rows_[logit_rows], buffer.shape(0), kMaxValues / width});
   return aligned(buffer.data());
 }
 
@@ -76,19 +78,18 @@ const float* Program::use(const Vector& vector, size_t size) {
 }
 
 Matrix Program::use(const PackedMatrix& matrix) {
-  require(matrix.kernels == &device_.kernels, "the matrix was packed for other kernels");
   keep(matrix.memory);
   return matrix.matrix;
 }
 
 Cache Program::use(const PagedCache& paged, int layer) {
   const Cache& cache = paged.cache;
-  require(paged.kernels == &device_.kernels, "the cache was laid out for other kernels");
   require(layer >= 0 && layer < cache.layers, "the cache has no such layer");
   require(!block_size_ || block_size_ == cache.block_size, "a program has one block size");
   keep(paged.memory);
   block_size_ = cache.block_size;
-  blocks_ = std::min(blocks_, cache.blocks);
+  blocks_.resize(std::max<size_t>(blocks_.size(), paged.group + 1), INT32_MAX);
+  blocks_[paged.group] = std::min(blocks_[paged.group], cache.blocks);
   return cache;
 }
 
@@ -106,9 +107,9 @@ void Program::embed(const PackedMatrix& table, Buffer out) {
   vocabulary_ = std::min(vocabulary_, matrix.outputs);
   float* to = use(out, matrix.inputs, false);
   require_apart(out, table.memory);
-  record("embed", false, [=, this](const Place*, int rows) {
+  record("embed", false, [=, this](const Position*, int rows) {
     for_each_row(device_.pool, rows, [&](size_t row) {
-      device_.kernels.unpack(matrix, tokens_[row], to + row * matrix.inputs);
+      matrix.kernels->unpack(matrix, tokens_[row], to + row * matrix.inputs);
     });
   });
 }
@@ -118,11 +119,11 @@ void Program::angles(Array<const float, 1> frequencies, Buffer out) {
   const float* from = use(frequencies, half);
   float* to = use(out, 2 * half, false);
   require_apart(out, frequencies);
-  record("angles", false, [=, this](const Place* places, int rows) {
+  record("angles", false, [=, this](const Position* positions, int rows) {
     for_each_row(device_.pool, rows, [&](size_t row) {
       for (size_t i = 0; i < half; ++i) {
         // The product is rounded to float32, as it was when the models were trained.
-        const double angle = float(places[row].position) * from[i];
+        const double angle = float(positions[row].position) * from[i];
         to[2 * half * row + i] = float(std::cos(angle));
         to[2 * half * row + half + i] = float(std::sin(angle));
       }
@@ -131,32 +132,32 @@ void Program::angles(Array<const float, 1> frequencies, Buffer out) {
 }
 
 void Program::linear(const PackedMatrix& packed, Buffer in, Gain gain, float epsilon,
-                     std::optional<Buffer> residual, Buffer out, bool scored,
+                     std::optional<Buffer> residual, Buffer out, bool logit_rows,
                      Activation activation) {
   const Matrix matrix = use(packed);
   Linear op{.matrix = matrix,
             .norm = use(gain, matrix.inputs, epsilon),
-            .in = use(in, matrix.inputs, scored),
-            .residual = residual ? use(*residual, matrix.outputs, scored) : nullptr,
-            .out = use(out, matrix.outputs, scored),
+            .in = use(in, matrix.inputs, logit_rows),
+            .residual = residual ? use(*residual, matrix.outputs, logit_rows) : nullptr,
+            .out = use(out, matrix.outputs, logit_rows),
             .scratch = nullptr,
             .activation = activation};
   require_apart(out, packed.memory, in, gain, residual);
-  record("linear", scored, [op, this](const Place*, int rows) mutable {
-    scratch_.resize(std::max(scratch_.size(), device_.kernels.scratch_bytes(op.matrix, rows)));
+  record("linear", logit_rows, [op, this](const Position*, int rows) mutable {
+    scratch_.resize(std::max(scratch_.size(), op.matrix.kernels->scratch_bytes(op.matrix, rows)));
     op.scratch = scratch_.data();
-    device_.kernels.linear(device_.pool, op, rows);
+    op.matrix.kernels->linear(device_.pool, op, rows);
   });
 }
 
 void Program::combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer> gate,
                       Activation activation, std::optional<Buffer> residual, float scale, float cap,
-                      Buffer out, bool scored) {
+                      Buffer out, bool logit_rows) {
   const int width = int(in.shape(1)), gate_width = gate && gate->shape(1) == 1 ? 1 : width;
-  const Combine op{.in = use(in, width, scored),
-                   .gate = gate ? use(*gate, gate_width, scored) : nullptr,
-                   .residual = residual ? use(*residual, width, scored) : nullptr,
-                   .out = use(out, width, scored),
+  const Combine op{.in = use(in, width, logit_rows),
+                   .gate = gate ? use(*gate, gate_width, logit_rows) : nullptr,
+                   .residual = residual ? use(*residual, width, logit_rows) : nullptr,
+                   .out = use(out, width, logit_rows),
                    .width = width,
                    .gate_width = gate_width,
                    .norm = use(gain, width, epsilon),
@@ -164,40 +165,67 @@ void Program::combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer>
                    .scale = scale,
                    .cap = cap};
   require_apart(out, in, gain, gate, residual);
-  record("combine", scored,
-         [op, this](const Place*, int rows) { device_.kernels.combine(device_.pool, op, rows); });
+  record("combine", logit_rows, [op, this](const Position*, int rows) {
+    device_.kernels.combine(device_.pool, op, rows);
+  });
+}
+
+void Program::top_k(Buffer scores, Buffer out, bool logit_rows) {
+  const size_t width = scores.shape(1), count = out.shape(1);
+  require(count <= width, "more columns are wanted than there are");
+  const float* from = use(scores, width, logit_rows);
+  float* to = use(out, count, logit_rows);
+  require_apart(out, scores);
+  record("experts", logit_rows, [=, this](const Position*, int rows) {
+    for_each_row(device_.pool, rows, [&](size_t row) {
+      reprise::top_k(from + row * width, int(width), int(count), to + row * count);
+    });
+  });
+}
+
+void Program::softmax(Buffer scores, Buffer columns, std::optional<Buffer> among, Vector scales,
+                      Buffer out, bool logit_rows) {
+  const size_t width = scales.size(), count = columns.shape(1);
+  const Softmax op{.scores = use(scores, width, logit_rows),
+                   .columns = use(columns, count, logit_rows),
+                   .among = among ? use(*among, count, logit_rows) : nullptr,
+                   .scales = use(scales, width),
+                   .out = use(out, count, logit_rows),
+                   .width = int(width),
+                   .count = int(count),
+                   .among_count = int(among ? count : width)};
+  require_apart(out, scores, columns, among, scales);
+  record("experts", logit_rows, [op, this](const Position*, int rows) {
+    for_each_row(device_.pool, rows, [&](size_t row) { reprise::softmax(op, row); });
+  });
 }
 
 void Program::experts(const std::vector<const PackedMatrix*>& gate_ups,
-                      const std::vector<const PackedMatrix*>& downs, Vector scales, int chosen,
-                      bool renormalize, Activation activation, Buffer in, Gain gain, float epsilon,
-                      Buffer scores, std::optional<Buffer> residual, Buffer out, bool scored) {
-  const size_t count = scales.size(), width = in.shape(1);
-  require(gate_ups.size() == count && downs.size() == count,
-          "each expert needs two matrices and a scale");
-  require(chosen > 0 && size_t(chosen) <= count, "a row must choose from one to all the experts");
+                      const std::vector<const PackedMatrix*>& downs, Activation activation,
+                      Buffer in, Gain gain, float epsilon, Buffer chosen, Buffer weights,
+                      std::optional<Buffer> residual, Buffer out, bool logit_rows) {
+  const size_t width = in.shape(1), count = chosen.shape(1);
+  require(!downs.empty() && gate_ups.size() == downs.size(), "each expert needs two matrices");
   Mixture op{.experts = {},
-             .chosen = chosen,
-             .renormalize = renormalize,
+             .count = int(count),
              .activation = activation,
              .norm = use(gain, width, epsilon),
-             .in = use(in, width, scored),
-             .scores = use(scores, count, scored),
-             .residual = residual ? use(*residual, width, scored) : nullptr,
-             .out = use(out, width, scored)};
-  const float* weights = use(scales, count);
-  for (size_t i = 0; i < count; ++i) {
+             .in = use(in, width, logit_rows),
+             .chosen = use(chosen, count, logit_rows),
+             .weights = use(weights, count, logit_rows),
+             .residual = residual ? use(*residual, width, logit_rows) : nullptr,
+             .out = use(out, width, logit_rows)};
+  for (size_t i = 0; i < downs.size(); ++i) {
     require(gate_ups[i] && downs[i], "an expert lacks a matrix");
     const Matrix up = use(*gate_ups[i]), down = use(*downs[i]);
     require(
         size_t(up.inputs) == width && up.outputs == down.inputs && size_t(down.outputs) == width,
         "an expert's matrices do not fit together");
-    op.experts.push_back({up, down, weights[i]});
+    op.experts.push_back({up, down});
   }
-  require_apart(out, in, gain, scores, residual);
-  record("experts", scored, [op, this](const Place*, int rows) {
-    mixer_.run(device_.kernels, device_.pool, op, rows);
-  });
+  require_apart(out, in, gain, chosen, weights, residual);
+  record("experts", logit_rows,
+         [op, this](const Position*, int rows) { grouped_product_.run(device_.pool, op, rows); });
 }
 
 void Program::recur(const States& states, int layer, Buffer in, Vector filter, Vector rates,
@@ -220,29 +248,30 @@ void Program::recur(const States& states, int layer, Buffer in, Vector filter, V
                 .slot_floats = states.layers * floats,
                 .scratch = nullptr};
   require_apart(out, states.memory, in, filter, rates, step_bias, gain);
-  record("recur", false, [op, channels, this](const Place*, int rows) mutable {
+  record("recur", false, [op, channels, this](const Position*, int rows) mutable {
     convolved_.resize(std::max(convolved_.size(), rows * channels));
     op.scratch = convolved_.data();
-    device_.kernels.recur(device_.pool, op, routes_.data(), int(routes_.size()));
+    device_.kernels.recur(device_.pool, op, state_plans_.data(), int(state_plans_.size()));
   });
 }
 
 void Program::rotate(Buffer queries, Buffer angles, Gain gain, float epsilon, Buffer out,
-                     bool scored) {
+                     bool logit_rows) {
   const size_t dim = angles.shape(1), width = queries.shape(1);
   require(dim > 0 && dim <= kMaxHeadDim && dim % 2 == 0 && width % dim == 0,
           "the queries must be whole heads, of an even size up to 512");
-  const Store op{.cache = {nullptr, 0, kPageTokens, 0, 0, int(dim)},
-                 .layer = 0,
-                 .query_heads = int(width / dim),
-                 .query_norm = use(gain, dim, epsilon),
-                 .key_norm = {},
-                 .qkv = use(queries, width, scored),
-                 .angles = use(angles, dim, scored),
-                 .queries = use(out, width, scored)};
+  const Store op{
+      .cache = {&device_.kernels.kv(KvFormat::kFloat32), nullptr, 0, kPageTokens, 0, 0, int(dim)},
+      .layer = 0,
+      .query_heads = int(width / dim),
+      .query_norm = use(gain, dim, epsilon),
+      .key_norm = {},
+      .qkv = use(queries, width, logit_rows),
+      .angles = use(angles, dim, logit_rows),
+      .queries = use(out, width, logit_rows)};
   require_apart(out, queries, angles, gain);
-  record("store", scored, [op, this](const Place* places, int rows) {
-    device_.kernels.store(device_.pool, op, places, rows);
+  record("store", logit_rows, [op, this](const Position* positions, int rows) {
+    op.cache.kernels->store(device_.pool, op, positions, rows);
   });
 }
 
@@ -260,25 +289,27 @@ void Program::store(const PagedCache& paged, int layer, Buffer qkv, Buffer angle
                  .queries = use(out, heads * dim, false),
                  .value_norm = use(value_gain, dim, epsilon)};
   require_apart(out, paged.memory, qkv, angles, query_gain, key_gain, value_gain);
-  record("store", false, [op, this](const Place* places, int rows) {
-    device_.kernels.store(device_.pool, op, places, rows);
-  });
+  const auto call = [op, this](const Position* positions, int rows) {
+    op.cache.kernels->store(device_.pool, op, positions, rows);
+  };
+  record("store", false, call, paged.group);
 }
 
 void Program::attend(const PagedCache& paged, int layer, int window, Buffer queries, Buffer out,
-                     bool scored) {
+                     bool logit_rows) {
   require(window > 0, "the window must be positive");
   const Cache cache = use(paged, layer);
   const Attention op{.cache = cache,
                      .layer = layer,
                      .query_heads = query_heads(cache, queries),
                      .window = window,
-                     .queries = use(queries, queries.shape(1), scored),
-                     .out = use(out, queries.shape(1), scored)};
+                     .queries = use(queries, queries.shape(1), logit_rows),
+                     .out = use(out, queries.shape(1), logit_rows)};
   require_apart(out, paged.memory, queries);
-  record("attend", scored, [op, this](const Place* places, int rows) {
-    device_.kernels.attend(device_.pool, op, places, rows);
-  });
+  const auto call = [op, this](const Position* positions, int rows) {
+    op.cache.kernels->attend(device_.pool, op, positions, rows);
+  };
+  record("attend", logit_rows, call, paged.group);
 }
 
 void Program::select(Buffer in, Buffer out) {
@@ -286,91 +317,106 @@ void Program::select(Buffer in, Buffer out) {
   const float* from = use(in, width, false);
   float* to = use(out, width, true);
   require_apart(out, in);
-  record("select", true, [=, this](const Place*, int rows) {
+  record("select", true, [=, this](const Position*, int rows) {
     for (int row = 0; row < rows; ++row) {
-      std::copy_n(from + scored_rows_[row] * width, width, to + row * width);
+      std::copy_n(from + logit_row_numbers_[row] * width, width, to + row * width);
     }
   });
 }
 
-void Program::read_routes(const Ids& routes, const Ids& starts, const Ids& counts) {
+void Program::read_state_plans(const Ids& numbers, const Ids& starts, const Ids& counts) {
   size_t at = 0;
   const auto next = [&](int least, int most) {
-    require(at < routes.size() && routes[at] >= least && routes[at] <= most,
-            "a route is cut short, or leaves its sequence or the states");
-    return routes[at++];
+    require(at < numbers.size() && numbers[at] >= least && numbers[at] <= most,
+            "a state plan is cut short, or leaves its sequence or the states");
+    return numbers[at++];
   };
-  routes_.clear();
-  legs_.clear();
-  legs_.reserve(routes.size());  // So that they stay where the routes point.
+  state_plans_.clear();
+  state_saves_.clear();
+  state_saves_.reserve(numbers.size());  // So that they stay where the plans point.
   int first_row = 0;
   for (size_t i = 0; i < starts.size(); first_row += counts[i++]) {
     const int source = next(-1, *state_slots_ - 1), count = next(1, INT32_MAX);
-    routes_.push_back({first_row, source, legs_.data() + legs_.size(), count});
+    state_plans_.push_back({first_row, source, state_saves_.data() + state_saves_.size(), count});
     const int end = starts[i] + counts[i];
-    for (int leg = 1, stop = starts[i]; leg <= count; ++leg) {
-      stop = next(leg == count ? end : stop, end);
-      legs_.push_back({first_row + stop - starts[i], next(0, *state_slots_ - 1)});
+    for (int save = 1, stop = starts[i]; save <= count; ++save) {
+      stop = next(save == count ? end : stop, end);
+      state_saves_.push_back({first_row + stop - starts[i], next(0, *state_slots_ - 1)});
     }
   }
-  require(at == routes.size(), "a route belongs to no sequence");
+  require(at == numbers.size(), "a state plan belongs to no sequence");
 }
 
-void Program::place_rows(const Ids& starts, const Ids& counts, const Ids& scored,
-                         const Ids& table_sizes) {
+void Program::place_rows(const Ids& starts, const Ids& counts, const Ids& num_logits,
+                         const Ids& table_sizes, size_t table_width) {
   const size_t sequences = starts.size();
-  require(
-      counts.size() == sequences && scored.size() == sequences && table_sizes.size() == sequences,
-      "every sequence needs a start, a count, a scored count and a table size");
+  require(counts.size() == sequences && num_logits.size() == sequences &&
+              table_sizes.size() == sequences,
+          "every sequence needs a start, a count, a number of logits and a table size");
   require(sequences <= kMaxRows, "the step has too many sequences");
-  scored_rows_.clear();
-  for (auto& places : places_) places.clear();
+  auto& [all, with_logits] = positions_[0];
+  all.clear();
+  with_logits.clear();
+  logit_row_numbers_.clear();
   size_t table = 0;
   for (size_t i = 0; i < sequences; table += table_sizes[i++]) {
     const int64_t start = starts[i], stop = start + counts[i], size = table_sizes[i];
-    require(start >= 0 && stop < 1 << 30 && scored[i] >= 0 && scored[i] <= counts[i],
+    require(start >= 0 && stop < 1 << 30 && num_logits[i] >= 0 && num_logits[i] <= counts[i],
             "a sequence's positions are out of range");
     require(
-        size >= 0 && table + size <= tables_.size() && (!block_size_ || stop <= size * block_size_),
+        size >= 0 && table + size <= table_width && (!block_size_ || stop <= size * block_size_),
         "a block table is too short");
-    require(places_[false].size() + counts[i] <= tokens_.size(), "there are too few tokens");
+    require(all.size() + counts[i] <= tokens_.size(), "there are too few tokens");
     for (int position = int(start); position < stop; ++position) {
-      const Place place{tables_.data() + table, position};
-      if (position >= stop - scored[i]) {
-        scored_rows_.push_back(int(places_[false].size()));
-        places_[true].push_back(place);
+      all.push_back({tables_.data() + table, position});
+      if (position >= stop - num_logits[i]) {
+        logit_row_numbers_.push_back(int(all.size()) - 1);
+        with_logits.push_back(all.back());
       }
-      places_[false].push_back(place);
     }
   }
-  require(places_[false].size() == tokens_.size() && table == tables_.size(),
+  require(all.size() == tokens_.size() && table == table_width,
           "some tokens or blocks belong to no sequence");
-  require(places_[false].size() <= max_rows_[false] && places_[true].size() <= max_rows_[true],
+  require(all.size() <= max_rows_[false] && with_logits.size() <= max_rows_[true],
           "the step has more rows than the buffers");
+  for (size_t group = 1; group < blocks_.size(); ++group) {
+    for (const bool logit_rows : {false, true}) {
+      positions_[group][logit_rows] = positions_[0][logit_rows];
+      for (Position& position : positions_[group][logit_rows])
+        position.table += group * table_width;
+    }
+  }
 }
 
-void Program::run(Indices tokens, Indices starts, Indices counts, Indices scored,
-                  Indices table_sizes, Indices tables, std::optional<Indices> routes) {
+void Program::run(Indices tokens, Indices starts, Indices counts, Indices num_logits,
+                  Indices table_sizes, Array<const int32_t, 2> tables,
+                  std::optional<Indices> state_plans) {
   has_run_ = true;
   const nb::gil_scoped_release released;
   const std::lock_guard lock(device_.busy);
 
   const Ids firsts = copied(starts), lengths = copied(counts);
+  const size_t table_width = tables.shape(1);
   tokens_ = copied(tokens);
   tables_ = copied(tables);
   require(all_below(tokens_, vocabulary_), "a token id is outside the vocabulary");
-  require(all_below(tables_, blocks_), "a block id is outside the cache");
-  place_rows(firsts, lengths, copied(scored), copied(table_sizes));
+  require(tables.shape(0) == std::max<size_t>(1, blocks_.size()),
+          "each group of attention layers needs one row of block tables");
+  for (size_t group = 0; group < blocks_.size(); ++group) {
+    require(all_below({tables_.data() + group * table_width, table_width}, blocks_[group]),
+            "a block id is outside the cache");
+  }
+  place_rows(firsts, lengths, copied(num_logits), copied(table_sizes), table_width);
   if (state_slots_) {
-    require(routes.has_value(), "recurrent layers need routes");
-    read_routes(copied(*routes), firsts, lengths);
+    require(state_plans.has_value(), "recurrent layers need a state plan for each sequence");
+    read_state_plans(copied(*state_plans), firsts, lengths);
   }
 
   auto before = std::chrono::steady_clock::now();
   for (const Call& call : calls_) {
-    const std::vector<Place>& places = places_[call.scored];
-    if (places.empty()) continue;
-    call.run(places.data(), int(places.size()));
+    const std::vector<Position>& positions = positions_[call.group][call.logit_rows];
+    if (positions.empty()) continue;
+    call.run(positions.data(), int(positions.size()));
     const auto now = std::chrono::steady_clock::now();
     *call.seconds += std::chrono::duration<double>(now - before).count();
     before = now;

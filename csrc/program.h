@@ -13,9 +13,9 @@ using Vector = Array<const float, 1>;
 using Gain = std::optional<Vector>;
 using Indices = Array<const int32_t, 1>;
 
-// A step has a row for each token. A call works on all of them or, if `scored`, on just those that
-// need logits. Calls keep their arguments alive, and no call writes over its own inputs. All calls
-// are recorded before the first step.
+// A step has a row for each token. A call works on all of them or, with `logit_rows`, on just those
+// whose logits are wanted. Calls keep their arguments alive, and no call writes over its own
+// inputs. All calls are recorded before the first step.
 class Program {
  public:
   explicit Program(Device& device) : device_(device) {}
@@ -23,29 +23,33 @@ class Program {
   void embed(const PackedMatrix& table, Buffer out);
   void angles(Array<const float, 1> frequencies, Buffer out);
   void linear(const PackedMatrix& matrix, Buffer in, Gain gain, float epsilon,
-              std::optional<Buffer> residual, Buffer out, bool scored, Activation activation);
+              std::optional<Buffer> residual, Buffer out, bool logit_rows, Activation activation);
   void combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer> gate,
                Activation activation, std::optional<Buffer> residual, float scale, float cap,
-               Buffer out, bool scored);
+               Buffer out, bool logit_rows);
+  void top_k(Buffer scores, Buffer out, bool logit_rows);
+  void softmax(Buffer scores, Buffer columns, std::optional<Buffer> among, Vector scales,
+               Buffer out, bool logit_rows);
   void experts(const std::vector<const PackedMatrix*>& gate_ups,
-               const std::vector<const PackedMatrix*>& downs, Vector scales, int chosen,
-               bool renormalize, Activation activation, Buffer in, Gain gain, float epsilon,
-               Buffer scores, std::optional<Buffer> residual, Buffer out, bool scored);
+               const std::vector<const PackedMatrix*>& downs, Activation activation, Buffer in,
+               Gain gain, float epsilon, Buffer chosen, Buffer weights,
+               std::optional<Buffer> residual, Buffer out, bool logit_rows);
   void recur(const States& states, int layer, Buffer in, Vector filter, Vector rates,
              Vector step_bias, Vector gain, float epsilon, Buffer out);
   void store(const PagedCache& cache, int layer, Buffer qkv, Buffer angles, Gain query_gain,
              Gain key_gain, float epsilon, Buffer out, Gain value_gain);
-  void rotate(Buffer queries, Buffer angles, Gain gain, float epsilon, Buffer out, bool scored);
+  void rotate(Buffer queries, Buffer angles, Gain gain, float epsilon, Buffer out, bool logit_rows);
   void attend(const PagedCache& cache, int layer, int window, Buffer queries, Buffer out,
-              bool scored);
+              bool logit_rows);
   void select(Buffer in, Buffer out);
 
   // Sequence i brings `counts[i]` tokens from position `starts[i]` on, and wants logits for the
-  // last `scored[i]` of them. Its block table is the next `table_sizes[i]` entries of `tables`.
-  // With recurrent layers, `routes` has for each sequence a source slot, a number of legs, and each
-  // leg's last position plus one and target slot.
-  void run(Indices tokens, Indices starts, Indices counts, Indices scored, Indices table_sizes,
-           Indices tables, std::optional<Indices> routes);
+  // last `num_logits[i]` of them. `tables` has a row for each group of attention layers, in which
+  // the sequence's block table is the next `table_sizes[i]` entries. With recurrent layers,
+  // `state_plans` has for each sequence the slot to start from, a number of saves, and for each
+  // save the position to stop before and a slot.
+  void run(Indices tokens, Indices starts, Indices counts, Indices num_logits, Indices table_sizes,
+           Array<const int32_t, 2> tables, std::optional<Indices> state_plans);
 
   // The time spent in each kind of call so far.
   std::map<std::string, double> seconds;
@@ -53,8 +57,9 @@ class Program {
  private:
   struct Call {
     double* seconds;
-    bool scored;
-    std::function<void(const Place*, int rows)> run;
+    bool logit_rows;
+    int group;  // Whose block table its rows need.
+    std::function<void(const Position*, int rows)> run;
   };
 
   using Ids = std::vector<int32_t>;
@@ -65,34 +70,36 @@ class Program {
 
   template <class Kept>
   void keep(const Kept& array);
-  void record(const char* kind, bool scored, decltype(Call::run) run);
-  float* use(Buffer& buffer, size_t width, bool scored);
+  void record(const char* kind, bool logit_rows, decltype(Call::run) run, int group = 0);
+  float* use(Buffer& buffer, size_t width, bool logit_rows);
   Norm use(const Gain& gain, size_t width, float epsilon);
   const float* use(const Vector& vector, size_t size);
   Matrix use(const PackedMatrix& matrix);
   Cache use(const PagedCache& cache, int layer);
   int query_heads(const Cache& cache, const Buffer& queries) const;
-  void read_routes(const Ids& routes, const Ids& starts, const Ids& counts);
-  void place_rows(const Ids& starts, const Ids& counts, const Ids& scored, const Ids& table_sizes);
+  void read_state_plans(const Ids& numbers, const Ids& starts, const Ids& counts);
+  void place_rows(const Ids& starts, const Ids& counts, const Ids& num_logits,
+                  const Ids& table_sizes, size_t table_width);
 
   Device& device_;
   std::vector<Call> calls_;
   std::vector<nb::ndarray<nb::ro>> kept_;
   std::vector<std::byte> scratch_;
   std::vector<float> convolved_;
-  Mixer mixer_;
+  GroupedProduct grouped_product_;
   bool has_run_ = false;  // Guarded by the GIL.
 
-  // What the recorded calls allow a step to be. The pairs are indexed by `scored`.
+  // What the recorded calls allow a step to be. The pairs are indexed by `logit_rows`.
   size_t max_rows_[2] = {kMaxRows, kMaxRows};
-  int vocabulary_ = INT32_MAX, blocks_ = INT32_MAX, block_size_ = 0;
+  int vocabulary_ = INT32_MAX, block_size_ = 0;
+  std::vector<int> blocks_;  // By group.
   std::optional<int> state_slots_;
 
   // The step being run.
-  Ids tokens_, tables_, scored_rows_;
-  std::vector<Place> places_[2];
-  std::vector<Route> routes_;
-  std::vector<Leg> legs_;
+  Ids tokens_, tables_, logit_row_numbers_;
+  std::vector<Position> positions_[kMaxGroups][2];
+  std::vector<StatePlan> state_plans_;
+  std::vector<StateSave> state_saves_;
 };
 
 }  // namespace reprise

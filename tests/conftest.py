@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
 from reprise import LLM
-from reprise.backends import choice
 from reprise.backends.cpu import _native
+from reprise.engine import device
 from reprise.models.hub import locate
 from tests.support import SMALL, TAGS, with_special_tokens, write_model
 from tests.tiers.valkey_server import Valkey
@@ -21,7 +21,7 @@ else:
     os.environ["TRITON_INTERPRET"] = "1"
 # Only a test that asks for the GPU gets it. To the rest and their servers, auto means the CPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-choice.count_gpus = lambda: 0
+device.count_gpus = lambda: 0
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )

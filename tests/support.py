@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from reprise import SamplingParams
-from reprise.models.families import FULL, RECURRENT, SLIDING
+from reprise.models.families.config import FULL, RECURRENT, SLIDING
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The tokens from id 3 on, in the `tagged` model.

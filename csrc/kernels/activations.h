@@ -37,7 +37,7 @@ inline void combine_row(const Combine& op, size_t row) {
   }
 }
 
-inline void combine(Pool& pool, const Combine& op, int rows) {
+inline void combine(ThreadPool& pool, const Combine& op, int rows) {
   constexpr int kTaskRows = 8;
   pool.run(ceil_div(rows, kTaskRows), [&](int task) {
     for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {

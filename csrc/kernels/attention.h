@@ -2,8 +2,8 @@
 //
 // A query takes its keys in chunks that start at fixed positions, with a running softmax, and a key
 // that it may not see adds an exact zero. So its result is the same in a prefill and in a decode,
-// and in any company. Neighbouring queries whose sequences hold a chunk in the same blocks go
-// through it together, so a shared prefix is read once for all of them.
+// whatever other queries are in the step. Neighbouring queries whose sequences hold a chunk in the
+// same blocks go through it together, so a shared prefix is read once for all of them.
 #pragma once
 
 #include "pages.h"
@@ -19,9 +19,9 @@ template <class Format>
 struct Query {
   typename Format::Value values[kMaxHeadDim];
   Floats out[kMaxHeadDim / kLanes];
-  Floats mass;
+  Floats total;
   float scale, peak;
-  int32_t debt;
+  int32_t correction;
   const int32_t* table;
   int first, last;  // The positions that it sees.
 };
@@ -31,7 +31,7 @@ template <class Format>
 struct Weights {
   typename Format::Value values[kChunk];
   float scale;
-  int32_t debt;
+  int32_t correction;
   float decay;  // What the earlier chunks' sums shrink by.
 };
 
@@ -42,7 +42,7 @@ class HeadAttention {
   HeadAttention(const Attention& op, int head) : op_(op), pages_(op.cache), head_(head) {}
 
   // The head's queries are numbered token by token.
-  void run(const Place* places, int first, int count) const {
+  void run(const Position* positions, int first, int count) const {
     const int group = op_.query_heads / op_.cache.heads, dim = op_.cache.head_dim;
     const auto offset = [&](int i) {
       return (size_t(i / group) * op_.query_heads + head_ * group + i % group) * dim;
@@ -52,7 +52,7 @@ class HeadAttention {
     for (int i = 0; i < count; ++i) {
       prefetch(op_.queries + offset(first + min(i + 4, count - 1)), dim * sizeof(float));
       prefetch(op_.out + offset(first + i), dim * sizeof(float));
-      start(queries[i], op_.queries + offset(first + i), places[(first + i) / group]);
+      start(queries[i], op_.queries + offset(first + i), positions[(first + i) / group]);
       begin = min(begin, queries[i].first / kChunk * kChunk);
       end = max(end, queries[i].last + 1);
     }
@@ -70,7 +70,7 @@ class HeadAttention {
     }
     attend(visit, visit.chunk);
     for (int i = 0; i < count; ++i) {
-      const float factor = 1 / sum_of(queries[i].mass);
+      const float factor = 1 / sum_of(queries[i].total);
       float* out = op_.out + offset(first + i);
       for (int d = 0; d < dim; d += kLanes) {
         store_first(out + d, queries[i].out[d / kLanes] * factor, dim - d);
@@ -91,25 +91,26 @@ class HeadAttention {
     Chunk chunk;
   };
 
-  // A chunk's debts: of each vector of keys, and of its values up to the end of each page.
-  struct Debts {
+  // A chunk's corrections: of each vector of keys, and of its values up to the end of each page.
+  struct Corrections {
     Ints keys[kChunk / kLanes], values[kChunkPages][kMaxHeadDim / kLanes];
   };
 
-  void start(Query<Format>& query, const float* in, Place place) const {
+  void start(Query<Format>& query, const float* in, Position position) const {
     float x[kMaxHeadDim];
     Normed(in, op_.cache.head_dim, {}).read(0, pages_.dim, x);
     const float scale = Format::scale(x, pages_.dim);
     narrow<Format>(x, pages_.dim, scale, query.values);
-    if constexpr (Format::kFolds) query.debt = row_debt<Format>(query.values, pages_.dim);
+    if constexpr (Format::kWinograd)
+      query.correction = row_correction<Format>(query.values, pages_.dim);
     // Never zero, which would turn a masked score into NaN.
     query.scale = max(1e-30f, scale) * kLog2E / std::sqrt(float(op_.cache.head_dim));
     query.peak = -INFINITY;
-    query.mass = Floats{};
+    query.total = Floats{};
     std::memset(query.out, 0, pages_.dim * sizeof(float));
-    query.table = place.table;
-    query.first = max(0, place.position - op_.window + 1);
-    query.last = place.position;
+    query.table = position.table;
+    query.first = max(0, position.position - op_.window + 1);
+    query.last = position.position;
   }
 
   static bool sees(const Query<Format>& query, int base) {
@@ -144,38 +145,38 @@ class HeadAttention {
   }
 
   void attend(const Visit& visit, const Chunk& next) const {
-    if (visit.count > kEagerRows) {
-      attend<1, kFoldedVectors<Format>>(visit, next);
+    if (visit.count > kMemoryBoundRows) {
+      attend<1, kWinogradVectors<Format>>(visit, next);
     } else {
       attend<kPageStreams, 0>(visit, next);
     }
   }
 
-  void reckon(const Chunk& chunk, Debts& debts) const {
+  void compute_corrections(const Chunk& chunk, Corrections& corrections) const {
     for (int v = 0; v < kChunk / kLanes; ++v) {
-      if (v % kTileVectors >= kFoldedVectors<Format>) continue;
-      debts.keys[v] = column_debts<Format>(Ints{}, at(chunk, 0, v), kPageTokens * 4,
-                                           pages_.dim / kPerLane<Format>);
+      if (v % kTileVectors >= kWinogradVectors<Format>) continue;
+      corrections.keys[v] = column_corrections<Format>(Ints{}, at(chunk, 0, v), kPageTokens * 4,
+                                                       pages_.dim / kPerLane<Format>);
     }
     for (int v = 0; v < pages_.dim / kLanes; ++v) {
-      if (v % kTileVectors >= kFoldedVectors<Format>) continue;
+      if (v % kTileVectors >= kWinogradVectors<Format>) continue;
       Ints sum{};
       for (int page = 0; page < kChunkPages; ++page) {
-        debts.values[page][v] = sum =
-            column_debts<Format>(sum, chunk[page] + pages_.values_at + v * sizeof(Floats),
-                                 pages_.dim * 4, kPageTokens / kPerLane<Format>);
+        corrections.values[page][v] = sum =
+            column_corrections<Format>(sum, chunk[page] + pages_.values_at + v * sizeof(Floats),
+                                       pages_.dim * 4, kPageTokens / kPerLane<Format>);
       }
     }
   }
 
   // Each of a tile's two products fetches `Streams` of the next chunk's pages.
-  template <int Streams, int Folded>
+  template <int Streams, int Winograd>
   void attend(const Visit& visit, const Chunk& next) const {
-    Debts debts;
-    if constexpr (Folded > 0) reckon(visit.chunk, debts);
+    Corrections corrections;
+    if constexpr (Winograd > 0) compute_corrections(visit.chunk, corrections);
     int fetched = 0;
-    const auto look_ahead = [&] {
-      Lookahead<Streams> ahead{.streams = {}, .stride = sizeof(Ints) * kTileVectors / 4};
+    const auto prefetch_more = [&] {
+      Prefetcher<Streams> ahead{.streams = {}, .stride = sizeof(Ints) * kTileVectors / 4};
       for (auto& stream : ahead.streams) stream = next[fetched++ % kChunkPages];
       if (fetched > kChunkPages) ahead.stride = 0;
       return ahead;
@@ -186,16 +187,18 @@ class HeadAttention {
       Query<Format>* queries = visit.queries + row;
       Scores scores[rows];
       Weights<Format> weights[rows];
-      score<rows, Folded>(queries, visit.chunk, pages, debts.keys, scores, look_ahead());
-      soften<rows>(queries, visit.chunk, visit.base, pages * kPageVectors, scores, weights);
-      if constexpr (Folded > 0) {
-        for (auto& own : weights) own.debt = row_debt<Format>(own.values, pages * kPageTokens);
+      score<rows, Winograd>(queries, visit.chunk, pages, corrections.keys, scores, prefetch_more());
+      softmax<rows>(queries, visit.chunk, visit.base, pages * kPageVectors, scores, weights);
+      if constexpr (Winograd > 0) {
+        for (auto& own : weights)
+          own.correction = row_correction<Format>(own.values, pages * kPageTokens);
       }
-      const Ints* owed = debts.values[pages - 1];
-      auto ahead = look_ahead();
+      const Ints* terms = corrections.values[pages - 1];
+      auto ahead = prefetch_more();
       for (int v = 0, vectors = pages_.dim / kLanes; v < vectors; v += kTileVectors) {
         with_constant<kTileVectors>(vectors - v, [&](auto width) {
-          ahead = blend<rows, width, Folded>(queries, weights, visit.chunk, pages, owed, v, ahead);
+          ahead = add_values<rows, width, Winograd>(queries, weights, visit.chunk, pages, terms, v,
+                                                    ahead);
         });
       }
     });
@@ -206,17 +209,18 @@ class HeadAttention {
     return chunk[v / kPageVectors] + offset + v % kPageVectors * sizeof(Floats);
   }
 
-  template <int Rows, int Folded, class Ahead>
+  template <int Rows, int Winograd, class Ahead>
   REPRISE_NOINLINE void score(const Query<Format>* queries, const Chunk& chunk, int pages,
-                              const Ints* debts, Scores* scores, Ahead ahead) const {
+                              const Ints* corrections, Scores* scores, Ahead ahead) const {
     for (int first = 0; first < pages * kPageVectors; first += kTileVectors) {
       Sums sums[Rows][kTileVectors] = {};
       const std::byte* keys[kTileVectors];
       REPRISE_UNROLL
       for (int v = 0; v < kTileVectors; ++v) keys[v] = at(chunk, 0, first + v);
-      if constexpr (Folded > 0) owe<Folded>(sums, queries, debts + first);
-      accumulate<Format, Folded>(sums, queries, 0, keys, kPageTokens * 4,
-                                 pages_.dim / kPerLane<Format>, ahead);
+      if constexpr (Winograd > 0)
+        start_from_corrections<Winograd>(sums, queries, corrections + first);
+      accumulate<Format, Winograd>(sums, queries, 0, keys, kPageTokens * 4,
+                                   pages_.dim / kPerLane<Format>, ahead);
       REPRISE_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         const Floats scales = load(keys[v] + pages_.key_scales_at);
@@ -228,8 +232,8 @@ class HeadAttention {
 
   // Turns scores into weights, and moves each query's running softmax on.
   template <int Rows>
-  REPRISE_NOINLINE void soften(Query<Format>* queries, const Chunk& chunk, int base, int vectors,
-                               Scores* scores, Weights<Format>* weights) const {
+  REPRISE_NOINLINE void softmax(Query<Format>* queries, const Chunk& chunk, int base, int vectors,
+                                Scores* scores, Weights<Format>* weights) const {
     for (int r = 0; r < Rows; ++r) {
       const int first = queries[r].first, last = queries[r].last;
       if (first <= base && last >= base + kChunk - 1) continue;
@@ -238,7 +242,7 @@ class HeadAttention {
         scores[r][v] = (positions >= first) & (positions <= last) ? scores[r][v] : splat(-INFINITY);
       }
     }
-    Floats peaks[Rows], masses[Rows] = {}, lengths[Rows] = {};
+    Floats peaks[Rows], totals[Rows] = {}, lengths[Rows] = {};
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) peaks[r] = scores[r][0];
     for (int v = 1; v < vectors; ++v) {
@@ -254,7 +258,7 @@ class HeadAttention {
       REPRISE_UNROLL
       for (int r = 0; r < Rows; ++r) {
         Floats weight = exp2(fma(scores[r][v], splat(queries[r].scale), -peaks[r]));
-        masses[r] += weight;
+        totals[r] += weight;
         if constexpr (Format::kFixedPoint) lengths[r] += weight *= value_scales;
         scores[r][v] = weight;
       }
@@ -263,11 +267,11 @@ class HeadAttention {
     for (int r = 0; r < Rows; ++r) {
       Query<Format>& query = queries[r];
       const Floats decay = exp2(query.peak - peaks[r]);
-      query.mass = fma(query.mass, decay, masses[r]);
+      query.total = fma(query.total, decay, totals[r]);
       query.peak = peaks[r][0];
       weights[r].decay = decay[0];
       weights[r].scale = 1;
-      // Fixed-point weights add up to the largest value, so no blend overflows.
+      // Fixed-point weights add up to the largest value, so no weighted sum overflows.
       if constexpr (Format::kFixedPoint)
         weights[r].scale = sum_of(lengths[r]) * (1 / Format::kPeak);
       narrow<Format>(reinterpret_cast<const float*>(scores[r]), vectors * kLanes, weights[r].scale,
@@ -276,13 +280,14 @@ class HeadAttention {
   }
 
   // Adds the chunk's weighted values to `Vectors` vectors of each query's output.
-  template <int Rows, int Vectors, int Folded, class Ahead>
-  REPRISE_NOINLINE Ahead blend(Query<Format>* queries, const Weights<Format>* weights,
-                               const Chunk& chunk, int pages, const Ints* debts, int first,
-                               Ahead ahead) const {
+  template <int Rows, int Vectors, int Winograd, class Ahead>
+  REPRISE_NOINLINE Ahead add_values(Query<Format>* queries, const Weights<Format>* weights,
+                                    const Chunk& chunk, int pages, const Ints* corrections,
+                                    int first, Ahead ahead) const {
     constexpr int kRounds = kPageTokens / kPerLane<Format>;
     Sums sums[Rows][Vectors] = {};
-    if constexpr (Folded > 0) owe<Folded>(sums, weights, debts + first);
+    if constexpr (Winograd > 0)
+      start_from_corrections<Winograd>(sums, weights, corrections + first);
     // Were the count a constant, GCC would unroll all the rounds and run out of registers.
     int rounds = kRounds;
     asm("" : "+r"(rounds));
@@ -292,8 +297,8 @@ class HeadAttention {
       for (int v = 0; v < Vectors; ++v) {
         values[v] = chunk[page] + pages_.values_at + (first + v) * sizeof(Floats);
       }
-      accumulate<Format, Folded>(sums, weights, page * kRounds, values, pages_.dim * 4, rounds,
-                                 ahead);
+      accumulate<Format, Winograd>(sums, weights, page * kRounds, values, pages_.dim * 4, rounds,
+                                   ahead);
     }
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -312,14 +317,14 @@ class HeadAttention {
 };
 
 template <class Format>
-void attend(Pool& pool, const Attention& op, const Place* places, int rows) {
+void attend(ThreadPool& pool, const Attention& op, const Position* positions, int rows) {
   const int heads = op.cache.heads, queries = rows * (op.query_heads / heads);
   // Large tasks read the cache less often, but every thread needs a few to stay busy.
   const int wanted = ceil_div(queries, ceil_div(4 * pool.threads(), heads));
   const int size = min(kMaxQueries, round_up(wanted, kTileRows)), tasks = ceil_div(queries, size);
   pool.run(heads * tasks, [&](int task) {
     const int first = task % tasks * size;
-    HeadAttention<Format>(op, task / tasks).run(places, first, min(size, queries - first));
+    HeadAttention<Format>(op, task / tasks).run(positions, first, min(size, queries - first));
   });
 }
 

@@ -23,10 +23,10 @@ class DeltaRule {
         strips_(ceil_div(shape_.value_dim, kStripColumns)),
         strip_floats_(shape_.key_dim * kStripColumns) {}
 
-  void run(Pool& pool, const Route* routes, int sequences) const {
+  void run(ThreadPool& pool, const StatePlan* plans, int sequences) const {
     const int heads = shape_.value_heads, parts = 2 * shape_.key_heads + heads;
-    pool.run(sequences * parts, [&](int task) { convolve(routes[task / parts], task % parts); });
-    pool.run(sequences * heads, [&](int task) { recur(routes[task / heads], task % heads); });
+    pool.run(sequences * parts, [&](int task) { convolve(plans[task / parts], task % parts); });
+    pool.run(sequences * heads, [&](int task) { recur(plans[task / heads], task % heads); });
   }
 
  private:
@@ -38,17 +38,17 @@ class DeltaRule {
   }
 
   // One head of queries, keys or values.
-  void convolve(const Route& route, int part) const {
+  void convolve(const StatePlan& plan, int part) const {
     const bool is_value = part >= 2 * shape_.key_heads;
     const int dim = is_value ? shape_.value_dim : shape_.key_dim, past = shape_.taps - 1;
     const int first = is_value ? 2 * keys_ + (part - 2 * shape_.key_heads) * dim : part * dim;
     const float zeros[kMaxHeadDim] = {};
     const auto input = [&](int row) {
-      if (row >= route.first_row) return op_.in + size_t(row) * width_ + first;
-      const size_t age = past + row - route.first_row;
-      return route.source < 0 ? zeros : tail(route.source) + age * channels_ + first;
+      if (row >= plan.first_row) return op_.in + size_t(row) * width_ + first;
+      const size_t age = past + row - plan.first_row;
+      return plan.source < 0 ? zeros : tail(plan.source) + age * channels_ + first;
     };
-    for (int row = route.first_row; row < route.legs[route.leg_count - 1].stop_row; ++row) {
+    for (int row = plan.first_row; row < plan.saves[plan.save_count - 1].stop_row; ++row) {
       float* out = op_.scratch + size_t(row) * channels_ + first;
       for (int i = 0; i < dim; i += kLanes) {
         Floats sum{};
@@ -64,26 +64,27 @@ class DeltaRule {
       if (part < shape_.key_heads) factor /= std::sqrt(float(dim));
       for (int i = 0; i < dim; ++i) out[i] *= factor;
     }
-    for (const Leg* leg = route.legs; leg < route.legs + route.leg_count; ++leg) {
+    for (const StateSave* save = plan.saves; save < plan.saves + plan.save_count; ++save) {
       for (int age = 0; age < past; ++age) {
-        std::memmove(tail(leg->target) + size_t(age) * channels_ + first,
-                     input(leg->stop_row - past + age), dim * sizeof(float));
+        std::memmove(tail(save->slot) + size_t(age) * channels_ + first,
+                     input(save->stop_row - past + age), dim * sizeof(float));
       }
     }
   }
 
-  void recur(const Route& route, int head) const {
+  void recur(const StatePlan& plan, int head) const {
     const size_t floats = size_t(strips_) * strip_floats_, offset = head * floats;
-    int row = route.first_row, source = route.source;
-    for (const Leg* leg = route.legs; leg < route.legs + route.leg_count; source = leg++->target) {
-      float* matrix = state(leg->target) + offset;
+    int row = plan.first_row, source = plan.source;
+    for (const StateSave* save = plan.saves; save < plan.saves + plan.save_count;
+         source = save++->slot) {
+      float* matrix = state(save->slot) + offset;
       if (source < 0) {
         std::memset(matrix, 0, floats * sizeof(float));
-      } else if (source != leg->target) {
+      } else if (source != save->slot) {
         std::memcpy(matrix, state(source) + offset, floats * sizeof(float));
       }
-      for (; row < leg->stop_row; row += min(kRun, leg->stop_row - row)) {
-        advance(matrix, head, row, min(kRun, leg->stop_row - row));
+      for (; row < save->stop_row; row += min(kRun, save->stop_row - row)) {
+        advance(matrix, head, row, min(kRun, save->stop_row - row));
       }
     }
   }
@@ -156,8 +157,8 @@ class DeltaRule {
   const int keys_, values_, channels_, width_, strips_, strip_floats_;
 };
 
-inline void recur(Pool& pool, const Recurrence& op, const Route* routes, int sequences) {
-  DeltaRule(op).run(pool, routes, sequences);
+inline void recur(ThreadPool& pool, const Recurrence& op, const StatePlan* plans, int sequences) {
+  DeltaRule(op).run(pool, plans, sequences);
 }
 
 }  // namespace reprise::REPRISE_ISA

@@ -12,7 +12,7 @@ namespace reprise::REPRISE_ISA {
 
 struct Floating {
   using Sums = Floats;
-  static constexpr bool kFixedPoint = false, kFolds = false;
+  static constexpr bool kFixedPoint = false, kWinograd = false;
   static float scale(const float*, int) { return 1; }
   static Floats total(Floats sums) { return sums; }
 };
@@ -35,18 +35,14 @@ struct BFloat16 : Floating {
   static float widen(Value x) { return __builtin_bit_cast(float, uint32_t{x} << 16); }
 
   static Floats dot(Floats sums, Ints a, Ints b) {
-#ifdef REPRISE_HAS_BF16_DOT
-    return dot_bf16(sums, a, b);
-#else
     sums = fma(Floats(Words(a) & 0xffff0000), Floats(Words(b) & 0xffff0000), sums);
     return fma(Floats(Words(a) << 16), Floats(Words(b) << 16), sums);
-#endif
   }
 };
 
 struct FixedPoint {
   using Sums = Ints;
-  static constexpr bool kFixedPoint = true, kFolds = false;
+  static constexpr bool kFixedPoint = true, kWinograd = false;
   static Floats total(Ints sums) { return __builtin_convertvector(sums, Floats); }
   static Ints round(Floats x, float factor) { return Ints(fma(x, splat(factor), splat(kRounder))); }
 };
@@ -72,8 +68,8 @@ struct Fixed16 : FixedPoint {
 
 #if defined(REPRISE_ZEN)
 // The same for Winograd's inner product, in which two values are added before they are multiplied.
-struct Folding16 : Fixed16 {
-  static constexpr bool kFolds = true;
+struct Winograd16 : Fixed16 {
+  static constexpr bool kWinograd = true;
   static constexpr float kPeak = 16383;
 
   static float scale(const float* x, int count) {
@@ -81,11 +77,11 @@ struct Folding16 : Fixed16 {
     for (int i = 0; i < count; i += kLanes) peak = max(peak, max(load(x + i), -load(x + i)));
     return max(max_of(peak) / kPeak, Fixed16::scale(x, count));
   }
-  static Ints dot_folded(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
-    return dot_folded_int16(sums, a0, a1, b0, b1);
+  static Ints dot_winograd(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
+    return dot_winograd_int16(sums, a0, a1, b0, b1);
   }
 };
-using Half = Folding16;
+using Half = Winograd16;
 #elif defined(REPRISE_HAS_INT16_DOT)
 using Half = Fixed16;
 #else
@@ -97,14 +93,14 @@ struct Fixed8 : FixedPoint {
 
   // With `by_pairs`, the sum of two neighbours stays in range too. That costs half a bit.
   static float scale(const float* x, int count, bool by_pairs = false) {
-    Floats peak{}, poison{};
+    Floats peak{}, nans{};
     for (int i = 0; i < count; i += kLanes) {
       const Floats value = load(x + i), pair = value + exchange<1>(value);
       peak = max(peak, max(value, -value));
       if (by_pairs) peak = max(peak, max(pair, -pair));
-      poison += value * 0;  // A maximum may drop a NaN, which must reach the logits.
+      nans += value * 0;  // A maximum may drop a NaN, which must reach the logits.
     }
-    return max_of(peak) / 127 + sum_of(poison);
+    return max_of(peak) / 127 + sum_of(nans);
   }
   static void narrow(Value* to, Floats x, float factor) {
     store(to, __builtin_convertvector(__builtin_convertvector(round(x, factor), Shorts), Bytes));

@@ -20,7 +20,7 @@ REPRISE_INLINE Floats mix_lanes(Floats x) {
   }
 }
 
-// Rotates each group of 64 floats in place. The rotation is its own inverse.
+// Rotates each group of 64 floats in position. The rotation is its own inverse.
 inline void hadamard(float* x, int count) {
   constexpr int kVectors = kRotationSize / kLanes;
   for (float* group = x; group < x + count; group += kRotationSize) {

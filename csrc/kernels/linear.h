@@ -13,7 +13,7 @@ template <class Format>
 struct Operand {
   typename Format::Value values[kSegment];
   float scale;
-  int32_t debt;  // Winograd's, or what cancels the weights' bias in an 8-bit sum.
+  int32_t correction;  // Winograd's, or what cancels the weights' bias in an 8-bit sum.
 };
 
 template <class Format>
@@ -30,7 +30,7 @@ class Product {
         rows_(rows),
         operands_(reinterpret_cast<Operand<Format>*>(op.scratch)) {}
 
-  void run(Pool& pool) const {
+  void run(ThreadPool& pool) const {
     pool.run(ceil_div(rows_, kNarrowRows), [&](int task) {
       const int first = task * kNarrowRows;
       for (int row = first; row < min(rows_, first + kNarrowRows); ++row) narrow_row(row);
@@ -72,9 +72,9 @@ class Product {
       if constexpr (kEightBit<Format>) {
         int sum = 0;
         for (int i = 0; i < size; ++i) sum += operand.values[i];
-        operand.debt = -kInt8Bias * sum;
-      } else if constexpr (Format::kFolds) {
-        operand.debt = row_debt<Format>(operand.values, size);
+        operand.correction = -kInt8Bias * sum;
+      } else if constexpr (Format::kWinograd) {
+        operand.correction = row_correction<Format>(operand.values, size);
       }
     }
   }
@@ -82,7 +82,7 @@ class Product {
   void multiply(int panel, int first, int rows) const {
     Totals totals[kMaxBand];
     std::memset(totals, 0, rows * sizeof(Totals));
-    if (rows > kEagerRows) {
+    if (rows > kMemoryBoundRows) {
       sweep<1>(panel, first, rows, totals);
     } else {
       sweep<kWeightStreams>(panel, first, rows, totals);
@@ -99,7 +99,7 @@ class Product {
 
       // The tiles share the work of fetching weights a segment ahead, so that the memory system is
       // evenly busy whether there is one row or a hundred.
-      Lookahead<Streams> ahead{
+      Prefetcher<Streams> ahead{
           .streams = {}, .stride = ceil_div(kPanelRowBytes / Streams, ceil_div(rows, kTileRows))};
       for (int stream = 0; stream < Streams; ++stream) {
         // Where a segment is too small to give each stream a page, they work on several.
@@ -126,14 +126,15 @@ class Product {
       REPRISE_UNROLL
       for (int r = 0; r < Rows; ++r) {
         sums[r][v] = typename Format::Sums{};
-        if constexpr (kEightBit<Format>) sums[r][v] = splat(operands[r].debt);
+        if constexpr (kEightBit<Format>) sums[r][v] = splat(operands[r].correction);
       }
     }
-    if constexpr (Format::kFolds)
-      owe<kFoldedVectors<Format>>(sums, operands, weights - Panels<Format>::kDebtBytes);
+    if constexpr (Format::kWinograd)
+      start_from_corrections<kWinogradVectors<Format>>(sums, operands,
+                                                       weights - Panels<Format>::kCorrectionBytes);
     Ahead ahead = shared;  // A copy can live in registers.
-    accumulate<Format, kFoldedVectors<Format>>(sums, operands, 0, columns, kPanelRowBytes, rounds,
-                                               ahead);
+    accumulate<Format, kWinogradVectors<Format>>(sums, operands, 0, columns, kPanelRowBytes, rounds,
+                                                 ahead);
     shared.offset = ahead.offset;
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -178,7 +179,7 @@ class Product {
 };
 
 template <class Format>
-void linear(Pool& pool, const Linear& op, int rows) {
+void linear(ThreadPool& pool, const Linear& op, int rows) {
   Product<Format>(op, rows).run(pool);
 }
 

@@ -65,7 +65,7 @@ void write_token(const Pages<Format>& pages, std::byte* page, int slot, const fl
   }
 
   // A block's next user multiplies what is left in it by zero, so values must stay finite.
-  // The key takes the blame instead, and spoils only the rows that really attend to it.
+  // The key becomes NaN instead, which spoils only the rows that really attend to it.
   if (!(sum_of_squares(value, pages.dim) < INFINITY)) {
     std::memset(value, 0, pages.dim * sizeof(float));
     key_scale = NAN;
@@ -81,7 +81,7 @@ void write_token(const Pages<Format>& pages, std::byte* page, int slot, const fl
 }
 
 template <class Format>
-void store_tokens(Pool& pool, const Store& op, const Place* places, int rows) {
+void store_tokens(ThreadPool& pool, const Store& op, const Position* positions, int rows) {
   constexpr int kTaskRows = 8;
   const Pages<Format> pages(op.cache);
   const int dim = op.cache.head_dim, heads = op.cache.heads;
@@ -94,7 +94,7 @@ void store_tokens(Pool& pool, const Store& op, const Place* places, int rows) {
       for (int head = 0; head < op.query_heads; ++head, in += dim, query += dim) {
         read_rotated(in, dim, op.query_norm, angles, query);
       }
-      const auto [table, position] = places[row];
+      const auto [table, position] = positions[row];
       for (int head = 0; head < heads; ++head, in += dim) {
         read_rotated(in, dim, op.key_norm, angles, key);
         Normed(in + heads * dim, dim, op.value_norm).read(0, round_up(dim, kLanes), value);

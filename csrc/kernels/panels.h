@@ -1,9 +1,9 @@
 // How a weight matrix is laid out, and the packing of a checkpoint's weights into that layout.
 //
-// Neurons are grouped into panels one tile wide. A panel is [inputs / per lane][neuron] lanes, then
-// each neuron's scale and bias, so a product reads the whole matrix as one stream. In a gated
-// matrix the first half of a panel holds gates and the second half their ups. For Winograd's inner
-// product, each segment of a panel comes after a row of its debts.
+// A neuron is one row of weights. Neurons are grouped into panels one tile wide. A panel is [inputs
+// / per lane][neuron] lanes, then each neuron's scale and bias, so a product reads the whole matrix
+// as one stream. In a gated matrix the first half of a panel holds gates and the second half their
+// ups. For Winograd's inner product, each segment of a panel comes after a row of its corrections.
 #pragma once
 
 #include "../kernels.h"
@@ -28,20 +28,21 @@ struct Panels {
     float scales[kPanelWidth], biases[kPanelWidth];
   };
 
-  static constexpr int kDebtBytes = Format::kFolds ? kPanelRowBytes : 0;
-  static constexpr int kSegmentBytes = kDebtBytes + kSegment / kPerLane<Format> * kPanelRowBytes;
+  static constexpr int kCorrectionBytes = Format::kWinograd ? kPanelRowBytes : 0;
+  static constexpr int kSegmentBytes =
+      kCorrectionBytes + kSegment / kPerLane<Format> * kPanelRowBytes;
 
   explicit Panels(const Matrix& matrix)
       : depth(round_up(matrix.inputs, kRotationSize)),
         segments(ceil_div(depth, kSegment)),
         outputs_each(matrix.gated ? kPanelWidth / 2 : kPanelWidth),
         count(ceil_div(matrix.outputs, outputs_each)),
-        bytes_each(size_t(depth / kPerLane<Format>) * kPanelRowBytes + segments * kDebtBytes +
+        bytes_each(size_t(depth / kPerLane<Format>) * kPanelRowBytes + segments * kCorrectionBytes +
                    sizeof(Footer)),
         base(matrix.panels) {}
 
   static size_t offset(int input) {
-    return size_t(input / kSegment) * kSegmentBytes + kDebtBytes +
+    return size_t(input / kSegment) * kSegmentBytes + kCorrectionBytes +
            input % kSegment / kPerLane<Format> * kPanelRowBytes;
   }
   int segment_size(int segment) const { return min(kSegment, depth - segment * kSegment); }
@@ -70,7 +71,7 @@ REPRISE_INLINE Floats decode(const std::byte* from, Encoding encoding) {
 
 // Reads one segment of a neuron's weights as floats, padded with zeros.
 template <class Format>
-void read_segment(const Neuron& neuron, int inputs, int first, int size, float* to) {
+void read_segment(const WeightRow& neuron, int inputs, int first, int size, float* to) {
   const int width = neuron.encoding == Encoding::kFloat32 ? 4 : 2;
   const auto* from = static_cast<const std::byte*>(neuron.weights) + size_t(first) * width;
   std::byte padded[kSegment * 4];
@@ -83,10 +84,10 @@ void read_segment(const Neuron& neuron, int inputs, int first, int size, float* 
 }
 
 template <class Format>
-void pack_panel(const Matrix& matrix, const Neuron* all, int panel) {
+void pack_panel(const Matrix& matrix, const WeightRow* all, int panel) {
   const Panels<Format> panels(matrix);
   auto& footer = panels.footer(panel) = {};
-  const Neuron* neurons[kPanelWidth] = {};
+  const WeightRow* neurons[kPanelWidth] = {};
   float x[kSegment];
   for (int column = 0; column < kPanelWidth; ++column) {
     const int output = panel * panels.outputs_each + column % panels.outputs_each;
@@ -117,17 +118,17 @@ void pack_panel(const Matrix& matrix, const Neuron* all, int panel) {
           store(to + i * kPanelRowBytes, Words(square[i]) ^ kLaneFlip<Format>);
         }
       }
-      if constexpr (Format::kFolds) {
+      if constexpr (Format::kWinograd) {
         std::byte* columns = panels.at(panel, s * kSegment) + 4 * first;
-        store(columns - panels.kDebtBytes,
-              column_debts<Format>(Ints{}, columns, kPanelRowBytes, size / kPerLane<Format>));
+        store(columns - panels.kCorrectionBytes,
+              column_corrections<Format>(Ints{}, columns, kPanelRowBytes, size / kPerLane<Format>));
       }
     }
   }
 }
 
 template <class Format>
-void pack(Pool& pool, const Matrix& matrix, const Neuron* neurons) {
+void pack(ThreadPool& pool, const Matrix& matrix, const WeightRow* neurons) {
   pool.run(Panels<Format>(matrix).count,
            [&](int panel) { pack_panel<Format>(matrix, neurons, panel); });
 }

@@ -18,7 +18,7 @@ int64_t spin(int rounds) {
   asm volatile("" : : "r"(rows), "r"(zeros) : "memory");
   auto none = [] {};
   for (int round = 0; round < rounds; ++round)
-    accumulate<Format, kFoldedVectors<Format>>(sums, rows, 0, columns, 0, 64, none);
+    accumulate<Format, kWinogradVectors<Format>>(sums, rows, 0, columns, 0, 64, none);
   Floats total{};
   REPRISE_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
@@ -37,7 +37,7 @@ inline void read(const std::byte* memory, size_t size) {
   for (size_t at = 0; at < length; at += kCacheLine) {
     REPRISE_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
-      __builtin_prefetch(memory + stream * length + at + kAhead, 0, kEagerLevel);
+      __builtin_prefetch(memory + stream * length + at + kAhead, 0, kStreamLevel);
       seen ^= load<int32_t>(memory + stream * length + at);
     }
   }

@@ -6,25 +6,35 @@
 
 namespace reprise::REPRISE_ISA {
 
-template <class Weight, class Kv>
-constexpr Kernels kTable = {
-    .matrix_bytes = matrix_bytes<Weight>,
-    .scratch_bytes = scratch_bytes<Weight>,
-    .block_bytes = block_bytes<Kv>,
-    .pack = pack<Weight>,
-    .unpack = unpack<Weight>,
-    .linear = linear<Weight>,
-    .store = store_tokens<Kv>,
-    .attend = attend<Kv>,
-    .combine = combine,
-    .recur = recur,
-    .spin = spin<Weight>,
-    .read = read,
+template <class Format>
+constexpr MatrixKernels kMatrixKernels = {
+    .bytes = matrix_bytes<Format>,
+    .scratch_bytes = scratch_bytes<Format>,
+    .pack = pack<Format>,
+    .unpack = unpack<Format>,
+    .linear = linear<Format>,
+    .spin = spin<Format>,
 };
 
-const Kernels& kernels(Precision precision) {
-  if (precision == Precision::kFloat32) return kTable<Float32, Float32>;
-  return precision == Precision::kHalf ? kTable<Half, Half> : kTable<Fixed8, Half>;
+template <class Format>
+constexpr KvKernels kKvKernels = {
+    .block_bytes = block_bytes<Format>,
+    .store = store_tokens<Format>,
+    .attend = attend<Format>,
+};
+
+const MatrixKernels& matrix_kernels(MatrixFormat format) {
+  if (format == MatrixFormat::kFloat32) return kMatrixKernels<Float32>;
+  return format == MatrixFormat::kHalf ? kMatrixKernels<Half> : kMatrixKernels<Fixed8>;
+}
+
+const KvKernels& kv_kernels(KvFormat format) {
+  return format == KvFormat::kFloat32 ? kKvKernels<Float32> : kKvKernels<Half>;
+}
+
+const Kernels& kernels() {
+  static constexpr Kernels kAll = {matrix_kernels, kv_kernels, combine, recur, read};
+  return kAll;
 }
 
 }  // namespace reprise::REPRISE_ISA

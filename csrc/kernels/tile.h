@@ -23,22 +23,23 @@ inline void prefetch(const void* start, int size) {
 constexpr int kFirstLevel = 3, kSecondLevel = 2;  // As __builtin_prefetch numbers them.
 #ifdef REPRISE_ZEN
 // Zen 4 reads memory a third faster into the second level, and needs fewer streams for it.
-constexpr int kEagerLevel = kSecondLevel, kWeightStreams = 2;
+constexpr int kStreamLevel = kSecondLevel, kWeightStreams = 2;
 #else
-constexpr int kEagerLevel = kFirstLevel, kWeightStreams = 4;
+constexpr int kStreamLevel = kFirstLevel, kWeightStreams = 4;
 #endif
 constexpr int kPageStreams = 4;
-constexpr int kEagerRows = kLanes * 3 / 2;  // Up to about this many rows, memory is the slower.
+constexpr int kMemoryBoundRows =
+    kLanes * 3 / 2;  // Up to about this many rows, memory is the slower.
 
 template <int Streams>
-struct Lookahead {
+struct Prefetcher {
   const std::byte* streams[Streams];
   ptrdiff_t stride, offset = 0;
 
   REPRISE_INLINE void operator()() {
     REPRISE_UNROLL
     for (const std::byte* stream : streams)
-      __builtin_prefetch(stream + offset, 0, Streams > 1 ? kEagerLevel : kSecondLevel);
+      __builtin_prefetch(stream + offset, 0, Streams > 1 ? kStreamLevel : kSecondLevel);
     offset += stride;
   }
 };
@@ -49,11 +50,11 @@ template <class Format, int Rows, int Vectors, class Row, class Ahead>
 REPRISE_INLINE void accumulate_plainly(typename Format::Sums (&sums)[Rows][Vectors],
                                        const Row* rows, int first,
                                        const std::byte* const (&columns)[Vectors], int stride,
-                                       int rounds, Ahead& look_ahead) {
+                                       int rounds, Ahead& prefetch_more) {
   // Unrolled in the source, or further than this, the loop makes GCC shuffle its sums about.
 #pragma GCC unroll 2
   for (ptrdiff_t round = 0; round < rounds; ++round) {
-    look_ahead();
+    prefetch_more();
     Ints b[Vectors];
     REPRISE_UNROLL
     for (int v = 0; v < Vectors; ++v) b[v] = load<Ints>(columns[v] + round * stride);
@@ -66,18 +67,18 @@ REPRISE_INLINE void accumulate_plainly(typename Format::Sums (&sums)[Rows][Vecto
   }
 }
 
-// The same, but the first `Folded` vectors' sums must have started from their debts.
-template <class Format, int Folded, int Rows, int Vectors, class Row, class Ahead>
+// The same, but the first `Winograd` vectors' sums must have started from their corrections.
+template <class Format, int Winograd, int Rows, int Vectors, class Row, class Ahead>
 REPRISE_INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors], const Row* rows,
                                int first, const std::byte* const (&columns)[Vectors], int stride,
-                               int rounds, Ahead& look_ahead) {
-  if constexpr (Folded == 0) {
-    accumulate_plainly<Format>(sums, rows, first, columns, stride, rounds, look_ahead);
+                               int rounds, Ahead& prefetch_more) {
+  if constexpr (Winograd == 0) {
+    accumulate_plainly<Format>(sums, rows, first, columns, stride, rounds, prefetch_more);
   } else {
 #pragma GCC unroll 1
     for (ptrdiff_t round = 0; round < rounds; round += 2) {
-      look_ahead();
-      look_ahead();
+      prefetch_more();
+      prefetch_more();
       Ints b0[Vectors], b1[Vectors];
       REPRISE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -90,11 +91,11 @@ REPRISE_INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors], con
         const Ints a0 = splat(load<int32_t>(lanes));
         const Ints a1 = splat(load<int32_t>(lanes + kPerLane<Format>));
         REPRISE_UNROLL
-        for (int v = Folded; v < Vectors; ++v) sums[r][v] = Format::dot(sums[r][v], a0, b0[v]);
+        for (int v = Winograd; v < Vectors; ++v) sums[r][v] = Format::dot(sums[r][v], a0, b0[v]);
         REPRISE_UNROLL
         for (int v = 0; v < Vectors; ++v) {
-          sums[r][v] = v < Folded ? Format::dot_folded(sums[r][v], a0, a1, b0[v], b1[v])
-                                  : Format::dot(sums[r][v], a1, b1[v]);
+          sums[r][v] = v < Winograd ? Format::dot_winograd(sums[r][v], a0, a1, b0[v], b1[v])
+                                    : Format::dot(sums[r][v], a1, b1[v]);
         }
       }
     }

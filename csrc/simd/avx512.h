@@ -1,4 +1,4 @@
-// AVX-512, with VNNI and BF16 where the build enables them.
+// AVX-512, with VNNI where the build enables it.
 #pragma once
 
 #include <immintrin.h>

@@ -6,15 +6,7 @@
 
 namespace reprise::REPRISE_ISA {
 
-#ifdef __AVX512BF16__
-#define REPRISE_HAS_BF16_DOT
-inline Floats dot_bf16(Floats sums, Ints a, Ints b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-}
-#else
 #define REPRISE_HAS_INT16_DOT
-#endif
 
 // The 8-bit instructions take `b` unsigned, so its bytes are stored with this added.
 constexpr int kInt8Bias = 128;
@@ -28,7 +20,7 @@ inline Ints dot_int16(Ints sums, Ints a, Ints b) {
 }
 
 // The dot product of a0 + b1 and a1 + b0.
-inline Ints dot_folded_int16(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
+inline Ints dot_winograd_int16(Ints sums, Ints a0, Ints a1, Ints b0, Ints b1) {
   Ints left, right;
   asm("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\tvpdpwssd %1, %2, %0"
       : "+v"(sums), "=&v"(left), "=&v"(right)

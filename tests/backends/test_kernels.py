@@ -10,19 +10,22 @@ from reprise.backends.cpu.memory import Arena
 
 # Errors relative to the typical size of a result: a few times the format's rounding.
 TOLERANCES = {"float32": 1e-5, "half": 8e-3, "int8": 3e-2}
+SILU = _native.Activation.silu
 
 
 @pytest.fixture(params=TOLERANCES)
 def kit(request, instruction_set):
-    device = _native.Device(instruction_set, _native.Precision[request.param], 3)
+    device, matrix_format = _native.Device(instruction_set, 3), _native.MatrixFormat[request.param]
+    kv_format = _native.KvFormat["float32" if request.param == "float32" else "half"]
     rng = np.random.default_rng(0)
 
-    def matrix(weights, bias=None, gated=False):
-        return _native.Matrix(device, [weights], bias, gated, Arena().allocate)
+    def matrix(weights, bias=None, gated=False, encoding="float32"):
+        source = _native.Encoding[encoding], weights.view(np.uint8)
+        return _native.Matrix(device, matrix_format, [source], bias, gated, Arena().allocate)
 
-    def cache(blocks, heads, dim):
-        memory = Arena().allocate(blocks * device.block_bytes(16, 1, heads, dim))
-        return _native.Cache(device, memory, 16, 1, heads, dim)
+    def cache(blocks, heads, dim, group=0):
+        memory = Arena().allocate(blocks * device.block_bytes(kv_format, 16, 1, heads, dim))
+        return _native.Cache(device, kv_format, memory, group, 16, 1, heads, dim)
 
     def check(actual, expected):
         error = np.sqrt(np.mean((actual - expected) ** 2) / np.mean(expected**2))
@@ -38,7 +41,7 @@ def kit(request, instruction_set):
 
 
 def run(program, tokens, table=(), start=0):
-    lists = tokens, [start], [len(tokens)], [0], [len(table)], table
+    lists = tokens, [start], [len(tokens)], [0], [len(table)], [table]
     program.run(*(np.array(ids, np.int32) for ids in lists))
 
 
@@ -90,7 +93,7 @@ def test_embedding_reads_each_encoding(kit, encoding):
         source, exact = bits, (bits.astype(np.uint32) << 16).view(np.float32)
     else:
         source = exact = table.astype(encoding)
-    kit.program.embed(kit.matrix(source), out)
+    kit.program.embed(kit.matrix(source, encoding=encoding), out)
     run(kit.program, [69, 0, 17])
     kit.check(out, exact[[69, 0, 17]].astype(float))
 
@@ -120,6 +123,20 @@ def test_attention_reads_scattered_blocks(kit, dim, group, window):
     weights = np.exp(scores) * ((distance >= 0) & (distance < window))
     weights /= weights.sum(-1, keepdims=True)
     kit.check(out, np.einsum("hts,shd->thd", weights, v.repeat(group, 1)).reshape(rows, -1))
+
+
+def test_each_group_of_layers_has_a_block_table_of_its_own(kit):
+    qkv, angles = kit.normal(20, 48), np.ones((20, 16), np.float32)
+    queries, *outs = np.empty((3, 20, 16), np.float32)
+    for group, (blocks, out) in enumerate(zip((2, 9), outs, strict=True)):
+        cache = kit.cache(blocks, 1, 16, group)
+        kit.program.store(cache, 0, qkv, angles, None, None, 0, queries)
+        kit.program.attend(cache, 0, 99, queries, out, False)
+    step = [np.int32(ids) for ids in ([0] * 20, [0], [20], [0], [2])]
+    kit.program.run(*step, np.int32([[1, 0], [8, 3]]))
+    assert np.array_equal(*outs)
+    with pytest.raises(ValueError, match="outside the cache"):
+        kit.program.run(*step, np.int32([[8, 3], [1, 0]]))
 
 
 def test_a_block_that_held_nan_does_not_spoil_its_next_user(kit):
@@ -185,8 +202,10 @@ def test_experts(kit, renormalize):
     ups, downs = kit.normal(5, 2 * 21, 40) / 6, kit.normal(5, 40, 21)
     x, scores, scales = kit.normal(30, 40), kit.normal(30, 5), kit.normal(5)
     matrices = [kit.matrix(up, gated=True) for up in ups], list(map(kit.matrix, downs))
-    rule, out = (scales, 2, renormalize, _native.Activation.silu), np.empty_like(x)
-    kit.program.experts(*matrices, *rule, x, None, 0, scores, x, out, False)
+    (chosen, weights), out = np.empty((2, 30, 2), np.float32), np.empty_like(x)
+    kit.program.top_k(scores, chosen, False)
+    kit.program.softmax(scores, chosen, chosen if renormalize else None, scales, weights, False)
+    kit.program.experts(*matrices, SILU, x, None, 0, chosen, weights, x, out, False)
     run(kit.program, [0] * 30)
 
     odds = np.exp(scores)
@@ -198,6 +217,15 @@ def test_experts(kit, renormalize):
     )
 
 
+def test_a_row_that_names_no_expert_or_one_twice_is_nan(kit):
+    matrices = [kit.matrix(kit.normal(6, 4), gated=True)] * 2, [kit.matrix(kit.normal(4, 3))] * 2
+    chosen = np.float32([[0, 1], [1, 1], [2, 1], [np.nan, 1], [-1, 1]])
+    x, weights, out = kit.normal(5, 4), kit.normal(5, 2), np.empty((5, 4), np.float32)
+    kit.program.experts(*matrices, SILU, x, None, 0, chosen, weights, None, out, False)
+    run(kit.program, [0] * 5)
+    assert np.isnan(out).all(1).tolist() == [False, True, True, True, True]
+
+
 @pytest.fixture
 def recur(kit):
     """Runs rows of two value heads that share a key head, and returns their answers."""
@@ -207,9 +235,9 @@ def recur(kit):
     weights = kit.normal(3 * 80), np.float32([0.01, 0.3]), kit.normal(2), kit.normal(35)
     kit.program.recur(states, 0, x, *weights, 1e-5, out)
 
-    def recur(rows, start, *route):
+    def recur(rows, start, *plan):
         x[: len(rows)] = rows
-        lists = [0] * len(rows), [start], [len(rows)], [0], [0], [], route
+        lists = [0] * len(rows), [start], [len(rows)], [0], [0], [[]], plan
         kit.program.run(*(np.array(ids, np.int32) for ids in lists))
         return out[: len(rows)].copy()
 
@@ -237,8 +265,8 @@ def test_the_delta_rule(kit, recur):
 
 
 @pytest.mark.parametrize(
-    "route", [(), (3, 1, 4, 0), (-1, 1, 4, 3), (-1, 1, 3, 0), (-1, 2, 5, 0, 4, 0), (-1, 2, 4, 0)]
+    "plan", [(), (3, 1, 4, 0), (-1, 1, 4, 3), (-1, 1, 3, 0), (-1, 2, 5, 0, 4, 0), (-1, 2, 4, 0)]
 )
-def test_a_bad_route_raises(kit, recur, route):
-    with pytest.raises(ValueError, match="route"):
-        recur(kit.normal(4, 154), 0, *route)
+def test_a_bad_plan_raises(kit, recur, plan):
+    with pytest.raises(ValueError, match="plan"):
+        recur(kit.normal(4, 154), 0, *plan)

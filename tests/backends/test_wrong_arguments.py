@@ -1,7 +1,9 @@
 """What does not fit raises. `make sanitize` shows that the rest stays within its memory."""
 
 import random
+from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,15 +15,16 @@ from reprise.backends.cpu.storage import Storage
 
 ROWS, WIDTH, DIM = 5, 24, 12
 SILU, DELTA = _native.Activation.silu, (1, 2, 3, 5, 2)
+HALF, KV = _native.MatrixFormat.half, _native.KvFormat.half
 EDGES = [-(2**31), -1, 0, 1, 2, 3, 15, 16, 17, 33, 512, 513, 2**23, 2**30, 2**31 - 1]
 STEP = {
     "tokens": [0, 8, 1, 2, 3],
     "starts": [0, 15],
     "counts": [3, 2],
-    "scored": [1, 2],
+    "num_logits": [1, 2],
     "table_sizes": [1, 2],
     "tables": [2, 0, 1],
-    "routes": [-1, 1, 3, 0, 1, 2, 16, 2, 17, 1],
+    "state_plans": [-1, 1, 3, 0, 1, 2, 16, 2, 17, 1],
 }
 
 
@@ -29,31 +32,39 @@ def floats(*shape):
     return np.ones(shape, np.float32)
 
 
+def packed(device, weights, gated=False):
+    source = _native.Encoding.float32, weights.view(np.uint8)
+    return _native.Matrix(device, HALF, [source], None, gated, Arena().allocate)
+
+
 @pytest.fixture
 def device():
-    return _native.Device(_native.instruction_sets()[0], _native.Precision.half, 2)
+    return _native.Device(_native.instruction_sets()[0], 2)
 
 
 @pytest.fixture
 def calls(device):
     """Right arguments for each kind of call."""
     allocate, shape = Arena().allocate, _native.DeltaShape(*DELTA)
-    cache = _native.Cache(device, allocate(3 * device.block_bytes(16, 1, 1, DIM)), 16, 1, 1, DIM)
+    memory = allocate(3 * device.block_bytes(KV, 16, 1, 1, DIM))
+    cache = _native.Cache(device, KV, memory, 0, 16, 1, 1, DIM)
     states = _native.States(allocate(3 * _native.States.slot_bytes(1, shape)), 1, shape)
 
     def matrix(outputs, inputs, gated=False):
-        return _native.Matrix(device, [floats(outputs, inputs)], None, gated, allocate)
+        return packed(device, floats(outputs, inputs), gated)
 
     x, gate, plus, out = (floats(ROWS, WIDTH) for _ in range(4))
     norm, head, angles = (floats(WIDTH), 1e-5), floats(DIM), floats(ROWS, DIM)
-    mixture = [matrix(14, WIDTH, True)] * 2, [matrix(WIDTH, 7)] * 2, floats(2), 1, True, SILU
+    mixture = [matrix(14, WIDTH, True)] * 2, [matrix(WIDTH, 7)] * 2, SILU
+    scores, chosen, weights = floats(ROWS, 2), floats(ROWS, 1), floats(ROWS, 1)
     delta = floats(32), floats(2), floats(2), floats(5), 1e-5
     return {
         "embed": [matrix(9, WIDTH), out],
         "angles": [floats(WIDTH // 2), out],
-        "linear": [matrix(WIDTH, WIDTH), x, *norm, plus, out, False],
+        "linear": [matrix(WIDTH, WIDTH), x, *norm, plus, out.copy(), False],
         "combine": [x, *norm, gate, SILU, plus, 1.0, 0.0, out, True],
-        "experts": [*mixture, x, *norm, floats(ROWS, 2), plus, out, False],
+        "softmax": [scores, chosen, chosen, floats(2), weights, False],
+        "experts": [*mixture, x, *norm, chosen, weights, plus, out, False],
         "recur": [states, 0, floats(ROWS, 30), *delta, floats(ROWS, 10)],
         "rotate": [x, angles, head, 1e-5, out, True],
         "store": [cache, 0, floats(ROWS, WIDTH + 2 * DIM), angles, head, head, 1e-5, out, head],
@@ -70,7 +81,8 @@ def recorded(device, calls):
 
 
 def run(program, step=STEP):
-    program.run(**{name: np.array(ids, np.int32) for name, ids in step.items()})
+    arrays = {name: np.array(ids, np.int32) for name, ids in step.items()}
+    program.run(**arrays | {"tables": arrays["tables"][None]})
 
 
 def arrays(calls):
@@ -128,12 +140,12 @@ def test_no_call_can_join_a_step_that_may_be_running(device, calls):
 def test_sizes_whose_products_overflow_raise(device):
     nothing = Arena().allocate(64)
     with pytest.raises(ValueError, match="too large"):
-        _native.Cache(device, nothing, 16, 1, 2**23, 512)
+        _native.Cache(device, KV, nothing, 0, 16, 1, 2**23, 512)
     with pytest.raises(ValueError, match="too large"):
-        _native.Matrix(device, [floats(2**40, 0)], None, False, Arena().allocate)
+        packed(device, floats(2**40, 0))
     with pytest.raises(ValueError, match="threads"):
-        _native.Device("portable", _native.Precision.half, 2**31 - 1)
-    wide, cache = floats(0, 2**31), _native.Cache(device, nothing, 16, 1, 1, 2)
+        _native.Device("portable", 2**31 - 1)
+    wide, cache = floats(0, 2**31), _native.Cache(device, KV, nothing, 0, 16, 1, 1, 2)
     with pytest.raises(ValueError, match="query heads"):
         _native.Program(device).store(cache, 0, wide, floats(0, 2), None, None, 0, wide)
     with pytest.raises(ValueError, match="too wide"):
@@ -148,25 +160,42 @@ def test_any_numbers_raise_or_run_and_the_program_goes_on(device, calls):
             draw.choice(EDGES) if type(v) is int and draw.random() < chance else v for v in values
         ]
 
-    program = recorded(device, calls)
+    def outcome(program, step):
+        try:
+            run(program(), step)
+        except ValueError:
+            return "raised"
+        return "ran"
+
+    program, outcomes = recorded(device, calls), Counter()
+    run(program)
+    expected = calls["linear"][-2].copy()
     for _ in range(2000):
         own = {name: astray(arguments, 0.1) for name, arguments in calls.items()}
         with suppress(ValueError):
-            cache = _native.Cache(device, memory, *astray([16, 1, 1, DIM], 0.2))
+            cache = _native.Cache(device, KV, memory, *astray([0, 16, 1, 1, DIM], 0.2))
             own["store"][0] = own["attend"][0] = cache
         with suppress(ValueError):
             layers, *shape = astray([1, *DELTA], 0.1)
             own["recur"][0] = _native.States(memory, layers, _native.DeltaShape(*shape))
-        with suppress(ValueError):
-            run(recorded(device, own))
-        with suppress(ValueError):
-            run(program, {name: astray(ids, 0.06) for name, ids in STEP.items()})
+        outcomes["calls", outcome(partial(recorded, device, own), STEP)] += 1
+        step = {name: astray(ids, 0.06) for name, ids in STEP.items()}
+        outcomes["step", outcome(lambda: program, step)] += 1
+    assert len(outcomes) == 4
+    assert min(outcomes.values()) > 100
+    calls["linear"][-2].fill(0)
     run(program)
+    assert np.array_equal(calls["linear"][-2], expected)
+
+
+def test_no_more_columns_can_be_chosen_than_there_are(device):
+    with pytest.raises(ValueError, match="more columns"):
+        _native.Program(device).top_k(floats(ROWS, 2), floats(ROWS, 3), False)
 
 
 @pytest.mark.parametrize("slot", [-1, 3])
 def test_nothing_is_copied_to_or_from_a_slot_outside_the_pool(device, slot):
-    storage = Storage(device, CacheShape((KvShape(1, 1, DIM),)), 3, 16, 2)
+    storage = Storage(device, KV, CacheShape((KvShape(1, 1, DIM),)), 3, 16)
     stored = memoryview(storage.export(0).arrived())
     for call, *arguments in [
         (storage.copy, 0, slot),

@@ -16,10 +16,9 @@ from reprise.insight.replay.log import CacheSettings
 from reprise.insight.replay.simulation import hit_tokens
 from reprise.insight.replay.trace import read_trace
 from reprise.insight.reports.terminal import bad_lines
-from reprise.models.hub import locate
+from reprise.models.hub import open_model
 from reprise.records import scan_records
 from reprise.server.logs.reader import LogReader
-from reprise.text.tokenizer import Tokenizer
 from tests.fuzz.choices import DEEP, Choices
 from tests.insight.logs import TOOLS, as_lines, chat
 
@@ -59,8 +58,8 @@ CACHE = CacheSettings(
 
 @cache
 def processor():
-    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
-    return _processor(folder, Tokenizer(folder), None, 99, {}, hybrid=False)
+    model = open_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return _processor(model, model.tokenizer(), None, 99, {}, hybrid=False)
 
 
 def check(data):

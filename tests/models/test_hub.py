@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from reprise.models.hub import name_of
+from reprise.models.hub import open_model
 from tests.support import SMALL
 
 COMMIT = "c" * 40
@@ -109,4 +109,4 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
 
 
 def test_a_download_goes_by_its_name_and_a_folder_by_its_path(small, tmp_path):
-    assert (name_of(small), name_of(tmp_path)) == (SMALL, str(tmp_path))
+    assert (open_model(str(small)).name, open_model(str(tmp_path)).name) == (SMALL, str(tmp_path))

@@ -48,15 +48,15 @@ void report(const std::string& name, const Vector& together, const Vector& alone
               together == alone ? "equal" : "different");
 }
 
-void check_linear(const std::string& name, const Kernels& kernels, Pool& pool) {
+void check_linear(const std::string& name, const MatrixKernels& kernels, ThreadPool& pool) {
   constexpr int kRows = 29, kInputs = 300, kOutputs = 70;
   const Vector weights = normal(2 * kOutputs * kInputs), in = normal(kRows * kInputs);
-  std::vector<Neuron> neurons;
+  std::vector<WeightRow> neurons;
   for (int i = 0; i < 2 * kOutputs; ++i) {
     neurons.push_back({&weights[i * kInputs], Encoding::kFloat32, 0.5f});
   }
-  Matrix matrix{nullptr, kInputs, kOutputs, true};
-  const auto panels = zeroed(kernels.matrix_bytes(matrix));
+  Matrix matrix{&kernels, nullptr, kInputs, kOutputs, true};
+  const auto panels = zeroed(kernels.bytes(matrix));
   const auto scratch = zeroed(kernels.scratch_bytes(matrix, kRows));
   matrix.panels = panels.get();
   kernels.pack(pool, matrix, neurons.data());
@@ -76,28 +76,29 @@ void check_linear(const std::string& name, const Kernels& kernels, Pool& pool) {
   report(name + " linear", together, alone, exact);
 }
 
-void check_attention(const std::string& name, const Kernels& kernels, Pool& pool) {
+void check_attention(const std::string& name, const KvKernels& kernels, ThreadPool& pool) {
   constexpr int kRows = 150, kDim = 40;
   const int32_t table[] = {3, 9, 0, 7, 1, 8, 2, 6, 4, 5};
-  Cache cache{nullptr, 10, 16, 1, 1, kDim};
+  Cache cache{&kernels, nullptr, 10, 16, 1, 1, kDim};
   const auto pages = zeroed(cache.blocks * kernels.block_bytes(cache));
   cache.pages = pages.get();
 
   const Vector qkv = normal(kRows * 3 * kDim);
   Vector unturned, queries(kRows * kDim), together = queries, alone = queries;
-  std::vector<Place> places;
+  std::vector<Position> positions;
   for (int row = 0; row < kRows; ++row) {
-    places.push_back({table, row});
+    positions.push_back({table, row});
     for (int i = 0; i < kDim; ++i) unturned.push_back(i < kDim / 2);
   }
   kernels.store(pool, {cache, 0, 1, {}, {}, qkv.data(), unturned.data(), queries.data()},
-                places.data(), kRows);
-  kernels.attend(pool, {cache, 0, 1, kRows, queries.data(), together.data()}, places.data(), kRows);
+                positions.data(), kRows);
+  kernels.attend(pool, {cache, 0, 1, kRows, queries.data(), together.data()}, positions.data(),
+                 kRows);
 
   std::vector<double> exact(kRows * kDim);
   for (int row = 0; row < kRows; ++row) {
     const int at = row * kDim;
-    kernels.attend(pool, {cache, 0, 1, kRows, &queries[at], &alone[at]}, &places[row], 1);
+    kernels.attend(pool, {cache, 0, 1, kRows, &queries[at], &alone[at]}, &positions[row], 1);
     double mass = 0;
     for (int key = 0; key <= row; ++key) {
       const float* token = &qkv[3 * key * kDim];
@@ -111,7 +112,7 @@ void check_attention(const std::string& name, const Kernels& kernels, Pool& pool
 }
 
 // With one tap of weight one, no decay and full strength, a head recalls each value by its key.
-void check_recurrence(const std::string& name, const Kernels& kernels, Pool& pool) {
+void check_recurrence(const std::string& name, const Kernels& kernels, ThreadPool& pool) {
   constexpr int kRows = 40, kKeys = 6, kValues = 20, kChannels = 2 * kKeys + kValues;
   constexpr int kWidth = kChannels + kValues + 2;
   const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
@@ -130,9 +131,9 @@ void check_recurrence(const std::string& name, const Kernels& kernels, Pool& poo
       {1, 1, kKeys, kValues, 1}, filter.data(), zero.data(),  zero.data(),   {}, in.data(),
       together.data(),           state.data(),  state.size(), scratch.data()};
   const auto advance = [&](int first, int stop) {
-    const Leg leg{stop, 0};
-    const Route route{first, first ? 0 : -1, &leg, 1};
-    kernels.recur(pool, op, &route, 1);
+    const StateSave save{stop, 0};
+    const StatePlan plan{first, first ? 0 : -1, &save, 1};
+    kernels.recur(pool, op, &plan, 1);
   };
   advance(0, kRows);
   op.out = alone.data();
@@ -143,14 +144,15 @@ void check_recurrence(const std::string& name, const Kernels& kernels, Pool& poo
 }  // namespace
 
 int main() {
-  Pool pool(3);
+  ThreadPool pool(3);
   for (const InstructionSet& set : supported_instruction_sets()) {
-    for (const auto& [precision, word] : {std::pair{Precision::kFloat32, " float32"},
-                                          {Precision::kHalf, " half"},
-                                          {Precision::kInt8, " int8"}}) {
-      check_linear(set.name + std::string(word), set.kernels(precision), pool);
-      check_attention(set.name + std::string(word), set.kernels(precision), pool);
-      check_recurrence(set.name + std::string(word), set.kernels(precision), pool);
-    }
+    const Kernels& kernels = set.kernels();
+    const std::string name = set.name;
+    check_linear(name + " float32", kernels.matrix(MatrixFormat::kFloat32), pool);
+    check_linear(name + " half", kernels.matrix(MatrixFormat::kHalf), pool);
+    check_linear(name + " int8", kernels.matrix(MatrixFormat::kInt8), pool);
+    check_attention(name + " float32", kernels.kv(KvFormat::kFloat32), pool);
+    check_attention(name + " half", kernels.kv(KvFormat::kHalf), pool);
+    check_recurrence(name + " float32", kernels, pool);
   }
 }

@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 import pytest
 
+from reprise.models.huggingface.tokenizer import read_tokenizer
 from reprise.text.chat.conversation import Conversation
 from reprise.text.chat.renderer import ChatRenderer
 from reprise.text.grammar.compiler import GrammarCompiler
-from reprise.text.tokenizer import Tokenizer
 from tests.templates import FAMILIES
 from tests.text.parsing import parse
 
@@ -51,7 +51,7 @@ UNFITTING = [
 
 @cache
 def vocabulary(folder):
-    tokenizer = Tokenizer(folder)
+    tokenizer = read_tokenizer(folder)
     return tokenizer, GrammarCompiler(tokenizer, len(tokenizer), [END])
 
 

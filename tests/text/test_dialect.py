@@ -3,9 +3,9 @@ import random
 
 import pytest
 
+from reprise.models.huggingface.tokenizer import read_tokenizer
 from reprise.text.chat.conversation import Conversation
 from reprise.text.chat.renderer import ChatRenderer
-from reprise.text.tokenizer import Tokenizer
 from tests.templates import FAMILIES, TOOLS
 from tests.templates import TEMPLATES as JSON_TEMPLATES
 from tests.text.parsing import parse
@@ -17,7 +17,7 @@ ANSWER = {"role": "assistant", "content": "Hi."}
 
 @pytest.fixture(scope="module")
 def tokenizer(small):
-    return Tokenizer(small)
+    return read_tokenizer(small)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from reprise.text.tokenizer import Tokenizer
+from reprise.models.huggingface.tokenizer import read_tokenizer
 from reprise.text.tokenizing.detokenizer import Detokenizer
 from reprise.text.tokenizing.stops import StopScanner
 
@@ -33,7 +33,7 @@ texts = st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join)
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
 def tokenizer(request, small, tmp_path_factory):
     if request.param == "byte-level":
-        return Tokenizer(small)
+        return read_tokenizer(small)
     pieces = ["▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
     vocabulary = {piece: number for number, piece in enumerate(pieces)}
     backend = Backend(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], byte_fallback=True))
@@ -45,7 +45,7 @@ def tokenizer(request, small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     backend.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
-    return Tokenizer(folder)
+    return read_tokenizer(folder)
 
 
 @given(text=texts)

@@ -8,7 +8,7 @@ from tokenizers import models, normalizers
 from transformers import AutoTokenizer
 
 from reprise import InvalidValue, ModelError
-from reprise.text.tokenizer import Tokenizer
+from reprise.models.huggingface.tokenizer import read_tokenizer
 from tests.support import altered
 
 # One template for each thing that transformers adds to Jinja or sets in it.
@@ -35,7 +35,7 @@ TOOLS = [{"type": "function", "function": {"name": "wéather", "description": "<
 
 @pytest.fixture(scope="module")
 def ours(small):
-    return Tokenizer(small)
+    return read_tokenizer(small)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_token_ids(ours, theirs):
 
 def test_where_a_template_comes_from(babbler, tmp_path):
     def render(override=None, **options):
-        tokenizer = Tokenizer(tmp_path, override)
+        tokenizer = read_tokenizer(tmp_path, override)
         return tokenizer.apply_chat_template(MESSAGES, tokenize=False, **options)
 
     named = [{"name": name, "template": f"{name} {{{{ 1 }}}}"} for name in ("default", "tool_use")]
@@ -103,7 +103,7 @@ EOT = {"content": "<|eot|>", "special": True, "normalized": False}
 )
 def test_options_of_the_tokenizer_config(babbler, tmp_path, changes):
     folder = altered(babbler, tmp_path, "tokenizer_config.json", **changes)
-    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = read_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     assert (ours.encode("hi<|eot|>"), ours.eos_token_id) == (
         theirs.encode("hi<|eot|>"),
         theirs.eos_token_id,
@@ -128,7 +128,7 @@ def test_a_tokenizer_in_the_style_of_llama_2(tmp_path, options):
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps({"tokenizer_class": "LlamaTokenizer", **options})
     )
-    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ours, theirs = read_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     for text in ("hi</s>hi hi", " hi"):
         assert ours.encode(text, False) == theirs.encode(text, add_special_tokens=False)
 
@@ -136,6 +136,6 @@ def test_a_tokenizer_in_the_style_of_llama_2(tmp_path, options):
 def test_files_that_disagree_on_a_prefix_space_are_refused(babbler, tmp_path):
     folder = altered(babbler, tmp_path, "tokenizer_config.json", add_prefix_space=True)
     with pytest.raises(ModelError, match="add_prefix_space"):
-        Tokenizer(folder)
+        read_tokenizer(folder)
     AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
-    assert Tokenizer(folder).encode("hi") == AutoTokenizer.from_pretrained(folder).encode("hi")
+    assert read_tokenizer(folder).encode("hi") == AutoTokenizer.from_pretrained(folder).encode("hi")

@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from reprise.backends.weights import Floats as Floats
+from reprise.backends.weights import Weight
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Route
 
-Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 # A backend's own handles: packed weights, and activations with a row for each token of a step.
 Matrix = Any
@@ -93,15 +94,11 @@ class HeadNorms(NamedTuple):
     value: Norm | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Mixture:
-    """Experts, of which each row takes the `chosen` that score best."""
+class ExpertWeights(NamedTuple):
+    """The two matrices of each expert's MLP."""
 
     gate_ups: Sequence[Matrix]
     downs: Sequence[Matrix]
-    scales: Floats
-    chosen: int
-    renormalize: bool  # Whether their weights are a softmax over the chosen, or over all.
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,10 +194,24 @@ class Ops(Protocol):
     def attend(self, queries: Tensor, site: Site) -> Tensor:
         """Causal attention over the cache, or over its group's window."""
 
-    def experts(
-        self, x: Tensor, scores: Tensor, mixture: Mixture, norm: Norm, plus: Tensor | None
+    def top_k(self, scores: Tensor, count: int) -> Tensor:
+        """The columns of each row's highest scores, best first."""
+
+    def softmax(
+        self, scores: Tensor, columns: Tensor, among: Tensor | None, scales: Floats
     ) -> Tensor:
-        """The weighted sum of each row's experts of norm(x), + plus."""
+        """(softmax(scores) * scales)[columns], where the softmax is over `among` or over all."""
+
+    def experts(
+        self,
+        x: Tensor,
+        matrices: ExpertWeights,
+        chosen: Tensor,
+        weights: Tensor,
+        norm: Norm,
+        plus: Tensor | None,
+    ) -> Tensor:
+        """The weighted sum of each row's chosen experts of norm(x), + plus."""
 
     def recur(self, x: Tensor, layer: int, weights: Recurrence) -> Tensor:
         """Take each sequence's state along its route, and return the normed and gated answers.
@@ -250,7 +261,6 @@ class Runner(Protocol):
 
 class Backend(Protocol):
     device_name: str  # As --device has it.
-    mixes_and_recurs: bool  # Whether it has `Ops.experts` and `Ops.recur`.
     backlog_bytes: int  # The most that may wait for a slow store, which a fast device outruns.
 
     @property
@@ -258,16 +268,9 @@ class Backend(Protocol):
         """Two backends with the same name here compute the same bits."""
 
     def matrix(
-        self,
-        weights: Sequence[NDArray[Any]],
-        bias: Floats | None = None,
-        *,
-        gate: Activation | None = None,
+        self, weights: Sequence[Weight], bias: Floats | None = None, gate: Activation | None = None
     ) -> Matrix:
-        """Stack weights of shape [outputs, inputs]. Gated, a pair yields gate(first) * second.
-
-        They are float32, float16, or the bits of bfloat16 as uint16.
-        """
+        """Stack the weights' rows. With a gate, it yields gate(first half) * second half."""
 
     def layout(self, shape: CacheShape) -> Layout:
         """A window that this backend cannot give back on its own counts as part of the block."""

@@ -24,9 +24,10 @@ from reprise.insight.analysis.findings import FixSearch, play
 from reprise.insight.analysis.notes import notes_on
 from reprise.insight.analysis.summary import Analysis
 from reprise.insight.replay.log import CacheSettings
+from reprise.models.families import estimate_cache
 from reprise.models.generation import GenerationDefaults, read_generation_defaults
-from reprise.models.hub import locate
-from reprise.models.spec import read_outline
+from reprise.models.hub import open_model
+from reprise.models.source import ModelSource
 from reprise.records import Record, scan_records
 from reprise.text.tokenizer import Tokenizer
 from reprise.validation import require_integer, require_number
@@ -117,8 +118,8 @@ def analyze(
     file = cast(BufferedReader, sys.stdin.buffer) if str(log) == "-" else open_file(log)
     setup, records = _with_setup(scan_records(file))
 
-    folder = locate(model, revision, weights=False)
-    shape, positions = read_outline(folder)
+    files = open_model(model, revision)
+    shape, positions = estimate_cache(files.config())
     chosen = {
         "default_chat_template_kwargs": default_chat_template_kwargs,
         "sort_tools": sort_tools,
@@ -126,9 +127,7 @@ def analyze(
     block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
     layout = _layout(shape, setup, block_size)
     hybrid = bool(layout and layout.is_hybrid and not whole_blocks)
-    processor = _processor(
-        folder, Tokenizer(folder, chat_template), setup, positions, chosen, hybrid
-    )
+    processor = _processor(files, files.tokenizer(chat_template), setup, positions, chosen, hybrid)
     blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
     if size:
         if not layout:
@@ -198,7 +197,7 @@ def _layout(shape: CacheShape | None, setup: "ServerSettings | None", size: int)
 
 
 def _processor(
-    folder: Path,
+    model: ModelSource,
     tokenizer: Tokenizer,
     setup: "ServerSettings | None",
     positions: int | None,
@@ -212,7 +211,7 @@ def _processor(
     context = setup.max_model_len if setup else positions or 2**31
     defaults = GenerationDefaults({}, None, frozenset())
     if hybrid:  # It resumes at the ends of turns.
-        defaults = read_generation_defaults(folder, "vllm", {})
+        defaults = read_generation_defaults(model, "vllm", {})
     # A model may have more tokens than its tokenizer, and those decode to nothing.
     return InputProcessor(config, tokenizer, defaults, 2**32, context, hybrid=hybrid)
 

@@ -6,20 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reprise.backends.base import Backend
-from reprise.backends.choice import fall_back, open_backend
 from reprise.cache.factory import new_pool
 from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
+from reprise.engine.device import choose_device, open_backend
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue, ModelError
-from reprise.models.checkpoint import Checkpoint
-from reprise.models.dummy import DummyWeights
+from reprise.models.digest import file_stamp, model_digest
+from reprise.models.dummy import DummyCheckpoint
 from reprise.models.generation import read_generation_defaults
-from reprise.models.hub import locate, name_of
-from reprise.models.identity import identify, stamps
+from reprise.models.hub import open_model
 from reprise.models.reader import read_decoder
-from reprise.models.spec import ModelSpec, read_spec
+from reprise.models.source import ModelSource
+from reprise.models.spec import ModelSpec
 from reprise.text.tokenizer import Tokenizer
 from reprise.tiers.host import HostTier
 from reprise.tiers.stack import Tiers
@@ -34,28 +34,27 @@ def load(
     model: str, config: EngineConfig, rank: int = 0, share: float = 1
 ) -> tuple[InputProcessor, Engine]:
     """A fleet's replicas each have a `rank`, and a `share` of their machine."""
-    backend, real = open_backend(config), config.has_weights
-    folder = locate(model, config.revision, config.download_dir, weights=real)
-    spec = read_spec(folder)
-    if (spec.experts or spec.cache.delta) and not backend.mixes_and_recurs:
-        part = "recurrent layers" if spec.cache.delta else "a mixture of experts"
-        backend = fall_back(config, f"{spec.family.name} has {part}, which only the CPU can run.")
-    checkpoint, unchanged = Checkpoint(folder) if real else DummyWeights(), stamps(folder, real)
+    source = open_model(model, config.revision, config.download_dir)
+    spec = source.spec()
+    backend = open_backend(choose_device(spec, config), config)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(
             f"max_model_len is {config.context_tokens}, but the model has only "
             f"{spec.max_positions} positions. Lower it, or leave it out.",
             "max_model_len",
         )
-    defaults = read_generation_defaults(folder, config.generation_config, config.sampling_overrides)
+    files = source.weight_files() if config.has_weights else []
+    checkpoint = source.checkpoint() if config.has_weights else DummyCheckpoint()
+    before = source.config(), list(map(file_stamp, files))
+    defaults = read_generation_defaults(source, config.generation_config, config.sampling_overrides)
     layout = backend.layout(spec.cache)
     with ThreadPoolExecutor(2) as meanwhile:
-        loading = meanwhile.submit(load_tokenizer, folder, config)
-        opening = meanwhile.submit(_open_tiers, folder, config, backend, layout)
+        loading = meanwhile.submit(load_tokenizer, source, config)
+        opening = meanwhile.submit(_open_tiers, source, files, config, backend, layout)
         decoder = read_decoder(spec, checkpoint, backend)
     tokenizer, tiers = loading.result(), opening.result()
-    if stamps(folder, real) != unchanged:
-        raise ModelError(f"The model in {folder} changed while it was loading. Start again.")
+    if (source.config(), list(map(file_stamp, files))) != before:
+        raise ModelError(f"The model in {source.path} changed while it was loading. Start again.")
 
     blocks = config.num_gpu_blocks_override or _cache_bytes(config, backend, share) // layout.whole
     max_model_len = _context_length(config, spec, layout.longest(blocks) * config.block_size)
@@ -96,16 +95,16 @@ def _report_states(config: EngineConfig, layout: Layout, blocks: int) -> None:
 
 
 def _open_tiers(
-    folder: Path, config: EngineConfig, backend: Backend, layout: Layout
+    source: ModelSource, files: list[Path], config: EngineConfig, backend: Backend, layout: Layout
 ) -> Tiers | None:
     host, model = _open_host_tier(config, backend, layout.whole), ""
     if config.cache_dir or config.cache_url:
         notes = config.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "reprise")
-        model = identify(folder, Path(notes).expanduser(), config.has_weights)
+        model = model_digest(source.config(), files, Path(notes).expanduser())
     elif not host:
         return None
     space = Space(model, backend.arithmetic, config.block_size)
-    tiers = Tiers(config, space, name_of(folder), backend.backlog_bytes, host, layout.state > 0)
+    tiers = Tiers(config, space, source.name, backend.backlog_bytes, host, layout.state > 0)
     tiers.report()
     return tiers
 
@@ -120,13 +119,13 @@ def _open_host_tier(config: EngineConfig, backend: Backend, block_bytes: int) ->
     return HostTier(memory.reshape(blocks, block_bytes))
 
 
-def load_tokenizer(folder: Path, config: EngineConfig) -> Tokenizer | None:
+def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         return None
-    if not any(folder.glob("tokenizer*")):
-        log.warning("%s has no tokenizer.json, so prompts and answers are token ids.", folder)
+    if not source.has_tokenizer():
+        log.warning("%s has no tokenizer.json, so prompts and answers are token ids.", source.path)
         return None
-    return Tokenizer(folder, config.chat_template)
+    return source.tokenizer(config.chat_template)
 
 
 def _cache_bytes(config: EngineConfig, backend: Backend, share: float) -> int:

@@ -18,7 +18,7 @@ from reprise.fleet.router import Router
 from reprise.fleet.routes import GatewayService
 from reprise.fleet.settings import LaunchSettings
 from reprise.fleet.wire import ReplicaInfo
-from reprise.models.hub import locate
+from reprise.models.hub import open_model
 from reprise.server.app import build_app
 
 log = logging.getLogger(__name__)
@@ -29,10 +29,10 @@ def create_gateway(
 ) -> FastAPI:
     """`card` is any replica's."""
     model, config, settings, fleet = launch
-    folder = locate(model, config.revision, config.download_dir, weights=False)
+    source = open_model(model, config.revision, config.download_dir)
     limits = info.defaults, info.vocab_size, info.max_model_len
     processor = InputProcessor(
-        config, load_tokenizer(folder, config), *limits, hybrid=info.layout.is_hybrid
+        config, load_tokenizer(source, config), *limits, hybrid=info.layout.is_hybrid
     )
     router = Router(fleet.routing, config.block_size, info.layout)
     dispatcher = FleetDispatcher(ReplicaRegistry(replicas), router)

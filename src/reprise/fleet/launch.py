@@ -18,11 +18,12 @@ from typing import Any
 import psutil
 
 from reprise.backends.cpu.machine import usable_cores
+from reprise.engine.device import choose_device
 from reprise.errors import InvalidValue, ModelError
 from reprise.fleet.ray_isolation import isolated_environment
 from reprise.fleet.settings import LaunchSettings
-from reprise.models.hub import locate
-from reprise.models.spec import read_spec
+from reprise.models.hub import open_model
+from reprise.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 _RAY_DEFAULTS = {
@@ -43,8 +44,10 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
     model, config, settings, fleet = launch
     launch.check_event_ports()
     # What is wrong with the model is better said here, once, than by each replica.
-    weights = config.has_weights and not fleet.ray_address
-    read_spec(locate(model, config.revision, config.download_dir, weights=weights))
+    source = open_model(model, config.revision, config.download_dir)
+    spec = source.spec()
+    if config.has_weights and not fleet.ray_address:
+        source.weight_files()
     assert fleet.replicas
     with _cluster(fleet.ray_address) as (nodes, options):
         import ray
@@ -54,7 +57,7 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
         from reprise.fleet.gateway import create_gateway
         from reprise.server.app import run
 
-        launch = _on_device(launch, int(ray.cluster_resources().get("GPU", 0)))
+        launch = _on_device(launch, spec, int(ray.cluster_resources().get("GPU", 0)))
         cpus = _cpus_each(nodes, fleet.replicas)
         cores = [] if fleet.ray_address else _cores_each(max(1, int(cpus)))
         name = f"reprise-{socket.gethostname()}-{listener.getsockname()[1]}"
@@ -71,12 +74,11 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
             _while_ray_lives(partial(serve.delete, name))
 
 
-def _on_device(launch: LaunchSettings, gpus: int) -> LaunchSettings:
+def _on_device(launch: LaunchSettings, spec: ModelSpec, gpus: int) -> LaunchSettings:
     """Settle on one device for all the replicas. On cuda, each gets a GPU of its own."""
     config, replicas = launch.engine, launch.fleet.replicas or 1
-    if config.device == "auto":
-        usable = gpus and not config.quantization and find_spec("torch") and find_spec("triton")
-        config = replace(config, device="cuda" if usable else "cpu")
+    remote_gpus = gpus if launch.fleet.ray_address else None
+    config = replace(config, device=choose_device(spec, config, remote_gpus))
     if config.device == "cuda" and gpus < replicas:
         raise InvalidValue(
             f"Each replica needs a GPU, and Ray has {gpus} for {replicas}. Lower --replicas, or "

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from reprise.backends.base import (
+    ExpertWeights,
     Floats,
     HeadNorms,
     KvShape,
     Matrix,
-    Mixture,
     Norm,
     Ops,
     Recurrence,
@@ -20,21 +20,22 @@ from reprise.backends.base import (
 
 @dataclass(slots=True)
 class Step:
-    """What the layers of one step share."""
+    """What the layers of one step output_gate."""
 
     ops: Ops
     embedded: Tensor
     angles: Mapping[KvShape, Tensor]
     # From the last layer that writes to the cache on, only the rows that need logits go further.
-    is_ending: bool = False
+    drops_rows: bool = False
 
     def kept(self, x: Tensor) -> Tensor:
-        return self.ops.scored(x) if self.is_ending else x
+        """The rows of x that are still needed."""
+        return self.ops.scored(x) if self.drops_rows else x
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """The last product of a part of a layer."""
+    """The projection that ends attention or an MLP, and the norm that some models put after it."""
 
     matrix: Matrix
     norm: Norm | None
@@ -48,17 +49,17 @@ class Output:
 @dataclass(frozen=True, slots=True)
 class Attention:
     norm: Norm
-    qkv: Matrix  # Just the queries, if it borrows.
+    qkv: Matrix  # Just the queries, if it shares keys and values.
     head_norms: HeadNorms
     site: Site
-    borrows: bool
+    shares_kv: bool  # Whether it reads an earlier layer's keys and values, and writes none.
     gate: Matrix | None
     output: Output
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         ops, angles = step.ops, step.angles[self.site.group]
         qkv = ops.linear(x, self.qkv, norm=self.norm)
-        if self.borrows:
+        if self.shares_kv:
             queries = ops.rotate(qkv, step.kept(angles), self.head_norms.query)
         else:
             queries = step.kept(ops.store(qkv, angles, self.site, self.head_norms))
@@ -87,34 +88,50 @@ class Mlp:
     norm: Norm
     gate_up: Matrix
     down: Output
-    share: Matrix | None = None  # Of the result that is used, if it stands beside experts.
+    output_gate: Matrix | None = None  # Scales the result of a shared expert.
 
     def __call__(self, ops: Ops, x: Tensor, plus: Tensor | None) -> Tensor:
         y = ops.linear(x, self.gate_up, norm=self.norm)
-        if self.share:
-            y = ops.combine(y, gate=ops.linear(x, self.share, norm=self.norm))
+        if self.output_gate:
+            y = ops.combine(y, gate=ops.linear(x, self.output_gate, norm=self.norm))
         return self.down(ops, y, plus)
 
 
 @dataclass(frozen=True, slots=True)
-class Experts:
-    router_norm: Norm
-    router: Matrix
+class Router:
+    """Chooses each row's experts, and weighs them."""
+
     norm: Norm
-    mixture: Mixture
+    matrix: Matrix
+    top_k: int
+    renormalize: bool  # Whether the weights are a softmax over the chosen experts, or over all.
+    scales: Floats  # For each expert's weight.
+
+    def __call__(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
+        scores = ops.linear(x, self.matrix, norm=self.norm)
+        chosen = ops.top_k(scores, self.top_k)
+        among = chosen if self.renormalize else None
+        return chosen, ops.softmax(scores, chosen, among, self.scales)
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    router: Router
+    norm: Norm
+    matrices: ExpertWeights
     post_norm: Norm | None
 
     def __call__(self, ops: Ops, x: Tensor, plus: Tensor | None) -> Tensor:
-        scores = ops.linear(x, self.router, norm=self.router_norm)
+        chosen, weights = self.router(ops, x)
         if not self.post_norm:
-            return ops.experts(x, scores, self.mixture, self.norm, plus)
-        y = ops.experts(x, scores, self.mixture, self.norm, None)
+            return ops.experts(x, self.matrices, chosen, weights, self.norm, plus)
+        y = ops.experts(x, self.matrices, chosen, weights, self.norm, None)
         return ops.combine(y, norm=self.post_norm, plus=plus)
 
 
 @dataclass(frozen=True, slots=True)
-class LayerInput:
-    """An embedding of the token that is one layer's own."""
+class PerLayerInput:
+    """Gemma 4's per-layer embedding: each layer looks the token up in a table of its own."""
 
     table: Matrix
     size: int
@@ -135,43 +152,63 @@ class LayerInput:
 @dataclass(frozen=True, slots=True)
 class Layer:
     mixer: Attention | DeltaRule
-    branches: Sequence[Mlp | Experts]  # Which add up.
+    feed_forwards: Sequence[Mlp | Experts]  # Their results add up.
     post_norm: Norm | None  # Of their sum.
-    own_input: LayerInput | None
+    per_layer_input: PerLayerInput | None
     scale: float
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         ops, x = step.ops, self.mixer(step, x)
         total = None if self.post_norm else x
-        for branch in self.branches:
-            total = branch(ops, x, total)
+        for feed_forward in self.feed_forwards:
+            total = feed_forward(ops, x, total)
         x = ops.combine(total, norm=self.post_norm, plus=x) if self.post_norm else total
-        if self.own_input:
-            x = self.own_input(step, x)
+        if self.per_layer_input:
+            x = self.per_layer_input(step, x)
         return _scaled(ops, x, self.scale)
 
 
 @dataclass(frozen=True, slots=True)
-class Decoder:
+class Body:
+    """From tokens to hidden states."""
+
     embedding: Matrix
     embedding_scale: float
     frequencies: Mapping[KvShape, Floats]
     layers: Sequence[Layer]
-    last_writer: int
-    final_norm: Norm
-    head: Matrix
-    logit_cap: float
+    last_caching_layer: int
 
-    def forward(self, ops: Ops) -> Tensor:
-        """The logits of a step's scored rows."""
-        angles = {group: ops.angles(own) for group, own in self.frequencies.items()}
+    def __call__(self, ops: Ops) -> Tensor:
+        angles = {group: ops.angles(frequencies) for group, frequencies in self.frequencies.items()}
         step = Step(ops, ops.embed(self.embedding), angles)
         x = _scaled(ops, step.embedded, self.embedding_scale)
         for number, layer in enumerate(self.layers):
-            step.is_ending = number >= self.last_writer
+            step.drops_rows = number >= self.last_caching_layer
             x = layer(step, x)
-        logits = ops.linear(x, self.head, norm=self.final_norm)
-        return ops.combine(logits, cap=self.logit_cap) if self.logit_cap else logits
+        return x
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """From hidden states to logits."""
+
+    norm: Norm
+    matrix: Matrix
+    soft_cap: float
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        logits = ops.linear(x, self.matrix, norm=self.norm)
+        return ops.combine(logits, cap=self.soft_cap) if self.soft_cap else logits
+
+
+@dataclass(frozen=True, slots=True)
+class Decoder:
+    body: Body
+    head: Head
+
+    def forward(self, ops: Ops) -> Tensor:
+        """The logits of the rows that want them."""
+        return self.head(ops, self.body(ops))
 
 
 def _scaled(ops: Ops, x: Tensor, scale: float) -> Tensor:

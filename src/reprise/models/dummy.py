@@ -2,18 +2,16 @@
 
 import math
 import zlib
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from reprise.backends.base import Floats
+from reprise.backends.weights import Floats, Weight
 
 # Drawing billions of numbers takes minutes, so a prime number of them repeats.
 _PERIOD = 1_048_573
 
 
-class DummyWeights:
+class DummyCheckpoint:
     """The same for a name every time, so that what they compute can be stored."""
 
     def __init__(self) -> None:
@@ -23,13 +21,14 @@ class DummyWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int) -> NDArray[Any]:
+    def take(self, name: str, *shape: int) -> Weight:
         size, start = math.prod(shape), zlib.crc32(name.encode()) % _PERIOD
-        return np.resize(np.roll(self._bfloat16, start)[:size], shape)
+        data = np.resize(np.roll(self._bfloat16, start)[:size], size)
+        return Weight("bfloat16", data.reshape(-1, shape[-1]))
 
     def take_floats(self, name: str, *shape: int) -> Floats:
         return np.full(shape, "bias" not in name, np.float32)
 
-    def ignore(self, *starts: str) -> None: ...
+    def ignore(self, *prefixes: str) -> None: ...
 
     def require_all_taken(self) -> None: ...

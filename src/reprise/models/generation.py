@@ -6,6 +6,7 @@ from typing import Any
 
 from reprise.errors import InvalidValue, ModelError
 from reprise.files import read_json
+from reprise.models.source import ModelSource
 from reprise.sampling_params import SamplingParams
 from reprise.validation import require_choice
 
@@ -22,10 +23,10 @@ class GenerationDefaults:
 
 
 def read_generation_defaults(
-    folder: Path, source: str, overrides: dict[str, Any]
+    model: ModelSource, source: str, overrides: dict[str, Any]
 ) -> GenerationDefaults:
     """`source` is auto for the model's own defaults, vllm for neutral ones, or another folder."""
-    own = read_json(folder / _FILE, optional=True)
+    own = model.generation_config()
     if source in ("auto", "vllm"):
         chosen = own if source == "auto" else {}
     else:
@@ -35,8 +36,8 @@ def read_generation_defaults(
     chosen = chosen | overrides
 
     eos_token_ids: list[int] = []
-    model = read_json(folder / "config.json")
-    for config in (own, chosen, model, model.get("text_config") or {}):
+    options = model.config()
+    for config in (own, chosen, options, options.get("text_config") or {}):
         if (ids := config.get("eos_token_id")) is not None:
             # Some configs say -1 for none.
             eos_token_ids += [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if id_ != -1]

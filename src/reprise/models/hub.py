@@ -1,12 +1,14 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from reprise.errors import ModelError
-from reprise.models.checkpoint import INDEX, shard_names
-from reprise.models.spec import read_spec
+from reprise.models.huggingface.checkpoint import INDEX, shard_paths
+from reprise.models.huggingface.folder import ModelFolder
+from reprise.models.source import ModelSource
 
 _SMALL_FILES = [
     INDEX,
@@ -19,23 +21,51 @@ _SMALL_FILES = [
 ]
 
 
-def locate(
-    model: str, revision: str | None = None, cache_dir: str | None = None, *, weights: bool = True
-) -> Path:
-    """The model's folder. One that is already on disk is found without asking the network."""
+def open_model(
+    model: str, revision: str | None = None, cache_dir: str | None = None
+) -> ModelSource:
+    """By its path or its name. One that is already on disk is found without asking the network."""
     if (folder := Path(model).expanduser()).is_dir():
-        return folder
+        return ModelFolder(folder, _name_of(folder))
     if folder.exists() or model.startswith((".", "/", "~")):
         raise ModelError(f"{model} is not a folder. Give the folder that holds config.json.")
 
-    from huggingface_hub import errors, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
-    where: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir}
+    def fetch(names: list[str]) -> None:
+        with _explaining_errors(model, revision):
+            # The folder is named after its commit, so no file can come from a later one.
+            snapshot_download(
+                model, allow_patterns=names, revision=folder.name, cache_dir=cache_dir
+            )
+
+    def fetch_weights() -> None:
+        fetch(_SMALL_FILES)  # The weights come last, so a folder that has them has everything.
+        fetch([path.relative_to(folder).as_posix() for path in shard_paths(folder)])
+
+    with _explaining_errors(model, revision):
+        config = try_to_load_from_cache(model, "config.json", cache_dir, revision)
+        if not isinstance(config, str):
+            config = hf_hub_download(model, "config.json", revision=revision, cache_dir=cache_dir)
+    folder = Path(config).parent
+    if not all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        fetch(_SMALL_FILES)
+    return ModelFolder(folder, _name_of(folder), fetch_weights)
+
+
+def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
+    """Where the model is on this machine, once all of it has been downloaded."""
+    source = open_model(model, revision, cache_dir)
+    source.weight_files()
+    return source.path
+
+
+@contextmanager
+def _explaining_errors(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
-        config = try_to_load_from_cache(model, "config.json", **where)
-        if isinstance(config, str) and _is_complete(Path(config).parent, weights):
-            return Path(config).parent
-        return _download(model, where, weights)
+        yield
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{model} is gated. Ask for access at https://huggingface.co/{model}, then set "
@@ -59,25 +89,7 @@ def locate(
         ) from error
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    needed = ["tokenizer.json", "tokenizer_config.json", *(shard_names(folder) if weights else ())]
-    return all((folder / name).exists() for name in needed)
-
-
-def _download(model: str, where: dict[str, Any], weights: bool) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    folder = Path(hf_hub_download(model, "config.json", **where)).parent
-    if weights:
-        read_spec(folder)  # A model that cannot run is refused before its gigabytes arrive.
-    # The weights come last, so a folder that has them has everything.
-    snapshot_download(model, allow_patterns=_SMALL_FILES, **where)
-    if weights:
-        snapshot_download(model, allow_patterns=shard_names(folder), **where)
-    return folder
-
-
-def name_of(folder: Path) -> str:
+def _name_of(folder: Path) -> str:
     """The Hugging Face name of a downloaded model, or else its path."""
     path = folder.resolve().as_posix()
     found = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path)

@@ -22,24 +22,14 @@ Message = Mapping[str, Any]
 _END_MARK = "REPRISE_CONTINUES_HERE "
 
 
-def read_templates(folder: Path, config: dict[str, Any], override: str | None) -> dict[str, str]:
-    """A model's templates by name. `override`, a template or its path, replaces them all."""
-    if override is not None:
-        source = override if "{" in override else read_text(Path(override).expanduser())
-        try:
-            _compile(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ModelError(f"Mend line {error.lineno} of the chat template: {error}") from error
-        return {"default": source}
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    listed = config.get("chat_template") or []
-    if isinstance(listed, str):
-        return {"default": listed}
-    return {entry["name"]: entry["template"] for entry in listed}
+def read_template(given: str) -> str:
+    """A template that the operator gives, as itself or as the path of its file."""
+    source = given if "{" in given else read_text(Path(given).expanduser())
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ModelError(f"Mend line {error.lineno} of the chat template: {error}") from error
+    return source
 
 
 def render(

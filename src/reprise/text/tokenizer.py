@@ -3,16 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from reprise.errors import InvalidValue
-from reprise.files import read_json
-from reprise.text.memo import EncodingMemo
-from reprise.text.pipeline import read_pipeline
-from reprise.text.template import Message, read_templates, render
+import tokenizers
 
-_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+from reprise.errors import InvalidValue
+from reprise.text.memo import EncodingMemo
+from reprise.text.template import Message, render
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSUPPORTED = (
     "max_length",
@@ -44,18 +42,15 @@ class Encoded(dict[str, Any]):
 class Tokenizer:
     """The part of a transformers tokenizer that programs use, without transformers."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        config = read_json(folder / "tokenizer_config.json", optional=True)
-        if "added_tokens_decoder" not in config:
-            config |= read_json(folder / "special_tokens_map.json", optional=True)
-        self.backend_tokenizer = backend = read_pipeline(folder, config)
-        extra = config.get("extra_special_tokens")
-        named = {f"{role}_token": config.get(f"{role}_token") for role in _ROLES}
-        self.special_tokens_map: dict[str, str] = {
-            name: token if isinstance(token, str) else token["content"]
-            for name, token in (named | (extra if isinstance(extra, dict) else {})).items()
-            if token
-        }
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: dict[str, str],
+        templates: Mapping[str, str],
+    ) -> None:
+        """Special tokens go by roles such as "eos_token", and templates by names as "default"."""
+        self.backend_tokenizer = backend
+        self.special_tokens_map = special_tokens
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
@@ -63,7 +58,7 @@ class Tokenizer:
         self.all_special_ids = [id_ for id_, token in added.items() if token.special]
         self.all_special_tokens = [added[id_].content for id_ in self.all_special_ids]
         self.vocab_size: int = backend.get_vocab_size(with_added_tokens=False)
-        self._templates = read_templates(folder, config, chat_template)
+        self._templates = templates
         self._memo = EncodingMemo(added.values(), lambda texts: self._encode(texts, False))
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
 

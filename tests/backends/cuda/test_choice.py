@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from reprise import LLM
-from reprise.backends import choice
+from reprise.engine import device
 from reprise.errors import InvalidValue
 from tests.support import ask, tokens
 
@@ -28,7 +28,7 @@ def test_a_missing_extra_is_named_and_auto_does_without(tiny, monkeypatch, caplo
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(InvalidValue, match=r"triton is missing.*\[cuda\]"):
         LLM(tiny, device="cuda")
-    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
+    monkeypatch.setattr(device, "count_gpus", lambda: 1)
     assert LLM(tiny)._engine.runner.arithmetic.startswith("cpu")
     assert "though there is a GPU" in caplog.text
 
@@ -44,7 +44,7 @@ def test_a_missing_extra_is_named_and_auto_does_without(tiny, monkeypatch, caplo
 def test_what_only_the_cpu_can_run_is_named(tiny_family, family, reason, monkeypatch, caplog):
     with pytest.raises(InvalidValue, match=f"{reason}.*--device cpu"):
         LLM(tiny_family(family), device="cuda", dtype="float32")
-    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
+    monkeypatch.setattr(device, "count_gpus", lambda: 1)
     assert LLM(tiny_family(family), dtype="float32")._engine.runner.arithmetic.startswith("cpu")
     assert "though there is a GPU" in caplog.text
     assert reason in caplog.text

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from reprise.models.families import FULL, SLIDING
+from reprise.models.families.config import FULL, SLIDING
 
 QWEN3 = {
     "model_type": "qwen3",

@@ -10,7 +10,7 @@ from reprise import LLM
 from reprise.backends.cuda import step
 from reprise.engine.request import RequestOptions
 from reprise.errors import GenerationError
-from reprise.models.families import FULL, SLIDING
+from reprise.models.families.config import FULL, SLIDING
 from tests.engine.collect import collect
 from tests.models.oracle import errors
 from tests.support import altered, answers, ask, greedy, needs_gpu, tokens, write_model

@@ -1,6 +1,5 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +10,19 @@ _Memory = NDArray[np.uint8]
 
 def instruction_sets() -> list[str]: ...
 
-class Precision(Enum):
+class MatrixFormat(Enum):
     float32 = 0
     half = 1
     int8 = 2
+
+class KvFormat(Enum):
+    float32 = 0
+    half = 1
+
+class Encoding(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
 
 class Activation(Enum):
     silu = 0
@@ -27,9 +35,11 @@ class DeltaShape:
     ) -> None: ...
 
 class Device:
-    def __init__(self, instruction_set: str, precision: Precision, threads: int, /) -> None: ...
-    def block_bytes(self, block_size: int, layers: int, heads: int, head_dim: int, /) -> int: ...
-    def spin(self, rounds: int, /) -> int: ...
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def block_bytes(
+        self, format: KvFormat, block_size: int, layers: int, heads: int, head_dim: int, /
+    ) -> int: ...
+    def spin(self, format: MatrixFormat, rounds: int, /) -> int: ...
     def read(self, memory: _Memory, /) -> None: ...
 
 class Matrix:
@@ -38,7 +48,8 @@ class Matrix:
     def __init__(
         self,
         device: Device,
-        sources: Sequence[NDArray[Any]],
+        format: MatrixFormat,
+        sources: Sequence[tuple[Encoding, _Memory]],
         bias: _Floats | None,
         gated: bool,
         allocate: Callable[[int], _Memory],
@@ -48,7 +59,9 @@ class Cache:
     def __init__(
         self,
         device: Device,
+        format: KvFormat,
         memory: _Memory,
+        group: int,
         block_size: int,
         layers: int,
         heads: int,
@@ -73,7 +86,7 @@ class Program:
         epsilon: float,
         residual: _Floats | None,
         out: _Floats,
-        scored: bool,
+        logit_rows: bool,
         activation: Activation = ...,
     ) -> None: ...
     def combine(
@@ -87,23 +100,31 @@ class Program:
         scale: float,
         cap: float,
         out: _Floats,
-        scored: bool,
+        logit_rows: bool,
+    ) -> None: ...
+    def top_k(self, scores: _Floats, out: _Floats, logit_rows: bool) -> None: ...
+    def softmax(
+        self,
+        scores: _Floats,
+        columns: _Floats,
+        among: _Floats | None,
+        scales: _Floats,
+        out: _Floats,
+        logit_rows: bool,
     ) -> None: ...
     def experts(
         self,
         gate_ups: Sequence[Matrix],
         downs: Sequence[Matrix],
-        scales: _Floats,
-        chosen: int,
-        renormalize: bool,
         activation: Activation,
         x: _Floats,
         gain: _Floats | None,
         epsilon: float,
-        scores: _Floats,
+        chosen: _Floats,
+        weights: _Floats,
         residual: _Floats | None,
         out: _Floats,
-        scored: bool,
+        logit_rows: bool,
     ) -> None: ...
     def recur(
         self,
@@ -124,7 +145,7 @@ class Program:
         gain: _Floats | None,
         epsilon: float,
         out: _Floats,
-        scored: bool,
+        logit_rows: bool,
     ) -> None: ...
     def store(
         self,
@@ -139,7 +160,13 @@ class Program:
         value_gain: _Floats | None = None,
     ) -> None: ...
     def attend(
-        self, cache: Cache, layer: int, window: int, queries: _Floats, out: _Floats, scored: bool
+        self,
+        cache: Cache,
+        layer: int,
+        window: int,
+        queries: _Floats,
+        out: _Floats,
+        logit_rows: bool,
     ) -> None: ...
     def select(self, x: _Floats, out: _Floats) -> None: ...
     def run(
@@ -147,8 +174,8 @@ class Program:
         tokens: _Indices,
         starts: _Indices,
         counts: _Indices,
-        scored: _Indices,
+        num_logits: _Indices,
         table_sizes: _Indices,
-        tables: _Indices,
-        routes: _Indices | None = None,
+        tables: _Indices,  # A row for each group of attention layers.
+        state_plans: _Indices | None = None,
     ) -> None: ...

@@ -3,10 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reprise.backends.base import (
     Activation,
@@ -25,6 +23,7 @@ from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.backends.cpu.memory import Arena
 from reprise.backends.cpu.recorder import Matrix, Recorder
 from reprise.backends.cpu.storage import Storage, measure
+from reprise.backends.weights import Weight
 from reprise.cache.layout import Layout
 from reprise.cache.lease import Route
 from reprise.config import EngineConfig
@@ -37,20 +36,17 @@ KERNEL_VERSION = 1
 
 class CpuBackend:
     device_name = "cpu"
-    mixes_and_recurs = True
     backlog_bytes = 128 << 20
 
     def __init__(self, config: EngineConfig) -> None:
-        supported = _native.instruction_sets()
-        self.instruction_set = os.environ.get("REPRISE_CPU_ISA", "").lower() or supported[0]
-        require_choice("REPRISE_CPU_ISA", self.instruction_set, supported)
+        self.instruction_set = _instruction_set()
         threads = os.environ.get("REPRISE_CPU_THREADS") or str(usable_cores())
         require_integer("REPRISE_CPU_THREADS", int(threads) if threads.isdecimal() else threads, 1)
         self.threads = int(threads)
-        self.precision = _native.Precision[
-            config.quantization or ("float32" if config.is_float32 else "half")
-        ]
-        self.device = _native.Device(self.instruction_set, self.precision, self.threads)
+        precision = "float32" if config.is_float32 else "half"
+        self.matrix_format = _native.MatrixFormat[config.quantization or precision]
+        self.kv_format = _native.KvFormat[precision]
+        self.device = _native.Device(self.instruction_set, self.threads)
         self.weights = Arena()
         self.step_tokens = config.step_tokens or 512
         self._config = config
@@ -60,21 +56,23 @@ class CpuBackend:
 
     @property
     def arithmetic(self) -> str:
-        bits = {"float32": 32, "half": 16, "int8": 8}[self.precision.name]
+        bits = {"float32": 32, "half": 16, "int8": 8}[self.matrix_format.name]
         return f"cpu{KERNEL_VERSION}-{self.instruction_set}-{bits}bit"
 
     def matrix(
-        self,
-        weights: Sequence[NDArray[Any]],
-        bias: Floats | None = None,
-        *,
-        gate: Activation | None = None,
+        self, weights: Sequence[Weight], bias: Floats | None = None, gate: Activation | None = None
     ) -> Matrix:
-        packed = _native.Matrix(self.device, weights, bias, bool(gate), self.weights.allocate)
+        sources = [
+            (_native.Encoding[weight.format], np.ascontiguousarray(weight.data).view(np.uint8))
+            for weight in weights
+        ]
+        packed = _native.Matrix(
+            self.device, self.matrix_format, sources, bias, bool(gate), self.weights.allocate
+        )
         return Matrix(packed, _native.Activation[gate or "silu"])
 
     def layout(self, shape: CacheShape) -> Layout:
-        return measure(self.device, shape, self._config.block_size)
+        return measure(self.device, self.kv_format, shape, self._config.block_size)
 
     def cache_budget(self, utilization: float | None, share: float) -> int:
         total, available = memory_bytes()
@@ -89,9 +87,8 @@ class CpuBackend:
     def compile(
         self, forward: Callable[[Ops], Tensor], shape: CacheShape, blocks: int, context: int
     ) -> "CpuRunner":
-        width = 4 if self._config.is_float32 else 2
         try:
-            storage = Storage(self.device, shape, blocks, self._config.block_size, width)
+            storage = Storage(self.device, self.kv_format, shape, blocks, self._config.block_size)
         except (OSError, OverflowError) as error:
             gib = blocks * self.layout(shape).whole / 2**30
             raise InvalidValue(
@@ -104,6 +101,15 @@ class CpuBackend:
         output = forward(recorder)
         recorder.finish(self.step_tokens)
         return CpuRunner(self.arithmetic, program, storage, output.buffer)
+
+
+def _instruction_set() -> str:
+    supported = _native.instruction_sets()
+    asked = os.environ.get("REPRISE_CPU_ISA", "").lower() or supported[0]
+    # Still accepted, though the integer kernels are as fast as bfloat16's and round less.
+    chosen = "avx512_vnni" if asked == "avx512_bf16" else asked
+    require_choice("REPRISE_CPU_ISA", chosen, supported)
+    return chosen
 
 
 class CpuRunner:
@@ -135,7 +141,8 @@ class CpuRunner:
     def run(self, batch: Batch) -> Floats:
         lists = batch.tokens, batch.starts, batch.counts, batch.scored, batch.table_sizes
         routes = [number for route in batch.routes for number in _spelled(route)]
-        self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables, routes)))
+        tables = [batch.tables] * len(self._storage.caches)
+        self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, tables, routes)))
         return self._output[: sum(batch.scored)]
 
     def release_memory(self) -> None:

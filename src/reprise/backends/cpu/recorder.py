@@ -10,9 +10,9 @@ import numpy as np
 from reprise.backends.base import (
     Activation,
     CacheShape,
+    ExpertWeights,
     Floats,
     HeadNorms,
-    Mixture,
     Norm,
     Recurrence,
     Site,
@@ -111,29 +111,37 @@ class Recorder:
 
         return self._record(Tensor(queries.width, queries.scored), emit, queries)
 
-    def experts(
-        self, x: Tensor, scores: Tensor, mixture: Mixture, norm: Norm, plus: Tensor | None
+    def top_k(self, scores: Tensor, count: int) -> Tensor:
+        def emit(out: Floats) -> None:
+            self._program.top_k(scores.buffer, out, scores.scored)
+
+        return self._record(Tensor(count, scores.scored), emit, scores)
+
+    def softmax(
+        self, scores: Tensor, columns: Tensor, among: Tensor | None, scales: Floats
     ) -> Tensor:
         def emit(out: Floats) -> None:
-            gate_ups = [matrix.packed for matrix in mixture.gate_ups]
-            downs = [matrix.packed for matrix in mixture.downs]
-            self._program.experts(
-                gate_ups,
-                downs,
-                mixture.scales,
-                mixture.chosen,
-                mixture.renormalize,
-                mixture.gate_ups[0].gate,
-                x.buffer,
-                norm.gain,
-                norm.epsilon,
-                scores.buffer,
-                _buffer(plus),
-                out,
-                x.scored,
-            )
+            buffers = scores.buffer, columns.buffer, _buffer(among)
+            self._program.softmax(*buffers, scales, out, scores.scored)
 
-        return self._record(Tensor(x.width, x.scored), emit, x, scores, plus)
+        return self._record(Tensor(columns.width, scores.scored), emit, scores, columns, among)
+
+    def experts(
+        self,
+        x: Tensor,
+        matrices: ExpertWeights,
+        chosen: Tensor,
+        weights: Tensor,
+        norm: Norm,
+        plus: Tensor | None,
+    ) -> Tensor:
+        def emit(out: Floats) -> None:
+            gate_ups, downs = ([matrix.packed for matrix in part] for part in matrices)
+            inputs = x.buffer, *_parts(norm), chosen.buffer, weights.buffer, _buffer(plus)
+            gate = matrices.gate_ups[0].gate
+            self._program.experts(gate_ups, downs, gate, *inputs, out, x.scored)
+
+        return self._record(Tensor(x.width, x.scored), emit, x, chosen, weights, plus)
 
     def recur(self, x: Tensor, layer: int, weights: Recurrence) -> Tensor:
         def emit(out: Floats) -> None:

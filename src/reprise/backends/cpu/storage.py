@@ -11,30 +11,41 @@ from reprise.backends.cpu.pages import Pages
 from reprise.cache.layout import Layout
 
 
-def measure(device: _native.Device, shape: CacheShape, block_size: int) -> Layout:
+def measure(
+    device: _native.Device, kv_format: _native.KvFormat, shape: CacheShape, block_size: int
+) -> Layout:
     state = 0
     if shape.delta:
         state = _native.States.slot_bytes(shape.delta_layers, _native.DeltaShape(*shape.delta))
-    return shape.layout(lambda group: device.block_bytes(*_sizes(group, block_size)), state)
+    return shape.layout(
+        lambda group: device.block_bytes(kv_format, *_sizes(group, block_size)), state
+    )
 
 
 class Storage:
     """It has addresses for all that a budget of so many whole `blocks` could be spent on."""
 
     def __init__(
-        self, device: _native.Device, shape: CacheShape, blocks: int, block_size: int, width: int
+        self,
+        device: _native.Device,
+        kv_format: _native.KvFormat,
+        shape: CacheShape,
+        blocks: int,
+        block_size: int,
     ) -> None:
-        """`width` is the bytes of one number."""
-        self.layout = layout = measure(device, shape, block_size)
+        width = 4 if kv_format is _native.KvFormat.float32 else 2  # The bytes of one number.
+        self.layout = layout = measure(device, kv_format, shape, block_size)
         ids, slots = layout.slots(blocks)
         self.caches: dict[KvShape, _native.Cache] = {}
         self._blocks: list[Slots] = []
         self._pages: list[Pages] = []
-        for group in shape.groups:
+        for number, group in enumerate(shape.groups):
             sizes = _sizes(group, block_size)
-            self._blocks.append(own := Slots(ids, device.block_bytes(*sizes), layout.is_hybrid))
+            self._blocks.append(
+                own := Slots(ids, device.block_bytes(kv_format, *sizes), layout.is_hybrid)
+            )
             self._pages.append(Pages(own.rows, group, block_size, width))
-            self.caches[group] = _native.Cache(device, own.memory, *sizes)
+            self.caches[group] = _native.Cache(device, kv_format, own.memory, number, *sizes)
         self._extras = self._blocks[-1]  # The windows, unless there are states.
         if shape.delta:
             self._extras = Slots(slots, layout.state, sparse=True)

@@ -2,12 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import triton
-from numpy.typing import NDArray
 
 from reprise.backends.base import Activation, Bytes, CacheShape, Floats, Ops
 from reprise.backends.cpu.machine import memory_bytes
@@ -17,6 +15,7 @@ from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Matrix, Tensor
 from reprise.backends.cuda.runner import GRAPH_ROWS, CudaRunner
 from reprise.backends.cuda.step import PARTS, Step
+from reprise.backends.weights import Weight
 from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
@@ -30,15 +29,9 @@ _STREAM_COPIES = 6  # The most activations as wide as the residual stream that l
 
 class CudaBackend:
     device_name = "cuda"
-    mixes_and_recurs = False
     backlog_bytes = 2 << 30
 
     def __init__(self, config: EngineConfig) -> None:
-        if config.quantization:
-            raise InvalidValue(
-                "quantization is for the CPU only. Leave it out, or use --device cpu.",
-                "quantization",
-            )
         self.device = Device(config.is_float32)
         self._config = config
         self._shapes: set[tuple[int, int]] = set()  # Of the matrices.
@@ -55,19 +48,14 @@ class CudaBackend:
         return f"cuda{KERNEL_VERSION}-{self.device.name}-triton{triton.__version__}-{bits}bit"
 
     def matrix(
-        self,
-        weights: Sequence[NDArray[Any]],
-        bias: Floats | None = None,
-        *,
-        gate: Activation | None = None,
+        self, weights: Sequence[Weight], bias: Floats | None = None, gate: Activation | None = None
     ) -> Matrix:
-        sizes, place = list(map(len, weights)), self.device.place
+        sizes, place = [weight.shape[0] for weight in weights], self.device.place
         self._shapes.add(shape := (sum(sizes), weights[0].shape[1]))
         try:
             stacked = self.device.empty(*shape)
             for source, target in zip(weights, stacked.split(sizes), strict=True):
-                part = torch.tensor(source)
-                target.copy_(part.view(torch.bfloat16) if part.dtype == torch.uint16 else part)
+                target.copy_(torch.tensor(source.data).view(getattr(torch, source.format)))
         except torch.OutOfMemoryError as error:
             raise InvalidValue(
                 "The weights do not fit the GPU's free memory. Use a smaller model, or the CPU."

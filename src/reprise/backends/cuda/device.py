@@ -8,7 +8,22 @@ import triton
 from numpy.typing import NDArray
 
 from reprise.backends.cpu.machine import memory_bytes
-from reprise.errors import InvalidValue
+
+
+def find_obstacle(float32: bool) -> str | None:
+    """Why this machine cannot run the kernels, if it cannot."""
+    if triton.knobs.runtime.interpret:
+        if not float32:
+            return "Triton's interpreter has no bfloat16. Use float32."
+        if triton.__version__.startswith("3.6."):
+            return "This Triton's interpreter fails on loops. Use 3.7 or later."
+    elif not torch.version.cuda:
+        return f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build of it."
+    elif not torch.cuda.is_available():
+        return "PyTorch finds no NVIDIA GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    elif (gpu := torch.cuda.get_device_properties()).major < 8:
+        return f"The {gpu.name} has no bfloat16. Use an Ampere or later GPU."
+    return None
 
 
 class Device:
@@ -18,30 +33,9 @@ class Device:
         self.place = torch.device("cuda" if self.is_real else "cpu")
         self.api: Any = torch.get_device_module(self.place)  # Its streams and events.
         if not self.is_real:
-            if not float32:
-                raise InvalidValue("Triton's interpreter has no bfloat16. Use float32.", "dtype")
-            if triton.__version__.startswith("3.6."):
-                raise InvalidValue("This Triton's interpreter fails on loops. Use 3.7 or later.")
             self.name, self.multiprocessors, self.shared_bytes = "interpreter", 1, 0
             return
-        if not torch.version.cuda:
-            raise InvalidValue(
-                f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build of it, "
-                "or use --device cpu.",
-                "device",
-            )
-        if not torch.cuda.is_available():
-            raise InvalidValue(
-                "PyTorch finds no NVIDIA GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use "
-                "--device cpu.",
-                "device",
-            )
         gpu = self.api.get_device_properties()
-        if gpu.major < 8:
-            raise InvalidValue(
-                f"The {gpu.name} has no bfloat16. Use an Ampere or later GPU, or --device cpu.",
-                "device",
-            )
         self.name = f"sm{gpu.major}{gpu.minor}"
         self.multiprocessors = gpu.multi_processor_count
         self.shared_bytes = gpu.shared_memory_per_block_optin

@@ -162,9 +162,9 @@ class Launcher:
         return out
 
     def experts(self, *_: object, **__: object) -> NoReturn:
-        raise NotImplementedError("See `Backend.mixes_and_recurs`.")
+        raise NotImplementedError("engine/device.py keeps experts and recurrent layers off a GPU.")
 
-    recur = experts
+    top_k = softmax = recur = experts
 
     def scored(self, x: Tensor) -> Tensor:
         if x.rows is self._step.scored:

@@ -11,10 +11,10 @@ namespace reprise {
 // Each thread starts on its own run of consecutive tasks, which keeps its memory stream unbroken,
 // and then steals from the far end of the others' runs. A job ends when its tasks are done, not
 // when every thread has reported, so a sleeping or descheduled worker with no task delays nobody.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
 

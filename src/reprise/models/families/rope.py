@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from reprise.errors import InvalidValue
-from reprise.models.families import SLIDING
 from reprise.validation import require_choice, require_number
 
 
@@ -39,8 +38,6 @@ def rope_frequencies(config: dict[str, Any], head_dim: int, layer_type: str) -> 
 def _options(config: dict[str, Any], layer_type: str) -> dict[str, Any]:
     """transformers 4 writes rope_scaling beside rope_theta, and 5 puts both in rope_parameters."""
     theta, scaling = config.get("rope_theta", 10000), config.get("rope_scaling") or {}
-    if layer_type == SLIDING and "rope_local_base_freq" in config:
-        theta, scaling = config["rope_local_base_freq"], {}
     own = config.get("rope_parameters") or {}
     if not isinstance(own, dict) or not isinstance(scaling, dict):
         raise InvalidValue("rope_parameters and rope_scaling must be objects.")

@@ -4,47 +4,28 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from reprise.backends.base import Floats
+from reprise.backends.weights import DTYPES, Encoding, Floats, Weight
 from reprise.errors import ModelError
 from reprise.files import read_json
 
 INDEX = "model.safetensors.index.json"
-# NumPy has no bfloat16, so it travels as its bits.
-_DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+_ENCODINGS: dict[str, Encoding] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # Where a model with a vision tower has its text model, before transformers 4.52 and since.
 _TEXT_PART = re.compile(r"^(language_model\.)|^model\.language_model\.")
 
 
-def shard_names(folder: Path) -> list[str]:
+def shard_paths(folder: Path) -> list[Path]:
     """The files that hold the weights, whether or not they are there yet."""
     if not (folder / INDEX).exists():
-        return ["model.safetensors"]
+        return [folder / "model.safetensors"]
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ModelError(f"{folder / INDEX} has no weight_map. Download the model again.")
-    return sorted(set(map(str, weight_map.values())))
-
-
-class Weights(Protocol):
-    """Each tensor is taken once."""
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def take(self, name: str, *shape: int) -> NDArray[Any]:
-        """A tensor as it is stored: float32, float16, or bfloat16 as uint16."""
-
-    def take_floats(self, name: str, *shape: int) -> Floats: ...
-
-    def ignore(self, *starts: str) -> None:
-        """Tensors whose names start so may be there, though the model has no use for them."""
-
-    def require_all_taken(self) -> None: ...
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +36,14 @@ class _Entry:
     shape: tuple[int, ...]
 
 
-class Checkpoint:
+class SafetensorsCheckpoint:
     """Tensors are mapped one at a time, so loading needs little more memory than the model."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Path]) -> None:
         self._folder = folder
         self._unread: dict[str, _Entry] = {}
-        for name in shard_names(folder):
-            self._unread |= _read_header(folder / name)
+        for path in files:
+            self._unread |= _read_header(path)
         if any(_TEXT_PART.match(name) for name in self._unread):
             self._unread = {
                 _TEXT_PART.sub(lambda match: "" if match[1] else "model.", name): entry
@@ -74,11 +55,11 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> NDArray[Any]:
+    def take(self, name: str, *shape: int) -> Weight:
         entry = self._unread.pop(name, None)
         if entry is None:
             raise ModelError(f"The checkpoint in {self._folder} lacks {name}.")
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in _ENCODINGS:
             raise ModelError(
                 f"{name} is stored as {entry.dtype}. Quantized checkpoints are not supported: "
                 "use one in bf16, f16 or f32."
@@ -88,20 +69,18 @@ class Checkpoint:
                 f"{name} has shape {entry.shape}, but config.json implies {shape}. "
                 "Use the config that came with these weights."
             )
-        return np.memmap(entry.path, _DTYPES[entry.dtype], "r", entry.offset, shape)
+        encoding = _ENCODINGS[entry.dtype]
+        data = np.memmap(entry.path, DTYPES[encoding], "r", entry.offset, shape)
+        return Weight(encoding, data.reshape(-1, shape[-1]))
 
     def take_floats(self, name: str, *shape: int) -> Floats:
-        vector = np.array(self.take(name, *shape))
-        if vector.dtype == np.uint16:
-            return (vector.astype(np.uint32) << 16).view(np.float32)
-        return vector.astype(np.float32)
+        return self.take(name, *shape).floats().reshape(shape)
 
-    def ignore(self, *starts: str) -> None:
-        for name in [name for name in self._unread if name.startswith(starts)]:
+    def ignore(self, *prefixes: str) -> None:
+        for name in [name for name in self._unread if name.startswith(prefixes)]:
             del self._unread[name]
 
     def require_all_taken(self) -> None:
-        """A tensor left over is a part of the model that would be ignored."""
         # Old checkpoints also store the rotary frequencies, which follow from the config.
         if left := sorted(name for name in self._unread if not name.endswith(".inv_freq")):
             raise ModelError(

@@ -6,11 +6,9 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
-
-from reprise.files import read_json
-from reprise.models.checkpoint import shard_names
 
 # These say where a config has been, and not what it means.
 _INCIDENTAL = ("_name_or_path", "transformers_version")
@@ -18,31 +16,22 @@ _INCIDENTAL = ("_name_or_path", "transformers_version")
 _SETTLED_NS = 50_000_000
 
 
-def stamps(folder: Path, weights: bool = True) -> list[str]:
-    """What changes whenever one of the model's files does."""
-    return [_stamp(folder / name) for name in ("config.json", *_shards(folder, weights))]
-
-
-def identify(folder: Path, notes: Path, weights: bool = True) -> str:
+def model_digest(config: dict[str, Any], files: list[Path], notes: Path) -> str:
     """Part of the stored format. Digests of unchanged files are remembered under `notes`."""
-    config = read_json(folder / "config.json")
-    meant = {name: value for name, value in config.items() if name not in _INCIDENTAL}
-    digests = [_digest((folder / name).resolve(), notes) for name in _shards(folder, weights)]
-    return hashlib.sha256(json.dumps([meant, digests], sort_keys=True).encode()).hexdigest()[:32]
+    options = {name: value for name, value in config.items() if name not in _INCIDENTAL}
+    digests = [_digest(path.resolve(), notes) for path in files]
+    return hashlib.sha256(json.dumps([options, digests], sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _shards(folder: Path, weights: bool) -> list[str]:
-    """A model with dummy weights is its config alone."""
-    return shard_names(folder) if weights else []
-
-
-def _stamp(path: Path) -> str:
+def file_stamp(path: Path) -> str:
+    """What changes whenever the file does."""
     status = path.stat()
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _digest(path: Path, notes: Path) -> str:
-    note, stamp = notes / f"weights-{xxhash.xxh3_64_hexdigest(os.fsencode(path))}", _stamp(path)
+    note = notes / f"weights-{xxhash.xxh3_64_hexdigest(os.fsencode(path))}"
+    stamp = file_stamp(path)
     with suppress(OSError, ValueError):
         digest, check = note.read_text().split()
         if check == xxhash.xxh3_64_hexdigest(f"{stamp} {digest}".encode()):

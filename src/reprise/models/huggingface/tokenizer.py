@@ -1,17 +1,51 @@
-"""A tokenizer.json, adjusted by its tokenizer_config.json as transformers adjusts it."""
+"""Reading a folder's tokenizer and chat templates, with the adjustments that transformers makes."""
 
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+import tokenizers
+from tokenizers import AddedToken, pre_tokenizers
 
 from reprise.errors import ModelError
-from reprise.files import read_text
+from reprise.files import read_json, read_text
+from reprise.text.template import read_template
+from reprise.text.tokenizer import Tokenizer
 
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_pipeline(folder: Path, config: dict[str, Any]) -> Tokenizer:
+def read_tokenizer(folder: Path, chat_template: str | None = None) -> Tokenizer:
+    """`chat_template`, a template or its path, replaces all the model's own."""
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    if "added_tokens_decoder" not in config:
+        config |= read_json(folder / "special_tokens_map.json", optional=True)
+    extra = config.get("extra_special_tokens")
+    named = {f"{role}_token": config.get(f"{role}_token") for role in _ROLES}
+    special_tokens = {
+        name: token if isinstance(token, str) else token["content"]
+        for name, token in (named | (extra if isinstance(extra, dict) else {})).items()
+        if token
+    }
+    pipeline = _read_pipeline(folder, config)
+    if chat_template is None:
+        return Tokenizer(pipeline, special_tokens, _read_templates(folder, config))
+    return Tokenizer(pipeline, special_tokens, {"default": read_template(chat_template)})
+
+
+def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    listed = config.get("chat_template") or []
+    if isinstance(listed, str):
+        return {"default": listed}
+    return {entry["name"]: entry["template"] for entry in listed}
+
+
+def _read_pipeline(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
     if not path.exists():
         raise ModelError(
@@ -20,7 +54,7 @@ def read_pipeline(folder: Path, config: dict[str, Any]) -> Tokenizer:
         )
     source = read_text(path)
     try:
-        pipeline = Tokenizer.from_str(source)
+        pipeline = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # The library raises nothing more specific.
         raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from error
     pipeline.no_truncation()
@@ -36,7 +70,7 @@ def read_pipeline(folder: Path, config: dict[str, Any]) -> Tokenizer:
     return pipeline
 
 
-def _set_prefix_space(pipeline: Tokenizer, config: dict[str, Any]) -> None:
+def _set_prefix_space(pipeline: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
     wanted, kind = config.get("add_prefix_space"), str(config.get("tokenizer_class"))
     sentencepiece = getattr(pipeline.model, "byte_fallback", False) and pipeline.normalizer
     if kind.startswith("LlamaTokenizer") and sentencepiece:

@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <chrono>
 
@@ -6,7 +6,7 @@ namespace reprise {
 namespace {
 
 // Long enough to bridge the gap between two kernels; after it a worker sleeps.
-constexpr auto kPatience = std::chrono::microseconds(300);
+constexpr auto kSpinTime = std::chrono::microseconds(300);
 
 // Waits a moment, and lets any other thread that wants this core have it.
 void relax() {
@@ -22,10 +22,10 @@ void relax() {
 
 }  // namespace
 
-Pool::Pool(int threads) : shares_(threads) {
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back(&Pool::serve, this, thread);
+      workers_.emplace_back(&ThreadPool::serve, this, thread);
     }
   } catch (...) {
     stop();
@@ -33,16 +33,16 @@ Pool::Pool(int threads) : shares_(threads) {
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   stopping_ = true;
   ++jobs_;
   jobs_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::dispatch(int count, const void* task, Call call) {
+void ThreadPool::dispatch(int count, const void* task, Call call) {
   if (count == 1) return call(task, 0);
   task_ = task;
   call_ = call;
@@ -57,7 +57,7 @@ void Pool::dispatch(int count, const void* task, Call call) {
   while (unfinished_ > 0) relax();
 }
 
-void Pool::work(int thread) {
+void ThreadPool::work(int thread) {
   int done = 0;
   for (int step = 0; step < threads(); ++step) {
     std::atomic<Range>& unclaimed = shares_[(thread + step) % threads()].unclaimed;
@@ -73,11 +73,11 @@ void Pool::work(int thread) {
   if (done) unfinished_ -= done;
 }
 
-void Pool::serve(int thread) {
+void ThreadPool::serve(int thread) {
   for (uint32_t seen = jobs_; !stopping_; seen = jobs_) {
     work(thread);
-    const auto bedtime = std::chrono::steady_clock::now() + kPatience;
-    while (jobs_ == seen && std::chrono::steady_clock::now() < bedtime) relax();
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (jobs_ == seen && std::chrono::steady_clock::now() < deadline) relax();
     jobs_.wait(seen);
   }
 }

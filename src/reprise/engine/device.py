@@ -1,0 +1,66 @@
+"""Which device runs a model. PyTorch is imported only where there is a GPU, or one is asked for."""
+
+import ctypes
+import logging
+from typing import Literal
+
+from reprise.backends.base import Backend
+from reprise.config import EngineConfig
+from reprise.errors import InvalidValue
+from reprise.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+Device = Literal["cpu", "cuda"]
+
+
+def choose_device(spec: ModelSpec, config: EngineConfig, remote_gpus: int | None = None) -> Device:
+    """With auto, a GPU that can run the model, or else the CPU. With cuda, a GPU or an error.
+
+    The GPUs are this machine's, unless the model is to run on a cluster that has `remote_gpus`.
+    """
+    if config.device == "cpu":
+        return "cpu"
+    if config.device == "auto" and not (count_gpus() if remote_gpus is None else remote_gpus):
+        return "cpu"
+    if not (obstacle := _gpu_obstacle(spec, config, is_local=remote_gpus is None)):
+        return "cuda"
+    if config.device == "cuda":
+        raise InvalidValue(f"{obstacle} To do without a GPU, use --device cpu.", "device")
+    log.warning("The model runs on the CPU, though there is a GPU. %s", obstacle)
+    return "cpu"
+
+
+def open_backend(device: Device, config: EngineConfig) -> Backend:
+    if device == "cuda":
+        from reprise.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(config)
+    from reprise.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(config)
+
+
+def count_gpus() -> int:
+    """Those that NVIDIA's driver shows to this process."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return 0
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def _gpu_obstacle(spec: ModelSpec, config: EngineConfig, is_local: bool) -> str | None:
+    if config.quantization:
+        return "--quantization is for the CPU only."
+    if spec.cache.delta:
+        return f"{spec.family} has recurrent layers, which only the CPU can run."
+    if any(layer.experts for layer in spec.layers):
+        return f"{spec.family} has a mixture of experts, which only the CPU can run."
+    try:
+        from reprise.backends.cuda.device import find_obstacle
+    except ModuleNotFoundError as error:
+        return (
+            f"A GPU needs PyTorch and Triton, and {error.name} is missing. In Reprise's folder, "
+            "run `pip install '.[cuda]'`."
+        )
+    return find_obstacle(config.is_float32) if is_local else None

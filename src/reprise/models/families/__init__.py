@@ -1,0 +1,52 @@
+"""From a config in transformers' terms to a spec.
+
+Each family is one function, one table of tensor names and an entry in its module's `FAMILIES`, by
+model_type. To add one that resembles another, add it to that one's module.
+"""
+
+from typing import Any
+
+from reprise.backends.base import CacheShape, KvShape
+from reprise.errors import InvalidValue
+from reprise.models.families import gemma, llama, qwen
+from reprise.models.families.config import Config
+from reprise.models.spec import ModelSpec
+
+FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES
+_WRAPPED = {wrapper: kind for kind, family in FAMILIES.items() for wrapper in family.wrappers}
+
+
+def read_spec(config: dict[str, Any]) -> ModelSpec:
+    """Of the config's text model. Anything that the decoder would get wrong is refused."""
+    kind, names = str(config.get("model_type")), config.get("architectures")
+    if kind in _WRAPPED and isinstance(text := config.get("text_config"), dict):
+        tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+        kind, config = str(text.get("model_type", _WRAPPED[kind])), text | tied
+        names = None if "ForConditionalGeneration" in str(names) else names
+    family = FAMILIES.get(kind)
+    if family is None or (names and names != [family.architecture]):
+        supported = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
+        raise InvalidValue(
+            f"the architecture {names or ''} of model_type {kind!r} is not supported. Use a model "
+            f"that generates text, of one of these families: {supported}."
+        )
+    if config.get("rope_parameters") is None:  # Unlike other nulls, this one asks for the default.
+        config = {name: value for name, value in config.items() if name != "rope_parameters"}
+    return family.read(Config(family.name, {**family.defaults, **config}))
+
+
+def estimate_cache(config: dict[str, Any]) -> tuple[CacheShape | None, int | None]:
+    """The cache's shape and the context's length, as far as even an unknown family's are told."""
+    try:
+        spec = read_spec(config)
+    except InvalidValue:
+        config = config | (config.get("text_config") or {})
+    else:
+        return spec.cache, spec.max_positions
+    counts = {name: value for name, value in config.items() if isinstance(value, int) and value > 0}
+    shape = None
+    if {"num_hidden_layers", "num_attention_heads", "hidden_size"} <= counts.keys():
+        layers, heads = counts["num_hidden_layers"], counts["num_attention_heads"]
+        head_dim = counts.get("head_dim", counts["hidden_size"] // heads)
+        shape = CacheShape((KvShape(layers, counts.get("num_key_value_heads", heads), head_dim),))
+    return shape, counts.get("max_position_embeddings")

@@ -1,0 +1,1 @@
+"""Models in the transformers format: a folder of config.json, safetensors and tokenizer.json."""
