@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 from reprise.cli.analyze import _processor
 from reprise.errors import InvalidValue
-from reprise.insight.analysis.findings import play
-from reprise.insight.replay.log import CacheSettings
+from reprise.insight.replay.entries import tokenized
+from reprise.insight.replay.log import CacheSettings, LogReplay
 from reprise.insight.replay.simulation import hit_tokens
 from reprise.insight.replay.trace import read_trace
 from reprise.insight.reports.terminal import bad_lines
@@ -85,7 +85,7 @@ def scan(content):
 
 def as_log(content, choices):
     reader = LogReader(processor(), choices.pick([None] * 6 + ["request", "http.a.b.0"]))
-    play(reader.entries(scan(content)), CACHE, processor())
+    LogReplay(tokenized(reader.entries(scan(content)), processor().tokenizer), CACHE)
     bad_lines(reader.bad_lines).encode()
 
 

@@ -20,10 +20,11 @@ from reprise.config import EngineConfig, EvictionPolicy, parse_size
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.files import open_file
-from reprise.insight.analysis.findings import FixSearch, play
+from reprise.insight.analysis.findings import FixSearch
 from reprise.insight.analysis.notes import notes_on
 from reprise.insight.analysis.summary import Analysis
-from reprise.insight.replay.log import CacheSettings
+from reprise.insight.replay.entries import tokenized
+from reprise.insight.replay.log import CacheSettings, LogReplay
 from reprise.models.families import estimate_cache
 from reprise.models.generation import GenerationDefaults, read_generation_defaults
 from reprise.models.hub import open_model
@@ -149,7 +150,8 @@ def analyze(
 
     gc.freeze()
     reader = LogReader(processor, field)
-    replay = play(_progress(reader.entries(records), "Reading", None), cache, processor)
+    entries = _progress(reader.entries(records), "Reading", None)
+    replay = LogReplay(tokenized(entries, processor.tokenizer), cache)
     if reader.bad_lines:
         print(terminal.bad_lines(reader.bad_lines), file=sys.stderr)
     if not len(replay.log):
@@ -157,8 +159,7 @@ def analyze(
     search = FixSearch(replay, processor, _progress)
     search.run()
     notes = list(notes_on(replay, reader.models, processor.max_model_len))
-    mended = search.mended.hit_rate
-    analysis = Analysis(replay, search.findings, mended, reader.bad_lines, notes)
+    analysis = Analysis(replay, search.findings, search.fixed.hit_rate, reader.bad_lines, notes)
 
     if as_json or per_request:
         print(json.dumps(analysis.as_json(per_request), indent=2))

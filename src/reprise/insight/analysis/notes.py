@@ -7,7 +7,7 @@ from reprise.insight.replay.log import LogReplay
 
 
 def notes_on(replay: LogReplay, models: Counter[str], context: int) -> Iterator[str]:
-    requests, tally = len(replay.log), replay.tally
+    requests, tally = len(replay.log), replay.counts
     if unanswered := requests - tally["answered"]:
         which = "its" if unanswered == requests else f"{unanswered:,} requests'"
         yield f"The log lacks {which} replies, so their reuse is not counted."
@@ -39,14 +39,15 @@ def _of_a_hybrid(replay: LogReplay) -> Iterator[str]:
     if not cache.boundaries:
         yield "With --whole-blocks, the model is replayed as if a hit could end after any block."
     elif cache.has_states:
-        if lost := sum(replay.reach) - sum(replay.resumable):
+        if lost := sum(replay.seen) - sum(replay.resumable):
             yield (
                 f"{lost:,} tokens miss in a cache of any size, though they were computed before: "
                 "no recurrent state had been saved where their prompts part."
             )
         yield (
             "The cache sizes leave out the recurrent states, which make the cache about "
-            f"{replay.bulk:.1f} times as large. The block sizes ignore where states are saved."
+            f"{replay.memory_factor:.1f} times as large. The block sizes ignore where states are "
+            "saved."
         )
     else:
         yield "The cache sizes count every block with its sliding window, so less may be enough."

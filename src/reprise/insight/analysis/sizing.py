@@ -18,9 +18,9 @@ class LruCurve:
         tree, recent = _Tree(), _Suffixes(len(replay.log))
         ahead, tokens = array("q"), array("q")  # For each run that is reused.
         for number, reach in enumerate(replay.resumable):
-            length, shared = replay.length[number], replay.matched[number] // size
+            length, shared = replay.stored[number], replay.shared[number] // size
             blocks = length // size if whole else -(-length // size)
-            runs = tree.use(replay.neighbour[number], shared, blocks)
+            runs = tree.use(replay.closest[number], shared, blocks)
             left = reach - reach % size if whole else reach
             for user, count in runs.items():
                 ahead.append(recent.after(user))

@@ -90,7 +90,7 @@ class Analysis:
     @cached_property
     def block_sizes(self) -> dict[int, float]:
         """The rate of a cache that never evicts, and whose hits end at a block."""
-        reach = np.array(self.replay.reach)
+        reach = np.array(self.replay.seen)
         sizes = sorted({*_BLOCK_SIZES, self.replay.cache.block_size})
         return {size: int((reach - reach % size).sum()) / self.prompt_tokens for size in sizes}
 

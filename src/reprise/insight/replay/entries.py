@@ -1,4 +1,4 @@
-"""A log's requests in one shape, kept in a temporary file so that any number of them fits."""
+"""A log's requests in one shape, whatever their protocol."""
 
 import os
 import pickle
@@ -12,12 +12,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.text.chat.conversation import Conversation, Message
 from reprise.text.tokenizer import Tokenizer
 
 PROMPT_ROLE = "prompt"  # The role of the one message that stands for a completion's text.
-_BATCH, _AHEAD = 128, 2
+_BATCH_SIZE, _BATCHES_AHEAD = 128, 2
 
 
 class Entry(NamedTuple):
@@ -32,13 +33,13 @@ class Entry(NamedTuple):
     truncate: int | None = None
     tenant: str = ""
     salt: str | None = None
-    reads: bool = True
+    reads_cache: bool = True
     kept: int | None = None  # How many of its tokens stayed cached, if not all.
     replies: "tuple[array[int], ...]" = ()
     resume_points: tuple[int, ...] = ()  # Where the server kept a hybrid model resumable.
     time: float | None = None
-    restarted: bool = False  # The server, just before it.
-    cleared: bool = False  # The tenant's cache, just before it.
+    restarted: bool = False  # Whether the server restarted just before it.
+    cleared: bool = False  # Whether its tenant's cache was reset just before it.
     reported: tuple[int, int | None] | None = None  # The server's prompt and cached tokens.
 
     @property
@@ -46,16 +47,16 @@ class Entry(NamedTuple):
         return self.conversation.messages
 
     def with_messages(self, messages: list[Message]) -> "Entry":
-        return self if messages == self.messages else self.changed(messages=messages)
+        return self if messages == self.messages else self.with_conversation(messages=messages)
 
-    def changed(self, **changes: Any) -> "Entry":
-        """With these fields of its conversation replaced, and so yet to be rendered."""
+    def with_conversation(self, **changes: Any) -> "Entry":
+        """With these fields of its conversation replaced. It must be rendered again."""
         conversation = replace(self.conversation, **changes)
         return self._replace(conversation=conversation, tokens=None, resume_points=())
 
 
 class Spool:
-    """A list on disk, for values that can be pickled."""
+    """A list of entries in a temporary file, so that a log need not fit in memory."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -83,13 +84,23 @@ class Spool:
             ) from error
 
 
+def rendered(entry: Entry, processor: InputProcessor) -> Entry:
+    if entry.tokens is not None:
+        return entry
+    if entry.messages and entry.messages[0]["role"] == PROMPT_ROLE:
+        return entry._replace(text=entry.messages[0]["content"])
+    # A fix marks the messages from which it has moved all the text.
+    messages = [message for message in entry.messages if not message.get("emptied")]
+    return entry._replace(text=processor.render(replace(entry.conversation, messages=messages))[0])
+
+
 def tokenized(entries: Iterable[Entry], tokenizer: Tokenizer) -> Iterator[Entry]:
-    """Gives tokens to those that have only text. Other cores do a batch while the last is used."""
+    """Gives tokens to the entries that have only text, a few batches ahead on another thread."""
     rest, pending = iter(entries), deque[Future[list[Entry]]]()
-    with ThreadPoolExecutor(1) as meanwhile:
-        while batch := list(islice(rest, _BATCH)):
-            pending.append(meanwhile.submit(_with_tokens, batch, tokenizer))
-            if len(pending) > _AHEAD:
+    with ThreadPoolExecutor(1) as executor:
+        while batch := list(islice(rest, _BATCH_SIZE)):
+            pending.append(executor.submit(_with_tokens, batch, tokenizer))
+            if len(pending) > _BATCHES_AHEAD:
                 yield from pending.popleft().result()
         for future in pending:
             yield from future.result()

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,23 +55,28 @@ class CacheSettings:
 class LogReplay:
     """A log, and columns with a number for each of its requests."""
 
-    def __init__(self, cache: CacheSettings) -> None:
+    def __init__(self, entries: Iterable[Entry], cache: CacheSettings) -> None:
         self.cache = cache
         self.log = Spool()
         self.prompt = array("q")  # Its tokens.
         self.hit = array("q")
-        self.reach = array("q")  # What would hit, to the token, if nothing were ever evicted.
-        self.matched = array("q")  # Likewise, but on into its reply.
+        self.seen = array("q")  # What would hit, to the token, if nothing were ever evicted.
+        self.shared = array("q")  # Likewise, but on into its reply.
         self.resumable = array("q")  # Its reach, back to where a recurrent state would be saved.
-        self.bulk = 1.0  # The memory that all blocks and states take, over that of the blocks.
-        self.length = array("q")  # What it leaves in the cache, its reply included.
-        self.neighbour = array("q")  # An earlier request that has the matched tokens.
+        self.memory_factor = (
+            1.0  # The memory that all blocks and states take, over that of the blocks.
+        )
+        self.stored = array("q")  # What it leaves in the cache, its reply included.
+        self.closest = array("q")  # An earlier request that has the matched tokens.
         self.sources: dict[int, tuple[int, ...]] = {}  # Earlier ones that have its missed tokens.
-        self.tally: Counter[str] = Counter()  # Requests of which the log tells more.
+        self.counts: Counter[str] = Counter()  # Requests of which the log tells more.
         self._history = History()
         self._stored: defaultdict[int | None, set[bytes]] = defaultdict(set)  # By pool size.
         self._start()
         self._eras: Counter[str | None] = Counter()  # How often all was lost, or a tenant's part.
+        for entry in entries:
+            self.play(entry)
+        self.finish()
 
     @property
     def hit_rate(self) -> float:
@@ -94,7 +100,7 @@ class LogReplay:
         # An answer's last token is drawn, but never computed.
         first, *others = [prompt + reply[:-1] for reply in entry.replies] or [prompt]
         kept = len(first) if entry.kept is None else min(entry.kept, len(first))
-        reusable = len(prompt) - 1 if entry.reads else 0
+        reusable = len(prompt) - 1 if entry.reads_cache else 0
 
         seen = self._history.visit(root, first, len(prompt), kept, number)
         hit = reach = resumable = min(seen.matched, reusable)
@@ -107,7 +113,9 @@ class LogReplay:
         for other in others if kept else ():
             self._history.visit(root, other, 0, len(other), number)
             if self._rehearsals:
-                self._rehearse(entry._replace(reads=True), Chain(root, other, size), 0, len(other))
+                self._rehearse(
+                    entry._replace(reads_cache=True), Chain(root, other, size), 0, len(other)
+                )
             elif self._pool:
                 self._serve(
                     Chain(root, other, size), len(prompt), reusable, len(other), entry.tenant
@@ -116,24 +124,24 @@ class LogReplay:
         self.log.append(entry)
         self.prompt.append(len(prompt))
         self.hit.append(hit - hit % size if self.cache.whole_blocks else hit)
-        self.reach.append(reach)
+        self.seen.append(reach)
         self.resumable.append(resumable)
-        self.matched.append(min(seen.matched, kept or reach))
-        self.length.append(kept or reach)
-        self.neighbour.append(NO_REQUEST if seen.neighbour is None else seen.neighbour)
-        if seen.sources and entry.reads:
+        self.shared.append(min(seen.matched, kept or reach))
+        self.stored.append(kept or reach)
+        self.closest.append(NO_REQUEST if seen.neighbour is None else seen.neighbour)
+        if seen.sources and entry.reads_cache:
             self.sources[number] = tuple(source.number for source in seen.sources)
-        self.tally["continued"] += any(m["role"] == "assistant" for m in entry.messages[1:])
-        self.tally["answered"] += bool(entry.replies)
+        self.counts["continued"] += any(m["role"] == "assistant" for m in entry.messages[1:])
+        self.counts["answered"] += bool(entry.replies)
         if entry.reported:
-            self.tally["respelled"] += entry.reported[0] != len(prompt)
-            self.tally["reported"] += entry.reported[1] is not None
-            self.tally["agreed"] += entry.reported[1] == self.hit[-1]
+            self.counts["respelled"] += entry.reported[0] != len(prompt)
+            self.counts["reported"] += entry.reported[1] is not None
+            self.counts["agreed"] += entry.reported[1] == self.hit[-1]
 
     def finish(self) -> None:
         """Let go of the caches."""
         if self.cache.has_states and (endless := self._rehearsals[-1].pool).cached:
-            self.bulk = endless.filled / endless.cached
+            self.memory_factor = endless.filled / endless.cached
         del self._history, self._pool, self._rehearsals, self._stored
 
     def _start(self) -> None:
@@ -171,7 +179,7 @@ class LogReplay:
                 len(prompt),
                 resume_points,
                 tenant=entry.tenant,
-                reads=entry.reads,
+                reads=entry.reads_cache,
                 seen=seen,
                 kept=kept,
             )

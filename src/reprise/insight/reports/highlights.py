@@ -30,7 +30,7 @@ def coloured(
     """It is compared with the earlier requests that it resembles, and with `others`."""
     tokens = replay.log[number].tokens
     assert tokens
-    earlier = {*others, *replay.sources.get(number, ()), replay.neighbour[number]} - {NO_REQUEST}
+    earlier = {*others, *replay.sources.get(number, ()), replay.closest[number]} - {NO_REQUEST}
     own = windows(tokens)
     known = np.zeros(len(own), bool)
     for entry in map(replay.log.__getitem__, earlier):
@@ -40,7 +40,7 @@ def coloured(
     for is_known, start, stop in _runs(known.tolist()):
         if is_known and stop - start >= _LEAST_WINDOWS:
             kinds[start : stop + WINDOW - 1] = _KINDS.index("lost")
-    kinds[: replay.reach[number]] = _KINDS.index("lost")
+    kinds[: replay.seen[number]] = _KINDS.index("lost")
     kinds[: replay.hit[number]] = _KINDS.index("reused")
 
     runs = []

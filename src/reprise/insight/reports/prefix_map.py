@@ -20,9 +20,9 @@ class Stretch(NamedTuple):
 
 
 def shared_stretches(replay: LogReplay) -> Iterator[Stretch]:
-    forks = [min(pair) for pair in zip(replay.matched, replay.prompt, strict=True)]
+    forks = [min(pair) for pair in zip(replay.shared, replay.prompt, strict=True)]
     parents: list[int] = []  # The request that first had the last token before the fork.
-    for fork, parent in zip(forks, replay.neighbour, strict=True):
+    for fork, parent in zip(forks, replay.closest, strict=True):
         while parent != NO_REQUEST and forks[parent] >= fork:
             parent = parents[parent]
         parents.append(parent)

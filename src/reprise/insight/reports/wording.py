@@ -1,6 +1,5 @@
 """Putting sizes and users' text into words that are safe to show."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -23,18 +22,6 @@ def visible(text: str, keep: str = "", marks: bool = False) -> str:
         return _NAMES.get(character) or ascii(character)[1:-1]
 
     return _NOT_PLAIN.sub(shown, text)
-
-
-def size_flag(blocks: int, cache: CacheSettings) -> tuple[str, int]:
-    """A flag for a cache of at least so many blocks, and the blocks that it gives."""
-    if not cache.token_bytes:
-        return f"--num-gpu-blocks-override {blocks}", blocks
-    block_bytes = cache.token_bytes * cache.block_size
-    megabytes = math.ceil(blocks * block_bytes / 1e6)
-    step = 10 ** max(0, len(str(megabytes)) - 2)
-    megabytes = -(-megabytes // step) * step
-    size = f"{megabytes / 1000:g}g" if megabytes >= 1000 else f"{megabytes}m"
-    return f"--kv-cache-memory-bytes {size}", megabytes * 10**6 // block_bytes
 
 
 def size_name(tokens: int, gigabytes: float | None) -> str:

@@ -11,8 +11,7 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
-from reprise.insight.analysis.findings import rendered
-from reprise.insight.replay.entries import PROMPT_ROLE, Entry
+from reprise.insight.replay.entries import PROMPT_ROLE, Entry, rendered
 from reprise.records import Record
 from reprise.server.http.errors import describe
 from reprise.server.http.limits import is_too_deep
@@ -97,7 +96,7 @@ class LogReader:
             Conversation(()),
             truncate=processor.max_model_len - 1 if truncate == -1 else truncate,
             salt=body.cache_salt,
-            reads=reads_cache(body),
+            reads_cache=reads_cache(body),
             kept=0 if body.skip_writing_prefix_cache else None,
             replies=tuple(filter(None, (self._reply(exchange, r) for r in exchange.replies))),
         )

@@ -1,1 +1,1 @@
-"""Why a log's prompts miss. Each cause gathers its own evidence, and proposes how to mend it."""
+"""A detector for each cause of misses. It gathers evidence from a log, and proposes fixes."""

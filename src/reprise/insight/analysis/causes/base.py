@@ -1,9 +1,8 @@
-"""What all causes have in common."""
+"""What all detectors have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar, NamedTuple
 
 from reprise.insight.replay.entries import PROMPT_ROLE, Entry
@@ -12,40 +11,40 @@ from reprise.text.chat.conversation import Message
 from reprise.text.diff import common_prefix_len
 
 # Less repeated text than this is a stock phrase, and not worth moving anything for.
-LEAST_TOKENS = 32
+MIN_TOKENS = 32
 SYSTEM_ROLES = ("system", "developer")
-_BEFORE, _AFTER = 40, 60
+_CHARS_BEFORE, _CHARS_AFTER = 40, 60  # In an excerpt.
 
 
-class Clue(NamedTuple):
+class Example(NamedTuple):
     """Where one request differs from an earlier one."""
 
     number: int
-    other: int
-    excerpts: tuple[str, str]  # The earlier one's first.
-    message: int = 0
-    field: str | None = None  # Unless it is in a message.
+    earlier: int
+    excerpts: tuple[str, str]  # The earlier request's comes first.
+    message: int = 0  # The index of the message that differs,
+    field: str | None = None  # or else the name of the field.
 
 
 class Fix(NamedTuple):
     advice: str
-    # Is given a log's entries in order, and gives them back mended.
-    mend: Callable[[Iterable[Entry]], Iterable[Entry]] = iter
+    # Takes all of a log's entries in order, and gives them as if the advice had been followed.
+    apply: Callable[[Iterable[Entry]], Iterable[Entry]] = iter
     cache: CacheSettings | None = None
 
 
-class Suspect(ABC):
+class Detector(ABC):
     cause: ClassVar[str]
 
     def __init__(self) -> None:
-        self.tokens = 0  # A rough count of what is lost. Only a replay gives the true one.
+        self.tokens = 0  # An estimate of what is lost. Only a replay gives the true count.
         self.requests: set[int] = set()
-        self.clue: Clue | None = None
+        self.example: Example | None = None
 
-    def note(self, clue: Clue, tokens: int) -> None:
-        self.clue = self.clue or clue
-        if clue.number not in self.requests:
-            self.requests.add(clue.number)
+    def record(self, example: Example, tokens: int) -> None:
+        self.example = self.example or example
+        if example.number not in self.requests:
+            self.requests.add(example.number)
             self.tokens += tokens
 
     @abstractmethod
@@ -53,22 +52,17 @@ class Suspect(ABC):
         """Alternatives, of which the best is reported."""
 
 
-@dataclass
 class Pair:
     """A request, and an earlier one that has some of the tokens that it missed."""
 
-    number: int
-    entry: Entry
-    other: int
-    earlier: Entry
-    weight: float  # How many such requests it stands for.
-
-    def __post_init__(self) -> None:
-        self.index = common_prefix_len(self.entry.messages, self.earlier.messages)
+    def __init__(self, entry: Entry, earlier: Entry, numbers: tuple[int, int], weight: float):
+        self.entry, self.earlier, self.numbers = entry, earlier, numbers
+        self.weight = weight  # How many requests it stands for in the sample.
+        self.index = common_prefix_len(entry.messages, earlier.messages)  # The first that differs.
 
     @property
     def role(self) -> str | None:
-        """Of the first message that differs, if both have it in that role."""
+        """The role of the first message that differs, if it is the same in both."""
         own, other = (e.messages[self.index : self.index + 1] for e in (self.entry, self.earlier))
         return own[0]["role"] if own and other and own[0]["role"] == other[0]["role"] else None
 
@@ -79,92 +73,76 @@ class Pair:
 
     @cached_property
     def start(self) -> int:
+        """Where the texts first differ."""
         return common_prefix_len(*self.texts)
 
     @cached_property
-    def token_length(self) -> float:
-        return token_length(self.entry)
+    def min_chars(self) -> float:
+        return MIN_TOKENS * chars_per_token(self.entry)
 
-    @property
-    def least(self) -> float:
-        return LEAST_TOKENS * self.token_length
+    def tokens(self, chars: int) -> int:
+        return round(self.weight * chars * MIN_TOKENS / self.min_chars)
 
-    def tokens(self, characters: int) -> int:
-        return round(self.weight * characters / self.token_length)
-
-    def behind(self, past_answers: bool = True) -> int:
-        """The characters that agree in the messages that follow."""
-        agreed, rest = 0, slice(self.index + 1, None)
+    def common_after(self, past_answers: bool = True) -> int:
+        """How many characters the two have in common from the next message on."""
+        common, rest = 0, slice(self.index + 1, None)
         for own, other in zip(self.entry.messages[rest], self.earlier.messages[rest], strict=False):
             if own["role"] != other["role"] or (own["role"] == "assistant" and not past_answers):
                 break
             if own != other:
-                return agreed + common_prefix_len(said(own), said(other))
-            agreed += len(said(own))
-        return agreed
+                return common + common_prefix_len(full_text(own), full_text(other))
+            common += len(full_text(own))
+        return common
 
-    def gained(self, rewrite: Callable[[str], str]) -> int:
-        """How many more characters would agree if both texts were rewritten."""
-        own, other = map(rewrite, self.texts)
-        missed = len(own) - common_prefix_len(own, other)
-        return len(self.texts[0]) - self.start - missed + (self.behind() if own == other else 0)
-
-    def clue(self) -> Clue:
-        return Clue(self.number, self.other, excerpts(*reversed(self.texts)), self.index)
+    def example(self) -> Example:
+        return Example(*self.numbers, excerpts(*reversed(self.texts)), self.index)
 
 
-class PairSuspect(Suspect):
-    """One that lies in the text of the messages of one role."""
+class MessageDetector(Detector):
+    """Detects a cause in the text of the messages of one role."""
 
     def __init__(self, role: str) -> None:
         super().__init__()
         self.role = role
+        self.subject = "the prompt" if role == PROMPT_ROLE else f"the {role} message"
 
     @abstractmethod
-    def lost(self, pair: Pair) -> int:
-        """The characters that the pair would share but for this cause. It learns from the pair."""
+    def lost_chars(self, pair: Pair) -> int:
+        """What the pair would share but for this cause. It also notes what `fixes` will need."""
 
     def examine(self, pair: Pair) -> bool:
-        if lost := self.lost(pair):
-            self.note(pair.clue(), pair.tokens(lost))
+        if lost := self.lost_chars(pair):
+            self.record(pair.example(), pair.tokens(lost))
         return bool(lost)
 
-    def rewriting(self, advice: str, rewrite: Callable[[str], str]) -> Fix:
-        def mended(message: Message) -> Message:
-            if message["role"] != self.role:
-                return message
-            return {**message, "content": rewrite(message["content"])}
 
-        def mend(entries: Iterable[Entry]) -> Iterable[Entry]:
-            return (entry.with_messages(list(map(mended, entry.messages))) for entry in entries)
+def rewrite_fix(advice: str, role: str, rewrite: Callable[[str], str]) -> Fix:
+    """A fix that rewrites the text of every message of one role."""
 
-        return Fix(advice, mend)
+    def fixed(message: Message) -> Message:
+        wanted = message["role"] == role
+        return {**message, "content": rewrite(message["content"])} if wanted else message
 
-    @property
-    def subject(self) -> str:
-        return "the prompt" if self.role == PROMPT_ROLE else f"the {self.role} message"
+    return Fix(advice, partial(map, lambda e: e.with_messages(list(map(fixed, e.messages)))))
 
 
-def said(message: Message) -> str:
-    """A message's text, with its calls' arguments."""
+def full_text(message: Message) -> str:
+    """A message's text, with the arguments of its tool calls."""
     text: str = message["content"]
     for call in message.get("tool_calls", ()):
         text += f"\n{call.get('function', call).get('arguments')}"
     return text
 
 
-def token_length(entry: Entry) -> float:
-    """In characters. Tools add tokens that no message holds, hence the floor."""
-    characters = sum(len(message["content"]) for message in entry.messages)
-    return max(characters / len(entry.tokens or "?"), 3 if entry.conversation.tools else 1)
+def chars_per_token(entry: Entry) -> float:
+    """Tools add tokens that no message holds, hence the floor."""
+    chars = sum(len(message["content"]) for message in entry.messages)
+    return max(chars / len(entry.tokens or "?"), 3 if entry.conversation.tools else 1)
 
 
 def excerpts(earlier: str, own: str) -> tuple[str, str]:
     """Both texts, around their first difference."""
     at = common_prefix_len(earlier, own)
-    start, stop = max(0, at - _BEFORE), at + _AFTER
-    one, other = (
-        ("…" if start else "") + text[start:stop] + ("…" if len(text) > stop else "")
-        for text in (earlier, own)
-    )
+    start, stop = max(0, at - _CHARS_BEFORE), at + _CHARS_AFTER
+    one, other = ("…" * bool(start) + t[start:stop] + "…" * (len(t) > stop) for t in (earlier, own))
     return one, other

@@ -4,12 +4,13 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise, takewhile
 
-from reprise.insight.analysis.causes.base import Fix, Pair, PairSuspect, said
+from reprise.insight.analysis.causes.base import Fix, MessageDetector, Pair, full_text, rewrite_fix
 from reprise.insight.replay.entries import Entry
 from reprise.insight.replay.log import LogReplay
+from reprise.text.diff import common_prefix_len
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _STRING = r'"(?:[^"\\]|\\.)*+"'
@@ -22,70 +23,73 @@ _ITEM = re.compile(
 _LINE = re.compile(r"[^\r\n]*\S")
 _SENTENCE = re.compile(r'\S(?:[^\r\n.!?]|[.!?](?![\s"]))*[.!?]?')
 # Such as "[3] " or "Passage 3: ", which may stay behind when its passage moves.
-_LABEL = re.compile(r"[^\w\n]*(?:[\w =\"]{0,24}?)\d{1,4}(?:\.\d+)?(?:[^\w\s]{1,3} *| )")
-_SHORTEST_PASSAGE = 24
-_REACH = 16  # Passages further apart than this are not compared.
+_NUMBERING = re.compile(r"[^\w\n]*(?:[\w =\"]{0,24}?)\d{1,4}(?:\.\d+)?(?:[^\w\s]{1,3} *| )")
+_MIN_PASSAGE_CHARS = 24
+_MAX_DISTANCE = 16  # Passages further apart than this are not compared.
 
 
-class ShuffledKeys(PairSuspect):
+class ReorderedKeys(MessageDetector):
     cause = "reordered"
 
-    def lost(self, pair: Pair) -> int:
+    def lost_chars(self, pair: Pair) -> int:
         if not _OBJECT_START.search(pair.texts[0], 0, pair.start + 1):
             return 0
         own, other = ([key for key, colon in _KEY.findall(text) if colon] for text in pair.texts)
         if own == other:
             return 0
-        gained = pair.gained(_with_sorted_keys)
-        return gained if gained >= pair.least else 0
+        a, b = map(_with_sorted_keys, pair.texts)
+        gained = (len(pair.texts[0]) - pair.start) - (len(a) - common_prefix_len(a, b))
+        gained += pair.common_after() if a == b else 0
+        return gained if gained >= pair.min_chars else 0
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
         advice = f"Write the JSON in {self.subject} with sorted keys (sort_keys=True in Python)."
-        return [self.rewriting(advice, _with_sorted_keys)]
+        return [rewrite_fix(advice, self.role, _with_sorted_keys)]
 
 
-class ShuffledLines(PairSuspect):
-    """A passage is a run of units that always stand together, wherever the log has them."""
+class ReorderedLines(MessageDetector):
+    """A *unit* is a line here, and a *passage* is a run of units that the log never splits."""
 
     cause = "reordered"
     unit = _LINE
-    least_share = 0.5  # Of the text that is missed.
+    min_share = 0.5  # Of the missed text, which must be out of order.
 
-    def lost(self, pair: Pair) -> int:
+    def lost_chars(self, pair: Pair) -> int:
         start = pair.texts[0].rfind("\n", 0, pair.start) + 1
         own, other = (list(self._units(text[start:]).values()) for text in pair.texts)
         lost = _out_of_order(own, other)
-        return lost if lost >= max(pair.least, self.least_share * sum(map(len, own))) else 0
+        return lost if lost >= max(pair.min_chars, self.min_share * sum(map(len, own))) else 0
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
         self._find_runs(_distinct_texts(replay, self.role))
         self._movable = _ever_swapped(
-            [key for key in self._passages(text).values() if len(key) >= _SHORTEST_PASSAGE]
+            [key for key in self._passages(text).values() if len(key) >= _MIN_PASSAGE_CHARS]
             for text in _distinct_texts(replay, self.role)
         )
         advice = f"Put the passages of {self.subject} in a fixed order: by their text, or an id."
-        return [self.rewriting(advice, lru_cache(256)(self._sorted))]
+        return [rewrite_fix(advice, self.role, lru_cache(256)(self._sorted))]
 
     def _units(self, text: str) -> dict[tuple[int, int], str]:
-        """By where each starts, label and all, and stops."""
+        """Each unit's text without its numbering, by its span with it."""
         units = {}
         for found in self.unit.finditer(text):
-            label = _LABEL.match(found[0])
-            units[found.span()] = (found[0][label.end() :] if label else "") or found[0]
+            numbering = _NUMBERING.match(found[0])
+            units[found.span()] = (found[0][numbering.end() :] if numbering else "") or found[0]
         return units
 
     def _find_runs(self, texts: Iterable[str]) -> None:
-        # By hash, so as to hold no text. None stands for several.
+        # What follows each unit, what precedes it, and how it is numbered: None if that varies.
+        # They are hashes, so that no text is held.
         self._next: dict[int, int | None] = {}
         self._previous: dict[int, int | None] = {}
         self._spelling: dict[int, int | None] = {}
         for text in texts:
             units = self._units(text)
             for (start, stop), unit in units.items():
-                _agree(self._spelling, hash(unit), hash(text[start:stop]))
+                _set_if_unanimous(self._spelling, hash(unit), hash(text[start:stop]))
             for before, after in pairwise([0, *map(hash, units.values()), 0]):
-                _agree(self._next, before, after)
-                _agree(self._previous, after, before)
+                _set_if_unanimous(self._next, before, after)
+                _set_if_unanimous(self._previous, after, before)
 
     def _passages(self, text: str) -> dict[tuple[int, int], str]:
         spans: list[tuple[int, int]] = []
@@ -94,7 +98,7 @@ class ShuffledLines(PairSuspect):
             own = hash(unit)
             if last is not None and self._next.get(last) == own and self._previous[own] == last:
                 start = spans.pop()[0]
-            elif self._spelling.get(own) is None:  # Its label counts places.
+            elif self._spelling.get(own) is None:  # Its number is a rank, and stays in place.
                 start = stop - len(unit)
             spans.append((start, stop))
             last = own
@@ -109,60 +113,65 @@ class ShuffledLines(PairSuspect):
         return "".join(parts) + text[done:]
 
 
-class ShuffledItems(ShuffledLines):
+class ReorderedItems(ReorderedLines):
     unit = _ITEM
 
 
-class ShuffledSentences(ShuffledLines):
+class ReorderedSentences(ReorderedLines):
     """Passages that share a line. Unrelated texts have sentences in common, so more must."""
 
     unit = _SENTENCE
-    least_share = 0.8
+    min_share = 0.8
 
 
-class ShuffledMessages(PairSuspect):
+class ReorderedMessages(MessageDetector):
     cause = "reordered"
     width = 1  # The messages that move together.
     advice = "Send the {role} messages that hold passages in a fixed order."
 
-    def lost(self, pair: Pair) -> int:
+    def lost_chars(self, pair: Pair) -> int:
         own, other = (
             [text for place, text in self._units(entry).items() if place >= pair.index]
             for entry in (pair.entry, pair.earlier)
         )
         lost = _out_of_order(own, other)
-        return lost if lost >= pair.least else 0
+        return lost if lost >= pair.min_chars else 0
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
         movable = _ever_swapped(list(self._units(entry).values()) for entry in replay.log)
 
-        def mend(entries: Iterable[Entry]) -> Iterator[Entry]:
-            for entry in entries:
-                units = {n: text for n, text in self._units(entry).items() if hash(text) in movable}
-                messages, width = list(entry.messages), self.width
-                for place, source in zip(units, sorted(units, key=units.__getitem__), strict=True):
-                    messages[place : place + width] = entry.messages[source : source + width]
-                yield entry.with_messages(messages)
+        def fixed(entry: Entry) -> Entry:
+            units = {n: text for n, text in self._units(entry).items() if hash(text) in movable}
+            messages, width = list(entry.messages), self.width
+            for place, source in zip(units, sorted(units, key=units.__getitem__), strict=True):
+                messages[place : place + width] = entry.messages[source : source + width]
+            return entry.with_messages(messages)
 
-        return [Fix(self.advice.format(role=self.role), mend)]
+        return [Fix(self.advice.format(role=self.role), partial(map, fixed))]
 
     def _units(self, entry: Entry) -> dict[int, str]:
-        """By index, up to the first answer. A conversation has its own order."""
+        """Texts by message index, up to the first answer. Later turns cannot be reordered."""
         opening = takewhile(lambda message: message["role"] != "assistant", entry.messages)
         return {n: m["content"] for n, m in enumerate(opening) if m["role"] == self.role}
 
 
-class ShuffledExamples(ShuffledMessages):
+class ReorderedExamples(ReorderedMessages):
     width = 2
     advice = "Send the examples, each a question and its answer, in a fixed order."
 
     def _units(self, entry: Entry) -> dict[int, str]:
         return {
-            place: f"{said(asked)}\n{said(answer)}"
+            place: f"{full_text(asked)}\n{full_text(answer)}"
             for place, (asked, answer) in enumerate(pairwise(entry.messages))
             if (asked["role"], answer["role"]) == ("user", "assistant")
             and "tool_calls" not in answer
         }
+
+
+DETECTORS = (
+    *(ReorderedKeys, ReorderedMessages, ReorderedExamples),
+    *(ReorderedLines, ReorderedItems, ReorderedSentences),
+)
 
 
 def _distinct_texts(replay: LogReplay, role: str) -> Iterator[str]:
@@ -176,7 +185,7 @@ def _distinct_texts(replay: LogReplay, role: str) -> Iterator[str]:
 
 def _out_of_order(own: Sequence[str], other: Sequence[str]) -> int:
     """The length of the passages that both have, unless they have them in the same order."""
-    both = {unit for unit in set(own) & set(other) if len(unit) >= _SHORTEST_PASSAGE}
+    both = {unit for unit in set(own) & set(other) if len(unit) >= _MIN_PASSAGE_CHARS}
     mine, theirs = ([*dict.fromkeys(u for u in units if u in both)] for units in (own, other))
     return 0 if mine == theirs else sum(len(unit) for unit in own if unit in both)
 
@@ -188,7 +197,7 @@ def _ever_swapped(lists: Iterable[Sequence[str]]) -> set[int]:
     for items in lists:
         hashes = list(dict.fromkeys(map(hash, items)))
         for place, item in enumerate(hashes):
-            following = hashes[place + 1 : place + _REACH]
+            following = hashes[place + 1 : place + _MAX_DISTANCE]
             later[item].update(following)
             for other in following:
                 if item in later.get(other, ()):
@@ -196,13 +205,14 @@ def _ever_swapped(lists: Iterable[Sequence[str]]) -> set[int]:
     return swapped
 
 
-def _agree(known: dict[int, int | None], key: int, value: int) -> None:
+def _set_if_unanimous(known: dict[int, int | None], key: int, value: int) -> None:
     if known.setdefault(key, value) != value:
         known[key] = None
 
 
 @lru_cache(256)
 def _with_sorted_keys(text: str) -> str:
+    """Each JSON object in the text is written again, sorted but in the style that it had."""
     parts, done, searched = list[str](), 0, 0
     while found := _OBJECT_START.search(text, searched):
         try:

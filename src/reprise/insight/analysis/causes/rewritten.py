@@ -4,68 +4,67 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from reprise.insight.analysis.causes.base import (
     SYSTEM_ROLES,
-    Clue,
+    Detector,
+    Example,
     Fix,
-    Suspect,
+    chars_per_token,
     excerpts,
-    said,
-    token_length,
+    full_text,
+    rewrite_fix,
 )
-from reprise.insight.analysis.causes.invisible import look
+from reprise.insight.analysis.causes.invisible import canonical
 from reprise.insight.replay.entries import Entry, Spool
 from reprise.insight.replay.log import LogReplay
 from reprise.text.chat.conversation import Message
 from reprise.text.diff import common_prefix_len, common_suffix_len
 from reprise.text.tokenizer import Tokenizer
 
-_HANDLE = 20  # Characters at either end of a message, by which it is looked up.
-_LEAST_TOKENS = 8
+_KEY_CHARS = 20  # Characters at either end of a message, by which it is looked up.
+_MIN_LOST_TOKENS = 8
 
 
-class Rewritten(Suspect):
+class RewrittenHistory(Detector):
     """Follows each conversation from request to request."""
 
     cause = "history-rewritten"
 
-    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_model_len: int) -> None:
         super().__init__()
-        self.respaced = RespacedReply()
+        self.respaced = RespacedReplies()
         self._tokenizer = tokenizer
-        self._context = context
-        self._wholes: dict[int, int] = {}  # Requests, by all their turns.
-        self._endings: dict[int, int] = {}  # Requests, by how they end.
-        self._previous: dict[int, int] = {}
-        self._replies: dict[int, str] = {}  # As they were given, where they came back otherwise.
+        self._max_model_len = max_model_len
+        self._by_turns: dict[int, int] = {}  # Request numbers, by a hash of all their turns.
+        self._by_ending: dict[int, int] = {}  # The same, by each of their `_lookup_keys`.
+        self._previous: dict[int, int] = {}  # The request that each one continues.
+        self._replies: dict[int, str] = {}  # The true reply, for each request that altered it.
 
-    def follow(self, replay: LogReplay, number: int, entry: Entry) -> tuple[int | None, bool]:
-        """The request that this one goes on from, and whether its turns were rewritten."""
+    def examine(self, replay: LogReplay, number: int, entry: Entry) -> tuple[int | None, bool]:
+        """Returns the request that this one continues, and whether it rewrote its turns."""
         scope, turns = (entry.tenant, entry.salt), _turns(entry.messages)
-        keys = [(message["role"], said(message)) for message in turns]
+        keys = [(message["role"], full_text(message)) for message in turns]
         answer = _last_answer(turns)
-        previous, rewritten = self._wholes.get(hash((scope, *keys[:answer]))), False
-        missed = replay.prompt[number] - replay.reach[number]
+        previous, rewritten = self._by_turns.get(hash((scope, *keys[:answer]))), False
+        missed = replay.prompt[number] - replay.seen[number]
         if answer and previous is None:
-            previous = self._find(replay.log, scope, turns[:answer])
+            previous = self._find_rewritten(replay.log, scope, turns[:answer])
             rewritten = previous is not None
-        self._wholes[hash((scope, *keys))] = number
-        self._endings.update(dict.fromkeys(_handles(scope, turns), number))
+        self._by_turns[hash((scope, *keys))] = number
+        self._by_ending.update(dict.fromkeys(_lookup_keys(scope, turns), number))
         if not answer or previous is None:
             return None, False
 
         self._previous[number] = previous
-        length = token_length(entry)
+        length = chars_per_token(entry)
         lost = round(missed - sum(len(text) for _, text in keys[answer + 1 :]) / length)
-        if lost >= _LEAST_TOKENS and (
-            rewritten or replay.length[previous] > replay.prompt[previous]
-        ):
+        has_reply = replay.stored[previous] > replay.prompt[previous]
+        if lost >= _MIN_LOST_TOKENS and (rewritten or has_reply):
             earlier = replay.log[previous]
             place = len(entry.messages) - len(turns)
             if rewritten:
-                before = [(m["role"], said(m)) for m in _turns(earlier.messages)]
+                before = [(m["role"], full_text(m)) for m in _turns(earlier.messages)]
                 at = min(common_prefix_len(before, keys), len(before) - 1, len(keys) - 1)
-                self.note(
-                    Clue(number, previous, excerpts(before[at][1], keys[at][1]), place + at), lost
-                )
+                shown = excerpts(before[at][1], keys[at][1])
+                self.record(Example(number, previous, shown, place + at), lost)
             else:
                 self._check_reply(number, previous, earlier, turns[answer], place + answer, lost)
         return previous, rewritten
@@ -75,44 +74,42 @@ class Rewritten(Suspect):
             "Only append to a conversation: send earlier turns again exactly as they were first "
             "sent, and replies as they came. Trim only when the context is full, and much at once."
         )
-        return [Fix(advice, self._mend)]
+        return [Fix(advice, self._apply)]
 
-    def _find(self, log: Spool, scope: object, turns: Sequence[Message]) -> int | None:
+    def _find_rewritten(self, log: Spool, scope: object, turns: Sequence[Message]) -> int | None:
         """The request whose last turns these are, though perhaps changed."""
-        asked, answered = _ending(turns)
-        for number in dict.fromkeys(map(self._endings.get, _handles(scope, turns))):
+        asked, answered = _last_exchange(turns)
+        for number in dict.fromkeys(map(self._by_ending.get, _lookup_keys(scope, turns))):
             if number is None:
                 continue
-            was_asked, was_answered = _ending(_turns(log[number].messages))
-            if answered and answered == was_answered and len(answered) >= _HANDLE:
-                if _alike(asked, was_asked):
+            was_asked, was_answered = _last_exchange(_turns(log[number].messages))
+            if answered and answered == was_answered and len(answered) >= _KEY_CHARS:
+                if _similar(asked, was_asked):
                     return number
-            elif _within(asked, was_asked) and (not answered or _within(answered, was_answered)):
+            elif _same_or_cut(asked, was_asked) and (
+                not answered or _same_or_cut(answered, was_answered)
+            ):
                 return number
         return None
 
     def _check_reply(
         self, number: int, previous: int, earlier: Entry, echo: Message, index: int, lost: int
     ) -> None:
-        """Replies with reasoning or calls are for the template to spell, and are left alone."""
-        given = [
-            self._tokenizer.decode(reply, skip_special_tokens=True) for reply in earlier.replies
-        ]
-        if echo.keys() - {"role", "content"} or any(r.startswith(echo["content"]) for r in given):
+        """`echo` is the reply as it was sent back. A template may alter reasoning and calls."""
+        text = echo["content"]
+        given = [self._tokenizer.decode(r, skip_special_tokens=True) for r in earlier.replies]
+        if echo.keys() - {"role", "content"} or any(reply.startswith(text) for reply in given):
             return
-        reply = next(
-            (r for r in given if _alike(r, echo["content"]) and "think>" not in r.lower()), None
-        )
-        if reply is not None:
-            clue = Clue(number, previous, excerpts(reply, echo["content"]), index)
-            if look(reply) == look(echo["content"]):
-                self.respaced.replies[echo["content"]] = reply
-                self.respaced.note(clue, lost)
+        if reply := next((r for r in given if _similar(r, text) and "think>" not in r.lower()), ""):
+            example = Example(number, previous, excerpts(reply, text), index)
+            if canonical(reply) == canonical(text):
+                self.respaced.replies[text] = reply
+                self.respaced.record(example, lost)
             else:
                 self._replies[number] = reply
-                self.note(clue, lost)
+                self.record(example, lost)
 
-    def _mend(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+    def _apply(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         done, changed = Spool(), set[int]()
         for number, entry in enumerate(entries):
             previous = self._previous.get(number)
@@ -122,32 +119,25 @@ class Rewritten(Suspect):
                 answer = {**answer, "content": self._replies.get(number, answer["content"])}
                 system = entry.messages[: len(entry.messages) - len(turns)]
                 messages = [*system, *_turns(done[previous].messages), answer, *rest]
-                added = sum(map(len, map(said, messages))) - sum(
-                    map(len, map(said, entry.messages))
-                )
-                if len(entry.tokens or ()) + added / token_length(entry) < self._context:
+                new, old = (sum(map(len, map(full_text, m))) for m in (messages, entry.messages))
+                added = (new - old) / chars_per_token(entry)
+                if len(entry.tokens or ()) + added < self._max_model_len:
                     entry = entry.with_messages(messages)
                     changed.add(number)
             done.append(entry._replace(body={}, tokens=None))
             yield entry
 
 
-class RespacedReply(Suspect):
+class RespacedReplies(Detector):
     cause = "invisible-difference"
 
     def __init__(self) -> None:
         super().__init__()
-        self.replies: dict[str, str] = {}  # As they were given, by how they came back.
+        self.replies: dict[str, str] = {}  # The true replies, by the text that was sent back.
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
-        def restored(message: Message) -> Message:
-            reply = message["role"] == "assistant" and self.replies.get(message["content"])
-            return {**message, "content": reply} if reply else message
-
-        def mend(entries: Iterable[Entry]) -> Iterable[Entry]:
-            return (entry.with_messages(list(map(restored, entry.messages))) for entry in entries)
-
-        return [Fix("Send each reply back as it came, without stripping or normalizing it.", mend)]
+        advice = "Send each reply back as it came, without stripping or normalizing it."
+        return [rewrite_fix(advice, "assistant", lambda text: self.replies.get(text, text))]
 
 
 def _turns(messages: Sequence[Message]) -> Sequence[Message]:
@@ -160,27 +150,33 @@ def _last_answer(turns: Sequence[Message]) -> int:
     return next(places, 0)
 
 
-def _ending(turns: Sequence[Message]) -> tuple[str, str]:
+def _last_exchange(turns: Sequence[Message]) -> tuple[str, str]:
     """The last message, and the answer before it if there is one."""
-    answers = (said(turn) for turn in reversed(turns[:-1]) if turn["role"] == "assistant")
-    return said(turns[-1]) if turns else "", next(answers, "")
+    answers = (full_text(turn) for turn in reversed(turns[:-1]) if turn["role"] == "assistant")
+    return full_text(turns[-1]) if turns else "", next(answers, "")
 
 
-def _handles(scope: object, turns: Sequence[Message]) -> list[int]:
-    """The surest first."""
-    asked, answered = _ending(turns)
-    ways = [(asked, answered), answered, asked, asked.strip()[:_HANDLE], asked.strip()[-_HANDLE:]]
+def _lookup_keys(scope: object, turns: Sequence[Message]) -> list[int]:
+    """Hashes by which to find a conversation whose turns have changed, the surest first."""
+    asked, answered = _last_exchange(turns)
+    ways = [
+        (asked, answered),
+        answered,
+        asked,
+        asked.strip()[:_KEY_CHARS],
+        asked.strip()[-_KEY_CHARS:],
+    ]
     return [hash((scope, kind, way)) for kind, way in enumerate(ways) if way]
 
 
-def _within(a: str, b: str) -> bool:
+def _same_or_cut(a: str, b: str) -> bool:
     """Whether one is the other, or the other with much added."""
     shorter, longer = sorted((a.strip(), b.strip()), key=len)
-    cut = len(shorter) >= _HANDLE and 2 * len(shorter) < len(longer) and _alike(a, b)
-    return shorter == longer or cut or (len(shorter) >= _HANDLE and shorter in longer)
+    cut = len(shorter) >= _KEY_CHARS and 2 * len(shorter) < len(longer) and _similar(a, b)
+    return shorter == longer or cut or (len(shorter) >= _KEY_CHARS and shorter in longer)
 
 
-def _alike(a: str, b: str) -> bool:
-    shorter, longer = sorted((look(a), look(b)), key=len)
+def _similar(a: str, b: str) -> bool:
+    shorter, longer = sorted((canonical(a), canonical(b)), key=len)
     kept = common_prefix_len(shorter, longer) + common_suffix_len(shorter, longer)
     return bool(shorter) and (2 * kept >= len(shorter) or shorter in longer)

@@ -1,30 +1,38 @@
 """Tool definitions that change from one request to the next."""
 
 import json
-from collections.abc import Iterable, Iterator
+from functools import partial
 
-from reprise.insight.analysis.causes.base import SYSTEM_ROLES, Clue, Fix, Pair, Suspect, excerpts
-from reprise.insight.analysis.causes.invisible import look
+from reprise.insight.analysis.causes.base import (
+    SYSTEM_ROLES,
+    Detector,
+    Example,
+    Fix,
+    Pair,
+    excerpts,
+)
+from reprise.insight.analysis.causes.invisible import canonical
 from reprise.insight.replay.entries import Entry
 from reprise.insight.replay.log import LogReplay
 from reprise.text.chat.conversation import Tool
 from reprise.text.chat.normalize import normalize_tool
 
 
-class ShuffledTools(Suspect):
+class ReorderedTools(Detector):
     cause = "reordered"
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
-        def mend(entries: Iterable[Entry]) -> Iterator[Entry]:
-            for entry in entries:
-                tools = [tool for _, tool in sorted(_by_name(entry, sort=True).items())]
-                yield entry.changed(tools=tools) if tools else entry
+        def fixed(entry: Entry) -> Entry:
+            tools = list(_by_name(entry, sort=True).values())
+            return entry.with_conversation(tools=tools) if tools else entry
 
         advice = "Sort the tools by name and their schemas by key, or serve with --sort-tools."
-        return [Fix(advice, mend)]
+        return [Fix(advice, partial(map, fixed))]
 
 
-class VaryingTools(Suspect):
+class VaryingTools(Detector):
+    """The fix gives each application's requests all its tools, each as it was first sent."""
+
     cause = "volatile-text"
     advice = (
         "Send the same tools, with the same descriptions, in every request under one system "
@@ -36,17 +44,16 @@ class VaryingTools(Suspect):
         self.applications: set[int] = set()
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
-        united: dict[int, dict[str, Tool]] = {key: {} for key in self.applications}
+        unions: dict[int, dict[str, Tool]] = {key: {} for key in self.applications}
         for entry in replay.log:
-            if (tools := united.get(_application(entry))) is not None:
+            if (tools := unions.get(_application(entry))) is not None:
                 tools |= {name: tool for name, tool in _by_name(entry).items() if name not in tools}
 
-        def mend(entries: Iterable[Entry]) -> Iterator[Entry]:
-            for entry in entries:
-                tools = entry.conversation.tools and united.get(_application(entry))
-                yield entry.changed(tools=list(tools.values())) if tools else entry
+        def fixed(entry: Entry) -> Entry:
+            tools = entry.conversation.tools and unions.get(_application(entry))
+            return entry.with_conversation(tools=list(tools.values())) if tools else entry
 
-        return [Fix(self.advice, mend)]
+        return [Fix(self.advice, partial(map, fixed))]
 
 
 class RespacedTools(VaryingTools):
@@ -54,36 +61,35 @@ class RespacedTools(VaryingTools):
     advice = "Send each tool's definition exactly as it was first sent, white space included."
 
 
-class ToolSuspects:
-    def __init__(self, sorted_anyway: bool) -> None:
-        self.all = ShuffledTools(), VaryingTools(), RespacedTools()
-        self._sort = sorted_anyway
+class ToolDetectors:
+    def __init__(self, server_sorts: bool) -> None:
+        self.all = ReorderedTools(), VaryingTools(), RespacedTools()
+        self._sort = server_sorts
 
     def examine(self, pair: Pair, missed: int) -> None:
         if not pair.entry.conversation.tools:
             return
-        shuffled, varying, respaced = self.all
+        reordered, varying, respaced = self.all
         own, other = (_by_name(entry, self._sort) for entry in (pair.entry, pair.earlier))
-        spelled = [json.dumps([*tools.values()], ensure_ascii=False) for tools in (other, own)]
+        texts = [json.dumps([*tools.values()], ensure_ascii=False) for tools in (other, own)]
         shared = [name for name in own if name in other]
-        if spelled[0] == spelled[1] or 2 * len(shared) < min(len(own), len(other)) or not shared:
+        if texts[0] == texts[1] or 2 * len(shared) < min(len(own), len(other)) or not shared:
             return
-        clue = Clue(pair.number, pair.other, excerpts(*spelled), field="tools")
+        example = Example(*pair.numbers, excerpts(*texts), field="tools")
         if own == other or shared != [name for name in other if name in own]:
-            shuffled.note(clue, missed)
+            reordered.record(example, missed)
         elif _application(pair.entry) == _application(pair.earlier):
-            alike = len({look(text.replace("\\n", "").replace("\\r", "")) for text in spelled}) == 1
-            suspect = respaced if alike else varying
-            suspect.applications.add(_application(pair.entry))
-            suspect.note(clue, missed)
+            a, b = (canonical(text.replace("\\n", "").replace("\\r", "")) for text in texts)
+            detector = respaced if a == b else varying
+            detector.applications.add(_application(pair.entry))
+            detector.record(example, missed)
 
 
 def _by_name(entry: Entry, sort: bool = False) -> dict[str, Tool]:
-    tools = {
-        tool["function"]["name"]: normalize_tool(tool, sort) for tool in entry.conversation.tools
-    }
+    tools = {t["function"]["name"]: normalize_tool(t, sort) for t in entry.conversation.tools}
     return dict(sorted(tools.items())) if sort else dict(tools)
 
 
 def _application(entry: Entry) -> int:
+    """Requests with the same system prompt are taken to come from one application."""
     return hash(tuple(m["content"] for m in entry.messages[:1] if m["role"] in SYSTEM_ROLES))

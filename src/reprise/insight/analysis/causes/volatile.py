@@ -1,4 +1,4 @@
-"""Text that varies ahead of text that repeats."""
+"""Text that varies, such as a date, ahead of text that repeats."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,47 +8,59 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from reprise.insight.analysis.causes.base import SYSTEM_ROLES, Clue, Fix, Pair, PairSuspect, said
+from reprise.insight.analysis.causes.base import (
+    SYSTEM_ROLES,
+    Example,
+    Fix,
+    MessageDetector,
+    Pair,
+    full_text,
+)
 from reprise.insight.replay.entries import PROMPT_ROLE, Entry, Spool
 from reprise.insight.replay.log import LogReplay
 from reprise.text.diff import RESYNC_CHARS, gaps
 
-_EDGE = "\0"  # Stands before and after a text.
-_LEAD = 24
-_EXAMPLE = 60
-_MOST_GAPS = 8
-_MOST_SLOTS = 64
+_SENTINEL = "\0"  # Stands before and after a text.
+_LEAD_CHARS = 24
+_SAMPLE_CHARS = 60
+_MAX_GAPS = 8
+_MAX_SLOTS = 64
 _CAPTION = re.compile(r"(?<=[\n\0])\D{6,12}")
 _SENTENCE_START = re.compile(r"(?<=[\n\0。])|(?<=[.!?] )")
 _WORD_START = re.compile(r"(?<=\s)")
 
-# A message's index, and a pattern for the text that leads up to a slot in it.
+# A message's index, and a regular expression for the text just before a slot in it.
 _Key = tuple[int, str]
 
 
 @dataclass
 class _Slot:
-    """A place that varies. It ends where one of its sequels begins."""
+    """A place in a message whose text varies."""
 
-    sequels: Counter[str] = field(default_factory=Counter)
-    longest: int = 0
+    suffixes: Counter[str] = field(default_factory=Counter)  # Texts that have come after it.
+    longest: int = 0  # In characters.
 
 
 class _Difference(NamedTuple):
-    """Widened to whole words, or sentences."""
+    """Where two texts differ, widened to whole words or sentences."""
 
     span: range
-    lead: str
+    lead: str  # A regular expression for the text before it.
     sample: str
-    sequel: str
+    suffix: str  # The text after it.
     longest: int  # Of its two sides.
     lost: int  # The tokens that agree from here to the next one.
 
 
-class Volatile(PairSuspect):
-    """A long difference before a run of like length may be just one retrieved passage for another.
+_Pairs = list[tuple[Example, list[_Difference]]]
 
-    Such a pair is a *doubt*. It counts if the run is a *fixture*, as a closing instruction is.
+
+class VolatileText(MessageDetector):
+    """The fix cuts the varying text out of its slots, and appends it to a later message.
+
+    A long difference ahead of not much more common text is uncertain: two requests may just have
+    retrieved one passage in common. It counts only if that common text proves to be boilerplate,
+    as a closing instruction is.
     """
 
     cause = "volatile-text"
@@ -56,18 +68,17 @@ class Volatile(PairSuspect):
     def __init__(self, role: str) -> None:
         super().__init__(role)
         self._slots: defaultdict[_Key, _Slot] = defaultdict(_Slot)
-        self._doubts: defaultdict[tuple[int, int], list[tuple[Clue, list[_Difference]]]]
-        self._doubts = defaultdict(list)
-        self._example = ""
+        self._uncertain: defaultdict[tuple[int, int], _Pairs] = defaultdict(list)
+        self._sample = ""
 
-    def lost(self, pair: Pair) -> int:
-        own, other = (_EDGE + text + _EDGE for text in pair.texts)
-        found = list(islice(gaps(own, other), _MOST_GAPS))
+    def lost_chars(self, pair: Pair) -> int:
+        own, other = (_SENTINEL + text + _SENTINEL for text in pair.texts)
+        found = list(islice(gaps(own, other), _MAX_GAPS))
         runs = [gap.run for gap in found]
         if found and found[-1].mine.stop + runs[-1] == len(own):
             # What a user has said cannot move past the answer to it.
-            runs[-1] += pair.behind(past_answers=self.role in SYSTEM_ROLES)
-        count = max((n for n, run in enumerate(runs, start=1) if run >= pair.least), default=0)
+            runs[-1] += pair.common_after(past_answers=self.role in SYSTEM_ROLES)
+        count = max((n for n, run in enumerate(runs, start=1) if run >= pair.min_chars), default=0)
         if not count or self.role == "assistant":
             return 0
 
@@ -75,66 +86,70 @@ class Volatile(PairSuspect):
         for gap, run in zip(found[:count], runs, strict=False):
             before, after = _margins(own, gap.mine)
             start, stop = gap.mine.start - before, gap.mine.stop + after
-            lead, sequel = _lead(own, start, gap.mine), own[stop : stop + RESYNC_CHARS]
-            sample = own[start:stop].strip()[: _EXAMPLE + 1]
+            lead, suffix = _lead_pattern(own, start, gap.mine), own[stop : stop + RESYNC_CHARS]
+            sample = own[start:stop].strip()[: _SAMPLE_CHARS + 1]
             longest = before + max(len(gap.mine), len(gap.theirs)) + after
             differences.append(
-                _Difference(range(start, stop), lead, sample, sequel, longest, pair.tokens(run))
+                _Difference(range(start, stop), lead, sample, suffix, longest, pair.tokens(run))
             )
         lost = sum(runs[:count])
         varied = sum(max(len(gap.mine), len(gap.theirs)) for gap in found[:count])
-        if varied >= pair.least and 4 * varied > lost:
-            place = pair.index, opening(pair.entry, pair.index)
-            self._doubts[place].append((pair.clue(), differences))
+        if varied >= pair.min_chars and 4 * varied > lost:
+            place = message_key(pair.entry, pair.index)
+            self._uncertain[place].append((pair.example(), differences))
             return 0
         for difference in differences:
-            self._learn(pair.index, [difference])
+            self._add_slot(pair.index, [difference])
         return lost
 
-    def settle(self, log: Spool, misses: Counter[tuple[int, int]], shuffled: int) -> None:
-        """`misses` counts the requests whose hit ends in each message, by index and `opening`.
+    def resolve_uncertain(
+        self, log: Spool, misses: Counter[tuple[int, int]], reordered: int
+    ) -> None:
+        """`misses` counts the requests whose hit ends in each message, by `message_key`.
 
-        Where more are `shuffled` than in doubt, the doubts wait until that is mended.
+        If more requests are `reordered` than uncertain, these wait until the order is fixed.
         """
-        for place, doubts in self._doubts.items():
-            if len(doubts) < shuffled:
+        for place, pairs in self._uncertain.items():
+            if len(pairs) < reordered:
                 continue
-            fixtures = _fixtures(log, doubts, misses[place])
-            for clue, differences in doubts:
+            boilerplate = _boilerplate(log, pairs, misses[place])
+            for example, differences in pairs:
                 start = 0
                 for stop, difference in enumerate(differences, start=1):
-                    if difference.sequel in fixtures:
-                        self._learn(clue.message, differences[start:stop])
+                    if difference.suffix in boilerplate:
+                        self._add_slot(example.message, differences[start:stop])
                         start = stop
                 if start:
-                    self.note(clue, sum(d.lost for d in differences if d.sequel in fixtures))
+                    self.record(
+                        example, sum(d.lost for d in differences if d.suffix in boilerplate)
+                    )
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
-        ranked = sorted(self._slots.items(), key=lambda item: -item[1].sequels.total())
-        mend = partial(self._mend, dict(ranked[:_MOST_SLOTS]))
-        example = self._example[:_EXAMPLE] + "…" * (len(self._example) > _EXAMPLE)
-        what = f"Move what varies (such as “{example}”)" if example else "Move what varies"
+        ranked = sorted(self._slots.items(), key=lambda item: -item[1].suffixes.total())
+        apply = partial(self._apply, dict(ranked[:_MAX_SLOTS]))
+        sample = self._sample[:_SAMPLE_CHARS] + "…" * (len(self._sample) > _SAMPLE_CHARS)
+        what = f"Move what varies (such as “{sample}”)" if sample else "Move what varies"
         near = "the prompt" if self.role == PROMPT_ROLE else "the same turn"
         if self.role not in SYSTEM_ROLES:
-            return [Fix(f"{what} to the end of {near}.", partial(mend, False))]
-        if not replay.tally["continued"]:
-            return [Fix(f"{what} to the end of the last message.", partial(mend, True))]
+            return [Fix(f"{what} to the end of {near}.", partial(apply, False))]
+        if not replay.counts["continued"]:
+            return [Fix(f"{what} to the end of the last message.", partial(apply, True))]
         # A value that lasts for a conversation can stay ahead of its turns.
         kept = "and leave it there as the conversation goes on"
         return [
-            Fix(f"{what} to the end of the system prompt.", partial(mend, False)),
-            Fix(f"{what} to the end of the last message, {kept}.", partial(mend, True)),
+            Fix(f"{what} to the end of the system prompt.", partial(apply, False)),
+            Fix(f"{what} to the end of the last message, {kept}.", partial(apply, True)),
         ]
 
-    def _learn(self, index: int, differences: list[_Difference]) -> None:
-        """They are one slot, with all that is between them."""
+    def _add_slot(self, index: int, differences: list[_Difference]) -> None:
+        """One slot that spans all these differences."""
         first, last = differences[0], differences[-1]
         slot = self._slots[index, first.lead]
-        slot.sequels[last.sequel] += 1
+        slot.suffixes[last.suffix] += 1
         slot.longest = max(slot.longest, last.span.start - first.span.start + last.longest)
-        self._example = self._example or first.sample
+        self._sample = self._sample or first.sample
 
-    def _mend(
+    def _apply(
         self, slots: dict[_Key, _Slot], to_last: bool, entries: Iterable[Entry]
     ) -> Iterator[Entry]:
         by_index: defaultdict[int, dict[str, _Slot]] = defaultdict(dict)
@@ -147,7 +162,7 @@ class Volatile(PairSuspect):
             for index, own in by_index.items():
                 if index >= len(messages) or messages[index]["role"] != self.role:
                     continue
-                text, cut = _cut(messages[index]["content"], own)
+                text, cut = _cut_slots(messages[index]["content"], own)
                 if cut:
                     turn = takewhile(lambda message: message["role"] == self.role, messages[index:])
                     last = len(messages) - 1 if to_last else index + len(list(turn)) - 1
@@ -163,43 +178,49 @@ class Volatile(PairSuspect):
             yield entry.with_messages(messages)
 
 
-def opening(entry: Entry, index: int) -> int:
-    """Tells apart the applications that share a log."""
-    return hash(entry.messages[0]["content"]) if index else 0
+def message_key(entry: Entry, index: int) -> tuple[int, int]:
+    """A message's place in its application's prompts. Applications differ in their first."""
+    return index, hash(entry.messages[0]["content"]) if index else 0
 
 
-def _fixtures(log: Spool, doubts: list[tuple[Clue, list[_Difference]]], misses: int) -> set[str]:
-    """Sequels that are common and never vary themselves, if nearly every doubt has one."""
+def _boilerplate(log: Spool, pairs: _Pairs, misses: int) -> set[str]:
+    """The suffixes that are common and never vary themselves, if most pairs have one."""
     holders: defaultdict[str, set[int]] = defaultdict(set)
-    for clue, differences in doubts:
+    for example, differences in pairs:
         for difference in differences:
-            holders[difference.sequel].add(clue.number)
-    fixtures = {s for s, numbers in holders.items() if len(numbers) >= min(misses, 2 + misses / 20)}
-    for clue, differences in doubts if fixtures else ():
-        text = _EDGE + log[clue.number].messages[clue.message]["content"]
+            holders[difference.suffix].add(example.number)
+    boilerplate = {
+        s for s, numbers in holders.items() if len(numbers) >= min(misses, 2 + misses / 20)
+    }
+    for example, differences in pairs if boilerplate else ():
+        text = _SENTINEL + log[example.number].messages[example.message]["content"]
         spans = [difference.span for difference in differences]
-        fixtures -= {s for s in fixtures for r in spans if text.find(s, r.start, r.stop) >= 0}
-    covered = set[int]().union(*map(holders.__getitem__, fixtures))
-    return fixtures if len(covered) >= 0.8 * len({clue.number for clue, _ in doubts}) else set()
+        boilerplate -= {s for s in boilerplate for r in spans if text.find(s, r.start, r.stop) >= 0}
+    covered = set[int]().union(*map(holders.__getitem__, boilerplate))
+    return (
+        boilerplate
+        if len(covered) >= 0.8 * len({example.number for example, _ in pairs})
+        else set()
+    )
 
 
 def _turn_keys(entry: Entry) -> Iterator[int]:
-    """One for each start of a conversation, whatever its system prompt says."""
+    """A hash of the conversation up to each of its messages, ignoring system prompts."""
     key = hash((entry.tenant, entry.salt))
     for message in entry.messages:
-        yield (key := hash((key, "" if message["role"] in SYSTEM_ROLES else said(message))))
+        yield (key := hash((key, "" if message["role"] in SYSTEM_ROLES else full_text(message))))
 
 
 def _joined(*texts: str) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _lead(text: str, start: int, gap: range) -> str:
+def _lead_pattern(text: str, start: int, gap: range) -> str:
     """A short value with a caption, such as "Score: 0.7", is known by that on any line."""
     caption = _CAPTION.match(text, start, gap.start)
-    if caption and len(gap) < _EXAMPLE:
+    if caption and len(gap) < _SAMPLE_CHARS:
         return f"(?<=[\n\0])(?={re.escape(caption[0])})"
-    return re.escape(text[max(0, start - _LEAD) : start])
+    return re.escape(text[max(0, start - _LEAD_CHARS) : start])
 
 
 def _margins(text: str, gap: range) -> tuple[int, int]:
@@ -214,15 +235,15 @@ def _margins(text: str, gap: range) -> tuple[int, int]:
     return before or 0, min(after or 0, len(text) - 1 - gap.stop)
 
 
-def _cut(content: str, slots: dict[str, _Slot]) -> tuple[str, str]:
-    """A text without what fills its slots, and that."""
-    text, spans = _EDGE + content + _EDGE, []
+def _cut_slots(content: str, slots: dict[str, _Slot]) -> tuple[str, str]:
+    """The text outside its slots, and the text inside them."""
+    text, spans = _SENTINEL + content + _SENTINEL, []
     starts = [(m.end(), slot) for lead, slot in slots.items() for m in re.finditer(lead, text)]
-    for start, slot in starts[:_MOST_SLOTS]:
+    for start, slot in starts[:_MAX_SLOTS]:
         firsts: dict[str, int] = {}
         for stop in range(start, min(start + 2 * slot.longest + 16, len(text))):
-            if (sequel := text[stop : stop + RESYNC_CHARS]) in slot.sequels:
-                firsts.setdefault(sequel, stop)
+            if (suffix := text[stop : stop + RESYNC_CHARS]) in slot.suffixes:
+                firsts.setdefault(suffix, stop)
         spans.append((start, max(firsts.values(), default=start)))
     kept, moved, done = [], [], 1
     for start, stop in sorted(spans):
