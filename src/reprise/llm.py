@@ -66,12 +66,12 @@ class LLM:
         listed: Any = prompts
         if isinstance(prompts, str | Mapping) or (len(listed) and isinstance(listed[0], Integral)):
             listed = [prompts]
-        each_params = self._each_params(sampling_params, len(listed))
-        each_priority = _one_each("priority", priority or 0, len(listed))
+        each_params = self._params_per_prompt(sampling_params, len(listed))
+        each_priority = _per_prompt("priority", priority or 0, len(listed))
         requests = []
-        for prompt, params, urgency in zip(listed, each_params, each_priority, strict=True):
+        for prompt, params, own_priority in zip(listed, each_params, each_priority, strict=True):
             content, salt = _unpack(prompt)
-            options = RequestOptions(namespace=Namespace(salt=salt), priority=urgency)
+            options = RequestOptions(namespace=Namespace(salt=salt), priority=own_priority)
             requests.append(self._processor.request(content, params, options))
         return self._run(requests, use_tqdm)
 
@@ -94,7 +94,7 @@ class LLM:
         check_vllm_options({"lora_request": lora_request})
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        each_params = self._each_params(sampling_params, len(conversations))
+        each_params = self._params_per_prompt(sampling_params, len(conversations))
         requests = [
             self._processor.chat(
                 Conversation(
@@ -129,11 +129,11 @@ class LLM:
             outcomes = self._engine.reset_prefix_cache(force=reset_running_requests)
             return outcomes is not None and all(outcome.result() for outcome in outcomes)
 
-    def _each_params(
+    def _params_per_prompt(
         self, given: SamplingParams | Sequence[SamplingParams] | None, count: int
     ) -> Sequence[SamplingParams]:
         chosen = self.get_default_sampling_params() if given is None else given
-        each = _one_each("sampling_params", chosen, count)
+        each = _per_prompt("sampling_params", chosen, count)
         for params in each:
             require_type("sampling_params", params, SamplingParams)
         return each
@@ -157,7 +157,7 @@ class LLM:
         return list(collector.outputs.values())
 
 
-def _one_each(field: str, given: _T | Sequence[_T], count: int) -> Sequence[_T]:
+def _per_prompt(field: str, given: _T | Sequence[_T], count: int) -> Sequence[_T]:
     if not isinstance(given, Sequence):
         return [given] * count
     if len(given) != count:
@@ -168,7 +168,7 @@ def _one_each(field: str, given: _T | Sequence[_T], count: int) -> Sequence[_T]:
 
 
 def _unpack(prompt: Any) -> tuple[str | Sequence[int], str | None]:
-    """A prompt's text or ids, and its salt."""
+    """A prompt's text or token ids, and its salt."""
     if not isinstance(prompt, Mapping):
         prompt = {"prompt": prompt}
     content: Any = prompt.get("prompt_token_ids", prompt.get("prompt"))

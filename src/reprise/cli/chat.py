@@ -15,7 +15,7 @@ from reprise.errors import GenerationError, InvalidValue
 from reprise.text.chat.conversation import Conversation
 from reprise.text.parsing.reply import ReplyParser
 
-# What a terminal would obey instead of showing.
+# Control characters, with which a model's text could command the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -42,7 +42,7 @@ def chat(
     max_tokens
         The longest answer. By default, as long as the context allows.
     """
-    processor, running = load(model, engine or EngineConfig())
+    processor, loaded = load(model, engine or EngineConfig())
     params = processor.sampling_params(max_tokens, temperature=temperature)
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
     with suppress(ImportError):
@@ -54,7 +54,7 @@ def chat(
             asked = [*messages, {"role": "user", "content": line}]
             try:
                 request = processor.chat(Conversation(asked), params, RequestOptions())
-                messages = [*asked, _answer(running, request)]
+                messages = [*asked, _answer(loaded, request)]
             except (InvalidValue, GenerationError) as error:
                 print(error, file=sys.stderr)
 

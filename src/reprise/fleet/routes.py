@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException
+from fastapi import Depends, HTTPException
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -17,13 +17,12 @@ from reprise.fleet.wire import ReplicaInfo
 from reprise.server import operations
 from reprise.server.cache_api import explain, prefixes
 from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
-from reprise.server.http.errors import Json
-from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.json_io import Json, json_router
 from reprise.server.monitoring import dashboard
 from reprise.server.protocols.body import Object
 from reprise.server.service import EngineService, Service, service_of
 
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +153,7 @@ async def explain_best(fields: Object, fleet: GatewayDep) -> Json:
 @router.post("/dashboard/data", include_in_schema=False)
 async def dashboard_data(view: dashboard.View, fleet: GatewayDep) -> Json:
     figures = [own for _, own in await fleet.ask(dashboard.figures, view=view)]
-    return Json(await asyncio.to_thread(dashboard.shown, fleet.names[0], figures))
+    return Json(await asyncio.to_thread(dashboard.combine, fleet.names[0], figures))
 
 
 @router.get("/kv_event_sources")

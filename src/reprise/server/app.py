@@ -33,7 +33,7 @@ from reprise.server.settings import ServerSettings
 from reprise.version import __version__
 
 log = logging.getLogger(__name__)
-_INTAKE_THREADS = 8
+_REQUEST_THREADS = 8
 
 
 def create_app(
@@ -72,24 +72,24 @@ def create_service(
 @asynccontextmanager
 async def run_engine(service: EngineService) -> AsyncIterator[None]:
     service.client.start()
-    chores = [asyncio.create_task(_prepare_grammars(service.processor, service.engine))]
+    tasks = [asyncio.create_task(_prepare_grammars(service.processor, service.engine))]
     if not service.settings.disable_log_stats:
-        chores.append(asyncio.create_task(log_recent_work(service.engine)))
+        tasks.append(asyncio.create_task(log_recent_work(service.engine)))
     yield
-    for chore in chores:
-        chore.cancel()
+    for task in tasks:
+        task.cancel()
     await service.client.stop()
 
 
 def build_app(
     service: Service, life: AbstractAsyncContextManager[None], routers: Iterable[APIRouter]
 ) -> FastAPI:
-    """The routes that need no engine at hand, and the given ones."""
+    """An app with the routes that a gateway has too, and `routers`. `life` spans its run."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # Each thread that holds a request competes with the event loop for the GIL.
-        current_default_thread_limiter().total_tokens = _INTAKE_THREADS
+        current_default_thread_limiter().total_tokens = _REQUEST_THREADS
         async with life:
             yield
 
@@ -110,7 +110,7 @@ def build_app(
 
 
 async def _prepare_grammars(processor: InputProcessor, engine: Engine) -> None:
-    """This would stall every stream, so it waits for the first half second without any."""
+    """Preparing stalls every stream, so it waits until the engine is idle for half a second."""
     computed = None
     while engine.has_work or computed != engine.counts.computed:
         computed = engine.counts.computed
@@ -136,7 +136,7 @@ def run(app: FastAPI, settings: ServerSettings, listener: socket.socket) -> None
     except OSError as error:
         raise InvalidValue(f"Cannot use --ssl-certfile and --ssl-keyfile: {error}") from error
     server = uvicorn.Server(config)
-    # Uvicorn raises the signal again once it has stopped, which would make a clean stop look bad.
+    # Uvicorn raises the signal again once it has stopped, which would make the exit code nonzero.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     listener.listen()

@@ -1,4 +1,4 @@
-"""What every route needs."""
+"""The objects that routes get as their `service`."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -28,7 +28,7 @@ class Service:
 
     @property
     def owner(self) -> str | None:
-        """The tenant whose cache this one uses: itself, or None where all share one."""
+        """The tenant that owns this request's cache, or None if all tenants share one."""
         return None if self.settings.share_cache_across_keys else self.tenant
 
     @property
@@ -50,10 +50,10 @@ class Service:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineService(Service):
-    """One that has the engine in its own process, as a fleet's gateway has not."""
+    """A server with an engine in its own process. A fleet's gateway has none."""
 
     client: AsyncEngine
-    engine: Engine  # Its settings are for anybody to read. All else goes through the driver.
+    engine: Engine  # Routes may read its settings. For anything else, use `client.call`.
     metrics: Metrics
     miss_tracker: MissTracker
     rank: int

@@ -1,9 +1,8 @@
-"""/v1/cache/explain: what a request would hit, and why no more."""
+"""/v1/cache/explain: how much of a request would hit, and why the rest would not."""
 
 from collections import Counter
 from typing import Any
 
-from fastapi import APIRouter
 from starlette.concurrency import run_in_threadpool
 
 from reprise.engine.engine import Engine
@@ -11,15 +10,14 @@ from reprise.engine.request import Request
 from reprise.errors import InvalidValue
 from reprise.insight.live.diagnosis import Diagnosis, MissContext, blocks_in_tiers, miss_context
 from reprise.sampling_params import SamplingParams
-from reprise.server.http.errors import Json
-from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.json_io import Json, json_router
 from reprise.server.protocols.body import Object
 from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.detection import AnyBody, reads_cache, recognise
 from reprise.server.service import EngineService, EngineServiceDep
 from reprise.text.formats.reply import ReplyFormat
 
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 
 
 @router.post("/v1/cache/explain", response_class=Json, response_model=None)
@@ -36,35 +34,34 @@ async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
 
     tiers, diagnosis = await service.client.call(look)
     tokenizer = service.miss_tracker.tokenizer
-    stop = await run_in_threadpool(miss_context, request, tiers.total(), diagnosis, tokenizer)
+    context = await run_in_threadpool(miss_context, request, tiers.total(), diagnosis, tokenizer)
     counts = {"prompt_tokens": len(request.chain.tokens), "cached_tokens": tiers.total()}
     why = {"tiers": +tiers, "reason": diagnosis.reason, "missed_tokens": diagnosis.missed}
-    return counts | why | context_fields(stop)
+    return counts | why | context_fields(context)
 
 
-def context_fields(stop: MissContext) -> dict[str, Any]:
-    where, offset = stop.place or (None, None)
-    sides = {"before": stop.before, "request": stop.request, "earlier": stop.earlier}
-    return {"where": where, "offset": offset, "text": None if stop.before is None else sides}
+def context_fields(context: MissContext) -> dict[str, Any]:
+    where, offset = context.place or (None, None)
+    sides = {"before": context.before, "request": context.request, "earlier": context.earlier}
+    return {"where": where, "offset": offset, "text": None if context.before is None else sides}
 
 
 def _request(body: AnyBody, service: EngineService) -> Request:
     body.check(service)
-    # With a seed of its own, it leaves the seeds of the requests that run as they would be.
+    # Without a seed it would use up one of the server's, and change later requests' answers.
     params, options = SamplingParams(max_tokens=1, seed=0), body.request_options(service)
+    processor = service.processor
     if not isinstance(body, CompletionBody):
-        prompt, _ = service.processor.render(body.conversation())
-        return service.processor.request(
-            prompt, params, options, ReplyFormat(), add_special_tokens=False
-        )
-    if len(body.prompts) > 1:
+        prompt, _ = processor.render(body.conversation())
+        return processor.request(prompt, params, options, ReplyFormat(), add_special_tokens=False)
+    prompt, *others = body.prompts
+    if others:
         raise InvalidValue("prompt holds several prompts. Ask about one at a time.", "prompt")
-    special = body.add_special_tokens
-    return service.processor.request(body.prompts[0], params, options, add_special_tokens=special)
+    return processor.request(prompt, params, options, add_special_tokens=body.add_special_tokens)
 
 
 def _sources(request: Request, pooled: int) -> Counter[str]:
-    """The tokens that each tier would give, the pool first."""
+    """How many tokens would come from each tier, starting with the pool."""
     sources, size = Counter(memory=pooled), request.chain.block_size
     for blocks, tier in blocks_in_tiers(request, pooled):
         if blocks <= request.found.blocks:

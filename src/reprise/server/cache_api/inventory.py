@@ -15,10 +15,10 @@ def prefix_id(key: bytes) -> str:
 
 
 class Inventory:
-    """Made on the engine's thread, and read on another."""
+    """It is copied on the engine's thread, and the slow work on it is done on another."""
 
     def __init__(self, engine: Engine, tenant: str, owner: str | None) -> None:
-        """`owner` is the tenant again, or None where tenants share one cache."""
+        """`owner` equals `tenant`, or is None if all tenants share one cache."""
         pins, size = engine.keeper.pins, engine.config.block_size
         engine.keeper.expire_pins()
         self._tiers, self._realm = engine.tiers, owner or ""
@@ -29,7 +29,7 @@ class Inventory:
         self._totals = {"pinned_tokens": pins.held(tenant) * size, "pin_quota": pins.quota * size}
 
     def listing(self) -> dict[str, Any]:
-        """Each pinned prefix, and each that no other continues, the longest first."""
+        """Every prefix that is pinned or that no other extends, the longest first."""
         places = {name: Forest(labels) for name, labels in self._places().items()}
         usable = Forest(self._with_pins(places[name].labels.values() for name in _TIERS))
         leaves = usable.leaves()
@@ -53,7 +53,7 @@ class Inventory:
         return {"prefixes": sorted(prefixes, key=lambda p: -p["tokens"]), **self._totals}
 
     def branch(self, id_: str) -> dict[bytes, bytes]:
-        """The blocks that go when a prefix is dropped, by key."""
+        """The blocks that dropping a prefix removes: their labels, by key."""
         forest = Forest(self._with_pins(self._places().values()))
         return next(
             (forest.branch(key, self._spared) for key in forest.labels if prefix_id(key) == id_), {}

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
-from fastapi import APIRouter, HTTPException
+from fastapi import HTTPException
 from pydantic import StrictInt, ValidationError
 from starlette.concurrency import run_in_threadpool
 
@@ -22,7 +22,7 @@ from reprise.files import read_prefixes
 from reprise.sampling_params import SamplingParams
 from reprise.server.async_engine import succeeded
 from reprise.server.cache_api.inventory import Inventory, prefix_id
-from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.json_io import json_router
 from reprise.server.protocols.body import Body, Many, ModelBody, Object
 from reprise.server.protocols.chat import ChatFields
 from reprise.server.protocols.messages import Message
@@ -31,12 +31,12 @@ from reprise.server.stream import Stream
 from reprise.validation import parse_duration
 
 log = logging.getLogger(__name__)
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 DEFAULT_TTL = "1h"
 
 
 class PrefixBody(ChatFields, ModelBody):
-    """The start of a chat in OpenAI's or Anthropic's words, or of a plain prompt."""
+    """The start of a chat in OpenAI's or Anthropic's format, or of a plain prompt."""
 
     prompt: str | Many[StrictInt] | None = None
     messages: Many[Object] = []  # noqa: RUF012
@@ -55,9 +55,8 @@ class PrefixBody(ChatFields, ModelBody):
             raise InvalidValue(
                 "Send either prompt, or some of messages, system and tools.", "prompt"
             )
-        options = RequestOptions(
-            tenant=service.tenant, namespace=Namespace(service.realm, self.cache_salt)
-        )
+        namespace = Namespace(service.realm, self.cache_salt)
+        options = RequestOptions(tenant=service.tenant, namespace=namespace)
         if prompt is None:
             opening = [{"role": "system", "content": system}] if system else []
             start = self.model_copy(update={"messages": opening + _as_chat(self.messages)})
@@ -76,7 +75,7 @@ class PrefixBody(ChatFields, ModelBody):
         return self.model_copy(update={"ttl": DEFAULT_TTL}) if self.ttl is None else self
 
     def pin(self, engine: Engine, request: Request) -> Pin | None:
-        """The pin that `ttl` asks for. It is placed first, so that a refusal is quick."""
+        """Place the pin that `ttl` asks for. Call it before computing, so a refusal is quick."""
         if self.ttl is None:
             return None
         size, options, pins = engine.config.block_size, request.options, engine.keeper.pins
@@ -108,7 +107,7 @@ def _as_chat(messages: list[Object]) -> list[Object]:
 
 
 def warm_at_start(service: EngineService, path: Path, tenants: Iterable[str]) -> None:
-    """Warm a file's prefixes for each tenant, before the driver has the engine."""
+    """Warm a file's prefixes for each tenant, before the engine's thread starts."""
     for tenant, fields in product(tenants, read_prefixes(path)):
         try:
             body = PrefixBody.model_validate(fields)

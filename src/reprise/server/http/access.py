@@ -1,4 +1,4 @@
-"""Who may ask, as which tenant, and how much at once. All is settled before a body is read."""
+"""Authentication, the origin check and the queue's limit. All run before a body is read."""
 
 import hashlib
 import hmac
@@ -20,7 +20,7 @@ _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
 
 
 class AccessMiddleware:
-    """Leaves the tenant in the request's state."""
+    """Puts the tenant in `request.state`."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, client: EngineClient) -> None:
         self._app = app
@@ -36,25 +36,25 @@ class AccessMiddleware:
             return await self._app(scope, receive, send)
         try:
             tenant = self._admit(scope)
-        except HTTPException as no:
-            refusal = error_response(scope["path"], no.status_code, no.detail, headers=no.headers)
-            return await refusal(scope, receive, send)
+        except HTTPException as error:
+            response = error_response(scope["path"], error.status_code, error.detail, error.headers)
+            return await response(scope, receive, send)
         scope["state"] = {"tenant": tenant}
-        self._in_flight[tenant] += _is_work(scope)
+        self._in_flight[tenant] += _is_queued(scope)
         try:
             return await self._app(scope, receive, send)
         finally:
-            self._in_flight[tenant] -= _is_work(scope)
+            self._in_flight[tenant] -= _is_queued(scope)
 
     def _admit(self, scope: Scope) -> str:
         headers, tenant = Headers(scope=scope), ""
         if not self._keys:
-            self._refuse_web_pages(headers)
+            self._check_origin(headers)
         elif scope["path"] not in OPEN_PATHS:
             tenant = self._authenticate(headers)
         limit = self._settings.max_num_queued_reqs
         # One request may bring many prompts.
-        if _is_work(scope) and max(self._in_flight[tenant], self._client.load[tenant]) >= limit:
+        if _is_queued(scope) and max(self._in_flight[tenant], self._client.load[tenant]) >= limit:
             message = f"The queue is full, at {limit} requests. Try again shortly."
             raise HTTPException(503, message, {"Retry-After": "1"})
         return tenant
@@ -69,36 +69,36 @@ class AccessMiddleware:
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         return known[0]
 
-    def _refuse_web_pages(self, headers: Headers) -> None:
-        """Any page can post to a local port, and can pose as its origin by rebinding a name."""
+    def _check_origin(self, headers: Headers) -> None:
+        """Any web page can post to a local port, and DNS rebinding can hide its origin."""
         if "*" in self._origins:
             return
         host, origin = headers.get("host", ""), headers.get("origin")
         name = _hostname(f"//{host}")
         if host and _is_local(self._settings.host) and not (_is_local(name) or name in self._hosts):
-            asked = f"http://{host}"
+            refused = f"http://{host}"
         elif origin and origin not in self._origins and origin.partition("://")[2] != host:
-            asked = origin
+            refused = origin
         else:
             return
         raise HTTPException(
             403,
-            f"This server has no API key, so it refuses {asked:.100}. Restart it with that in "
+            f"This server has no API key, so it refuses {refused:.100}. Restart it with that in "
             "--allowed-origins.",
         )
 
 
 def tenants(settings: ServerSettings) -> list[str]:
-    """A tenant goes by a digest of its key, here and in whatever is stored."""
+    """A tenant's name is a digest of its API key, so the key is never stored."""
     return [_digest(key.encode(errors="surrogateescape")) for key in settings.api_key]
 
 
 def allowed_origins(settings: ServerSettings) -> list[str]:
-    """As browsers spell them."""
+    """In the form in which browsers send them."""
     return [origin.lower().rstrip("/") for origin in settings.allowed_origins]
 
 
-def _is_work(scope: Scope) -> bool:
+def _is_queued(scope: Scope) -> bool:
     return bool(scope["method"] == "POST" and scope["path"] not in _UNQUEUED_PATHS)
 
 

@@ -1,17 +1,16 @@
 """Errors, in the shape that each protocol's clients expect."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 
 from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
+from reprise.server.http.json_io import Json
 
-# What vLLM calls each status, and what Anthropic does.
+# The error type for each status, as vLLM and as Anthropic name it.
 _TYPES = {
     400: ("BadRequestError", "invalid_request_error"),
     401: ("AuthenticationError", "authentication_error"),
@@ -23,16 +22,6 @@ _TYPES = {
 }
 
 
-def to_json(content: Any) -> str:
-    # ASCII, so that whatever a client sent can be echoed, and no reader splits a line inside it.
-    return json.dumps(content, separators=(",", ":"))
-
-
-class Json(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        return to_json(content).encode()
-
-
 def error_body(path: str, status: int, message: str, field: str | None = None) -> dict[str, Any]:
     kind, anthropic_kind = _TYPES.get(status, _TYPES[400])
     if path.startswith("/v1/messages"):
@@ -41,13 +30,9 @@ def error_body(path: str, status: int, message: str, field: str | None = None) -
 
 
 def error_response(
-    path: str,
-    status: int,
-    message: str,
-    field: str | None = None,
-    headers: Mapping[str, str] | None = None,
+    path: str, status: int, message: str, headers: Mapping[str, str] | None = None
 ) -> Json:
-    return Json(error_body(path, status, message, field), status, headers)
+    return Json(error_body(path, status, message), status, headers)
 
 
 def status_of(error: GenerationError) -> int:
@@ -57,26 +42,23 @@ def status_of(error: GenerationError) -> int:
 def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(InvalidValue)
     async def invalid_value(request: Request, error: InvalidValue) -> Json:
-        return error_response(request.scope["path"], 400, str(error), error.field)
+        return Json(error_body(request.scope["path"], 400, str(error), error.field), 400)
 
     @app.exception_handler(RequestValidationError)
     async def invalid_body(request: Request, error: RequestValidationError) -> Json:
-        return error_response(request.scope["path"], 400, *_describe_body(error))
+        problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
+        return await invalid_value(request, InvalidValue(*describe(problems)))
 
     @app.exception_handler(HTTPException)
-    async def refusal(request: Request, error: HTTPException) -> Json:
+    async def http_error(request: Request, error: HTTPException) -> Json:
         path, message = request.scope["path"], error.detail
         if error.status_code == 404 and "route" not in request.scope:
             message = f"There is no {path:.100}. The API is under /v1, and /dashboard shows hits."
-        return error_response(path, error.status_code, message, headers=error.headers)
-
-
-def _describe_body(error: RequestValidationError) -> tuple[str, str | None]:
-    return describe([problem | {"loc": problem["loc"][1:]} for problem in error.errors()])
+        return error_response(path, error.status_code, message, error.headers)
 
 
 def describe(problems: Sequence[Mapping[str, Any]]) -> tuple[str, str | None]:
-    """A message and a field. Of a union's alternatives, the one that got furthest speaks."""
+    """A message and a field for pydantic's errors. In a union, the deepest error is chosen."""
     related = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(related, key=lambda problem: len(problem["loc"]))
     if not problem["loc"]:

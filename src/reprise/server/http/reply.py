@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.errors import GenerationError
-from reprise.server.http.errors import Json, error_body, status_of, to_json
+from reprise.server.http.errors import error_body, error_response, status_of
+from reprise.server.http.json_io import Json, to_json
 from reprise.server.stream import EngineClient, Stream
 
 KEEP_ALIVE_SECONDS = 5
@@ -26,37 +27,38 @@ Event = dict[str, Any]
 
 
 class Reply(Response, ABC):
-    """A protocol says how an answer looks. This runs the requests and does the sending."""
+    """Runs requests and sends their answer. A subclass gives it its protocol's shape."""
 
-    last_words = ""  # What ends a stream, whatever has happened.
+    stream_end = ""  # Sent last, even after an error.
 
     def __init__(self, client: EngineClient, requests: Sequence[Request], streamed: bool) -> None:
         super().__init__()
         self._stream = Stream(requests)
         self.outputs = self._stream.outputs  # By request id, in the order of the requests.
+        self.result = self.outputs[requests[0].id]
         self._client = client
         self._streamed = streamed
 
-    def absorb(self, delta: Delta) -> None:
-        """Take in a delta that is not streamed."""
+    def accumulate(self, delta: Delta) -> None:
+        """Called for each delta in place of `events`, if the answer is not streamed."""
         for _ in self.events(delta):
             pass
 
     @abstractmethod
-    def whole(self) -> dict[str, Any]:
-        """The body, once every delta is absorbed."""
+    def full_body(self) -> dict[str, Any]:
+        """The body of an answer that is not streamed."""
 
-    def opening(self) -> Iterable[Event]:
+    def start_events(self) -> Iterable[Event]:
         return ()
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterable[Event]: ...
 
     @abstractmethod
-    def closing(self) -> Iterable[Event]: ...
+    def end_events(self) -> Iterable[Event]: ...
 
-    def failure(self, error: dict[str, Any]) -> Event:
-        """The event for an error body."""
+    def error_event(self, error: dict[str, Any]) -> Event:
+        """The event that reports an error in a stream, given the usual error body."""
         return error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,20 +69,20 @@ class Reply(Response, ABC):
                 if self._streamed:
                     await self._send_events(stream, scope["path"], send)
                 else:
-                    response = await self._await_whole(stream, scope["path"])
+                    response = await self._await_response(stream, scope["path"])
                     response.headers.update(stream.headers)
                     await response(scope, receive, send)
         finally:
             watcher.cancel()
 
-    async def _await_whole(self, stream: Stream, path: str) -> Response:
+    async def _await_response(self, stream: Stream, path: str) -> Response:
         try:
             while stream.is_open:
                 for delta in await stream.take():
-                    self.absorb(delta)
+                    self.accumulate(delta)
         except GenerationError as error:
-            return Json(error_body(path, status_of(error), str(error)), status_of(error))
-        return Response(status_code=499) if stream.disconnected else Json(self.whole())
+            return error_response(path, status_of(error), str(error))
+        return Response(status_code=499) if stream.disconnected else Json(self.full_body())
 
     async def _send_events(self, stream: Stream, path: str, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
@@ -88,7 +90,7 @@ class Reply(Response, ABC):
 
         headers = Headers(_EVENT_HEADERS | stream.headers).raw
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(_encode(self.opening()))
+        await write(_encode(self.start_events()))
         ending: Iterable[Event] = ()
         try:
             due = time.monotonic() + KEEP_ALIVE_SECONDS
@@ -98,10 +100,10 @@ class Reply(Response, ABC):
                 if text or time.monotonic() >= due:
                     await write(text or ": keep-alive\n\n")
                     due = time.monotonic() + KEEP_ALIVE_SECONDS
-            ending = () if stream.disconnected else self.closing()
+            ending = () if stream.disconnected else self.end_events()
         except GenerationError as error:
-            ending = [self.failure(error_body(path, status_of(error), str(error)))]
-        await write(_encode(ending) + self.last_words, more=False)
+            ending = [self.error_event(error_body(path, status_of(error), str(error)))]
+        await write(_encode(ending) + self.stream_end, more=False)
 
 
 def _encode(events: Iterable[Event]) -> str:

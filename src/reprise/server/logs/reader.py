@@ -14,7 +14,7 @@ from reprise.errors import InvalidValue
 from reprise.insight.replay.entries import PROMPT_ROLE, Entry, rendered
 from reprise.records import Record
 from reprise.server.http.errors import describe
-from reprise.server.http.limits import is_too_deep
+from reprise.server.http.json_io import is_too_deep
 from reprise.server.logs.wrappers import Exchange, exchanges, members, time_of
 from reprise.server.logs.writer import ServerSettings
 from reprise.server.protocols.body import Many, Object

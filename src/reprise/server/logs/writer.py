@@ -19,7 +19,7 @@ from reprise.engine.engine import Engine
 from reprise.engine.observer import Observer
 from reprise.engine.sequence import Sequence
 from reprise.errors import InvalidValue
-from reprise.server.http.errors import to_json
+from reprise.server.http.json_io import to_json
 
 log = logging.getLogger(__name__)
 # So many ended requests wait for an earlier one. Then that is written as far as it has got.

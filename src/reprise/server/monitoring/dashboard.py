@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
-from fastapi import APIRouter
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import HTMLResponse
@@ -16,13 +15,12 @@ from reprise.engine.engine import Engine
 from reprise.insight.live.traffic import LONGEST_WINDOW, Counts, Miss, Prefix, in_periods, summary
 from reprise.insight.reports.pages import render
 from reprise.server.cache_api.explain import context_fields
-from reprise.server.http.errors import Json
-from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.json_io import Json, json_router
 from reprise.server.protocols.body import Body
 from reprise.server.service import EngineService, EngineServiceDep
 
-router = APIRouter(include_in_schema=False)
-engine_router = APIRouter(route_class=BoundedRoute, include_in_schema=False)
+router = json_router()
+engine_router = json_router()
 _ROWS = 10
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
@@ -38,7 +36,7 @@ class View(Body):
 
 
 class Figures(NamedTuple):
-    """One engine's. Those of a fleet add up."""
+    """One engine's figures. `combine` adds up those of a fleet."""
 
     periods: list[Counts]
     seconds_saved: float
@@ -47,15 +45,15 @@ class Figures(NamedTuple):
     misses: list[dict[str, Any]]
 
 
-@router.get("/dashboard")
+@router.get("/dashboard", include_in_schema=False)
 def dashboard() -> HTMLResponse:
     return HTMLResponse(_page(), headers={"Content-Security-Policy": _POLICY})
 
 
-@engine_router.post("/dashboard/data")
+@engine_router.post("/dashboard/data", include_in_schema=False)
 async def data(view: View, service: EngineServiceDep) -> Json:
     engines = [await figures(view, service)]
-    return Json(await run_in_threadpool(shown, service.names[0], engines))
+    return Json(await run_in_threadpool(combine, service.names[0], engines))
 
 
 async def figures(view: View, service: EngineService) -> Figures:
@@ -63,7 +61,7 @@ async def figures(view: View, service: EngineService) -> Figures:
     return await run_in_threadpool(snapshot.figures)
 
 
-def shown(model: str, engines: list[Figures]) -> dict[str, Any]:
+def combine(model: str, engines: list[Figures]) -> dict[str, Any]:
     periods = [sum(same, Counts()) for same in zip(*(own.periods for own in engines), strict=True)]
     prefixes = [prefix for own in engines for prefix in own.prefixes]
     misses = [miss for own in engines for miss in own.misses]
@@ -85,24 +83,20 @@ def _page() -> str:
 
 
 class _Snapshot:
-    """Made on the engine's thread, and read on another."""
+    """It is copied on the engine's thread, and the slow work on it is done on another."""
 
     def __init__(self, engine: Engine, service: EngineService, view: View) -> None:
         self._service, self._seconds, self._now = service, view.seconds, time.time()
-        traffic, root = (
-            service.miss_tracker.traffic[service.tenant],
-            Namespace(service.realm, view.cache_salt).root,
-        )
+        traffic = service.miss_tracker.traffic[service.tenant]
+        root = Namespace(service.realm, view.cache_salt).root
 
         def is_shown(item: Miss | Prefix) -> bool:
             return item.root == root and item.time >= self._now - view.seconds
 
         self._ticks: list[tuple[int, Counts]] = traffic.ticks()
         self._misses = list(filter(is_shown, reversed(traffic.misses)))[:_ROWS]
-        hottest = heapq.nlargest(
-            _ROWS, filter(is_shown, traffic.prefixes.values()), lambda p: p.saved
-        )
-        self._prefixes = list(map(replace, hottest))
+        prefixes = filter(is_shown, traffic.prefixes.values())
+        self._prefixes = list(map(replace, heapq.nlargest(_ROWS, prefixes, lambda p: p.saved)))
         pool, size = engine.scheduler.pool, engine.config.block_size
         alone = service.owner is None or len(service.settings.api_key) < 2
         blocks = pool.cached if alone else len(pool.labels(service.owner))
@@ -117,26 +111,20 @@ class _Snapshot:
         counts, tiers = engine.counts, engine.tiers
         token_seconds = counts.prefill_microseconds[tenant] / 1e6 / max(1, counts.prefilled[tenant])
         stores: dict[str, dict[str, int]] = {"memory": self._pool}
-        if tiers:
-            stores |= {tier.name: {} for tier in tiers}
-            if tiers.disk:
-                own = [
-                    s
-                    for s in tiers.shelves()
-                    if (s.realm, s.space) == (self._service.realm, tiers.space)
-                ]
-                stores["disk"] = {"tokens": sum(s.blocks for s in own) * tiers.space.block_size}
-        names = "time", "prompt_tokens", "cached_tokens", "reason"
+        stores |= {tier.name: {} for tier in tiers or ()}
+        if tiers and tiers.disk:
+            own = self._service.realm, tiers.space
+            blocks = sum(s.blocks for s in tiers.shelves() if (s.realm, s.space) == own)
+            stores["disk"] = {"tokens": blocks * tiers.space.block_size}
+        seconds_saved = summary(periods)["cached_tokens"] * token_seconds
+        prefixes = list(map(self._prefix, self._prefixes))
         return Figures(
-            periods,
-            summary(periods)["cached_tokens"] * token_seconds,
-            stores,
-            list(map(self._prefix, self._prefixes)),
-            [
-                {n: getattr(miss, n) for n in names} | context_fields(miss.stop)
-                for miss in self._misses
-            ],
+            periods, seconds_saved, stores, prefixes, list(map(self._miss, self._misses))
         )
+
+    def _miss(self, miss: Miss) -> dict[str, Any]:
+        names = "time", "prompt_tokens", "cached_tokens", "reason"
+        return {name: getattr(miss, name) for name in names} | context_fields(miss.stop)
 
     def _prefix(self, prefix: Prefix) -> dict[str, Any]:
         tokenizer = self._service.miss_tracker.tokenizer

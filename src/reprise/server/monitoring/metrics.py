@@ -130,9 +130,8 @@ class Metrics(Collector, Observer):
         }
         yield self._counter_by("prompt_tokens_cached_by_source", text, "source", sources)
         text = "Prompt tokens that were computed, by why."
-        yield self._counter_by(
-            "missed_tokens", text, "reason", self._miss_tracker.missed, "reprise"
-        )
+        missed = self._miss_tracker.missed
+        yield self._counter_by("missed_tokens", text, "reason", missed, prefix="reprise")
 
     def _tier_metrics(self) -> Iterator[Metric]:
         engine, pool = self._engine, self._engine.scheduler.pool

@@ -1,1 +1,1 @@
-"""The APIs that generate text. Each turns its bodies into the engine's one request, and back."""
+"""The APIs that generate text. Each turns a body into a `Request`, and deltas into a reply."""

@@ -13,7 +13,7 @@ from reprise.text.chat.cache_control import ttl_seconds
 from reprise.validation import parse_duration
 
 _T = TypeVar("_T")
-# A list that reports its first fault, and not one for each of a million items.
+# A list that stops at its first invalid item, so that a long one cannot cause a million errors.
 Many = Annotated[list[_T], Field(fail_fast=True)]
 Object = dict[str, Any]
 
@@ -80,15 +80,15 @@ class AnswerFormat(NamedSchema, extra="allow"):
         schema = (self.json_schema or self).definition
         if self.type == "json_schema" and schema is None:
             raise InvalidValue(f"{field} lacks its schema. Add one, or use json_object.", field)
-        wanted = StructuredOutputsParams(json=schema, json_object=schema is None)
-        wanted.field = field
-        return wanted
+        constraint = StructuredOutputsParams(json=schema, json_object=schema is None)
+        constraint.field = field
+        return constraint
 
 
 class ModelBody(Body, extra="allow"):
     model: str | None = None
 
-    # Fields that would change the answer, with the values at which they do not.
+    # Unsupported fields that would change the answer, each with the values that are harmless.
     refused: ClassVar[dict[str, tuple[object, ...]]] = {
         "use_beam_search": (False,),
         "logits_processors": ([],),
@@ -137,12 +137,12 @@ class GenerationBody(Sampling, ModelBody):
         )
 
     def sampling_params(
-        self, service: Service, max_tokens: int | None, **own: Any
+        self, service: Service, max_tokens: int | None, **overrides: Any
     ) -> SamplingParams:
-        """`own` holds what each protocol spells in its own way."""
+        """`overrides` holds the parameters that each protocol names differently."""
         shared = {name: getattr(self, name) for name in Sampling.model_fields}
         if self.structured_outputs:
             options = self.structured_outputs.model_dump(by_alias=True)
             shared["structured_outputs"] = StructuredOutputsParams(**options)
-        given = {name: value for name, value in own.items() if value is not None}
+        given = {name: value for name, value in overrides.items() if value is not None}
         return service.processor.sampling_params(max_tokens, **shared | given)

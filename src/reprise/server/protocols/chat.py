@@ -1,17 +1,14 @@
 """/v1/chat/completions"""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
-
-from fastapi import APIRouter
-from starlette.responses import Response
+from collections.abc import Iterator
+from typing import Any
 
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.outputs import CompletionOutput, Scores
 from reprise.sampling_params import MAX_LOGPROBS
-from reprise.server.http.limits import BoundedRoute
-from reprise.server.http.reply import Event
+from reprise.server.http.json_io import json_router
+from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
 from reprise.server.protocols.tools import ToolFields
@@ -20,23 +17,22 @@ from reprise.server.service import Service, ServiceDep
 from reprise.text.chat.conversation import Conversation, effort_variables
 from reprise.validation import require_integer
 
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 
 
 class ChatFields(ToolFields):
     messages: Many[Object]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Object = {}  # noqa: RUF012
     documents: Many[Object] | None = None
     reasoning_effort: str | None = None
 
     def conversation(self) -> Conversation:
         variables = effort_variables(self.reasoning_effort) | {"documents": self.documents}
-        prompts = self.add_generation_prompt
+        given = self.add_generation_prompt
         return Conversation(
             self.messages,
-            add_generation_prompt=not self.continue_final_message if prompts is None else prompts,
+            add_generation_prompt=not self.continue_final_message if given is None else given,
             continue_final_message=self.continue_final_message,
             variables=variables | self.chat_template_kwargs,
             **self.tool_options(),
@@ -50,7 +46,7 @@ class ChatBody(ChatFields, OpenAIBody):
     top_logprobs: int = 0
     include_reasoning: bool = True
 
-    refused: ClassVar[dict[str, tuple[object, ...]]] = OpenAIBody.refused | {
+    refused = OpenAIBody.refused | {
         "functions": ([],),
         "audio": (),
         "modalities": (["text"],),
@@ -60,7 +56,7 @@ class ChatBody(ChatFields, OpenAIBody):
 
 
 @router.post("/v1/chat/completions")
-def create_chat_completion(body: ChatBody, service: ServiceDep) -> Response:
+def create_chat_completion(body: ChatBody, service: ServiceDep) -> Reply:
     body.check(service)
     require_integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS)
     if body.max_completion_tokens is not None:
@@ -76,38 +72,34 @@ def create_chat_completion(body: ChatBody, service: ServiceDep) -> Response:
 
 class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody, request: Request) -> None:
         super().__init__(service, body, [request])
-        self._result = self.outputs[request.id]
-        self._top_logprobs = request.params.logprobs
-        self._shows_reasoning = body.include_reasoning
+        self._body = body
         self._turns = [Turn(request.reply_format) for _ in range(body.n)]
 
-    def absorb(self, delta: Delta) -> None:
+    def accumulate(self, delta: Delta) -> None:
         self._message_delta(delta)
 
-    def whole(self) -> dict[str, Any]:
+    def full_body(self) -> dict[str, Any]:
         choices = [
-            self._choice(output, output.token_ids, output.logprobs, ends=True)
-            | {"message": self._message(self._turns[output.index])}
-            for output in self._result.outputs
+            self._choice(output) | {"message": self._message(self._turns[output.index])}
+            for output in self.result.outputs
         ]
-        scores = self.prompt_logprobs(self._result)
-        return self.body_with(choices, prompt_logprobs=scores, **self._prompt_ids())
+        scores = self.prompt_logprobs(self.result)
+        return self.response(choices, prompt_logprobs=scores, **self._prompt_ids())
 
-    def opening(self) -> Iterator[Event]:
-        for index in range(self.asked.n):
+    def start_events(self) -> Iterator[Event]:
+        for index in range(self.request_body.n):
             delta = {"role": "assistant", "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self.chunk([choice], **self._prompt_ids())
 
-    def choice(self, delta: Delta) -> dict[str, Any]:
-        output, message = self._result.outputs[delta.branch], self._message_delta(delta)
-        scores, ends = [delta.logprobs] if delta.logprobs else None, delta.finish_reason is not None
-        return self._choice(output, [delta.token], scores, ends) | {"delta": message}
+    def chunk_choice(self, delta: Delta, output: CompletionOutput) -> dict[str, Any]:
+        message = self._message_delta(delta)  # First, since it may find a tool call.
+        return self._choice(output) | {"delta": message}
 
     def _message_delta(self, delta: Delta) -> dict[str, Any]:
         turn, texts = self._turns[delta.branch], {"reasoning": "", "content": ""}
@@ -119,49 +111,49 @@ class ChatReply(OpenAIReply):
                 blank = _call(part) if what == "open" else {"function": {"arguments": ""}}
                 call = calls.setdefault(part.index, blank | {"index": len(turn.calls) - 1})
                 call["function"]["arguments"] += text
-        message = self._extras(texts["reasoning"], list(calls.values()))
+        message = self._reasoning_and_calls(texts["reasoning"], list(calls.values()))
         return (
             message | {"content": texts["content"]} if texts["content"] or not message else message
         )
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         content = turn.text("content") or (None if turn.calls else "")
-        extras = self._extras(turn.text("reasoning"), list(map(_call, turn.calls)))
+        extras = self._reasoning_and_calls(turn.text("reasoning"), list(map(_call, turn.calls)))
         return {"role": "assistant", "content": content, **extras}
 
-    def _extras(self, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    def _reasoning_and_calls(self, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
         # Clients look for reasoning under either name.
-        names = ("reasoning", "reasoning_content") if reasoning and self._shows_reasoning else ()
+        names = (
+            ("reasoning", "reasoning_content") if reasoning and self._body.include_reasoning else ()
+        )
         return dict.fromkeys(names, reasoning) | ({"tool_calls": calls} if calls else {})
 
     def _prompt_ids(self) -> dict[str, Any]:
-        ids = self._result.prompt_token_ids
-        return {"prompt_token_ids": ids} if self.asked.return_token_ids else {}
+        ids = self.result.prompt_token_ids
+        return {"prompt_token_ids": ids} if self.request_body.return_token_ids else {}
 
-    def _choice(
-        self, output: CompletionOutput, tokens: list[int], rows: Sequence[Scores] | None, ends: bool
-    ) -> dict[str, Any]:
-        reason = output.finish_reason if ends else None
+    def _choice(self, output: CompletionOutput) -> dict[str, Any]:
+        tokens, rows, reason = output.token_ids, output.logprobs, output.finish_reason
         if reason == "stop" and self._turns[output.index].calls:
             reason = "tool_calls"
         choice: dict[str, Any] = {
             "index": output.index,
             "finish_reason": reason,
-            "stop_reason": output.stop_reason if ends else None,
-            "logprobs": rows and {"content": list(map(self._scored, tokens, rows))},
+            "stop_reason": output.stop_reason,
+            "logprobs": rows and {"content": list(map(self._token_logprobs, tokens, rows))},
         }
-        if self.asked.return_token_ids:
+        if self.request_body.return_token_ids:
             choice["token_ids"] = tokens
         return choice
 
-    def _scored(self, token: int, scores: Scores) -> dict[str, Any]:
+    def _token_logprobs(self, token: int, scores: Scores) -> dict[str, Any]:
         def entry(token: int) -> dict[str, Any]:
             score = scores[token]
             raw = list(self.token_bytes(token, score.decoded_token))
             return {"token": self.token_name(token, scores), "logprob": score.logprob, "bytes": raw}
 
         ranked = sorted(scores, key=lambda token: scores[token].rank)
-        top = ranked[: self._top_logprobs]
+        top = ranked[: self._body.top_logprobs]
         return entry(token) | {"top_logprobs": list(map(entry, top))}
 
 

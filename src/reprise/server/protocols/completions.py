@@ -1,23 +1,23 @@
 """/v1/completions"""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
-from fastapi import APIRouter
 from pydantic import StrictInt
-from starlette.responses import Response
 
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.outputs import RequestOutput, Scores
-from reprise.server.http.limits import BoundedRoute
+from reprise.outputs import CompletionOutput, RequestOutput, Scores
+from reprise.server.http.json_io import json_router
+from reprise.server.http.reply import Reply
 from reprise.server.protocols.body import Many
 from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
 from reprise.server.service import Service, ServiceDep
 
 MAX_ANSWERS = 1024
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 
 
 class CompletionBody(OpenAIBody):
@@ -27,7 +27,7 @@ class CompletionBody(OpenAIBody):
     echo: bool = False
     add_special_tokens: bool = True
 
-    refused: ClassVar[dict[str, tuple[object, ...]]] = OpenAIBody.refused | {
+    refused = OpenAIBody.refused | {
         "suffix": ("",),
         "best_of": (1,),
     }
@@ -39,12 +39,12 @@ class CompletionBody(OpenAIBody):
 
     @property
     def echoes_only(self) -> bool:
-        """How evaluation harnesses ask for a text's scores."""
+        """This is how evaluation harnesses ask for a prompt's logprobs."""
         return self.echo and self.max_tokens == 0
 
 
 @router.post("/v1/completions")
-def create_completion(body: CompletionBody, service: ServiceDep) -> Response:
+def create_completion(body: CompletionBody, service: ServiceDep) -> Reply:
     body.check(service)
     params = body.sampling_params(
         service,
@@ -66,55 +66,38 @@ def create_completion(body: CompletionBody, service: ServiceDep) -> Response:
 
 class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody, requests: list[Request]) -> None:
         super().__init__(service, body, requests)
         self._body = body
         self._numbers = {request.id: number for number, request in enumerate(requests)}
-        self._offsets: dict[int, int] = {}  # How far each choice that has begun has got.
+        self._offsets: dict[int, int] = {}  # The next `text_offset` of each choice that has begun.
         self._tokenizer = service.processor.tokenizer if body.echo else None
 
-    def absorb(self, delta: Delta) -> None:
-        """The results hold it all."""
+    def accumulate(self, delta: Delta) -> None:
+        """`outputs` has all that the body needs."""
 
-    def whole(self) -> dict[str, Any]:
-        return self.body_with(
-            [
-                self._choice(result, o.index, o.text, o.token_ids, o.logprobs or [], True)
-                for result in self.outputs.values()
-                for o in result.outputs
-            ]
-        )
+    def full_body(self) -> dict[str, Any]:
+        results = self.outputs.values()
+        return self.response([self._choice(r, output) for r in results for output in r.outputs])
 
-    def choice(self, delta: Delta) -> dict[str, Any]:
-        scores, ends = [delta.logprobs] if delta.logprobs else [], delta.finish_reason is not None
-        result = self.outputs[delta.request_id]
-        return self._choice(result, delta.branch, delta.text, [delta.token], scores, ends)
+    def chunk_choice(self, delta: Delta, output: CompletionOutput) -> dict[str, Any]:
+        return self._choice(self.outputs[delta.request_id], output)
 
     def _usage(self, completion_tokens: int) -> dict[str, Any]:
         return super()._usage(0 if self._body.echoes_only else completion_tokens)
 
-    def _choice(
-        self,
-        result: RequestOutput,
-        branch: int,
-        text: str,
-        tokens: list[int],
-        scores: Sequence[Scores | None],
-        ends: bool,
-    ) -> dict[str, Any]:
-        """The next part of a choice. The first part also has all that concerns the prompt."""
+    def _choice(self, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
+        """A choice, or its next chunk. The first chunk also has the fields about the prompt."""
         body = self._body
-        output, index = result.outputs[branch], self._numbers[result.request_id] * body.n + branch
-        choice: dict[str, Any] = {
-            "index": index,
-            "finish_reason": output.finish_reason if ends else None,
-            "stop_reason": output.stop_reason if ends else None,
-            "logprobs": None,
-        }
         if body.echoes_only:
-            text, tokens, scores, choice["finish_reason"] = "", [], [], "length"
+            output = replace(output, text="", token_ids=[], logprobs=None, finish_reason="length")
+        index = self._numbers[result.request_id] * body.n + output.index
+        text, tokens = output.text, output.token_ids
+        scores: Sequence[Scores | None] = output.logprobs or []
+        ending = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        choice: dict[str, Any] = {"index": index, **ending, "logprobs": None}
         if body.return_token_ids:
             choice["token_ids"] = tokens
         if index not in self._offsets:
@@ -145,7 +128,7 @@ class CompletionReply(OpenAIReply):
                 name = f"token_id:{token}" if self._body.return_tokens_as_token_ids else text
             names.append(name)
             offsets.append(self._offsets[index])
-            # Every byte starts a character, but for those that continue one.
+            # Counts characters, by leaving out UTF-8's continuation bytes.
             self._offsets[index] += sum(b & 0xC0 != 0x80 for b in self.token_bytes(token, text))
         return {
             "tokens": names,
@@ -159,6 +142,6 @@ class CompletionReply(OpenAIReply):
     def _by_name(self, scores: Scores) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, score in scores.items():
-            # Parts of characters all have one name. The chosen or likeliest one keeps it.
+            # Tokens that are part of a character all have one name. The first keeps it.
             named.setdefault(self.token_name(token, scores), score.logprob)
         return named

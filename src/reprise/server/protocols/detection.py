@@ -1,4 +1,4 @@
-"""Telling which protocol a request's body is in, where no route says so."""
+"""Detecting the protocol of a body that comes from a log, or to /v1/cache/explain."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +36,7 @@ def recognise(fields: Mapping[str, Any], url: str = "") -> AnyBody:
 
 
 def reads_cache(body: AnyBody) -> bool:
-    """A request for its prompt's scores computes them all."""
+    """A request for its prompt's logprobs has to compute the whole prompt."""
     echoes = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
     scored = isinstance(body, ChatBody | CompletionBody) and body.prompt_logprobs is not None
     return not (echoes or scored or body.skip_reading_prefix_cache)
@@ -53,7 +53,7 @@ def _by_shape(fields: Mapping[str, Any]) -> type[AnyBody]:
 
 
 def _is_anthropic(fields: Mapping[str, Any]) -> bool:
-    """Without any of these, both protocols make the same prompt."""
+    """If a body has none of these signs, both protocols give the same prompt."""
     messages = objects(fields["messages"])
     blocks = (block for message in messages for block in objects(message.get("content")))
     if any(message.get("role") == "tool" or "tool_calls" in message for message in messages):

@@ -6,13 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
-from fastapi import APIRouter
-from starlette.responses import Response
-
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.json_io import json_router
 from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Many, Object
 from reprise.server.protocols.tools import ToolFields
@@ -20,7 +17,7 @@ from reprise.server.protocols.turn import Part, Turn
 from reprise.server.service import Service, ServiceDep
 from reprise.text.chat.conversation import Conversation
 
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 
 
 class Block(Body):
@@ -77,15 +74,11 @@ class Message(Body):
 
 
 def _as_text(block: Object) -> Object:
-    """A text part for a block that holds nothing but text. Any other is left to be refused."""
-    source = block.get("source")
-    if (
-        block.get("type") == "document"
-        and isinstance(source, dict)
-        and source.get("type") == "text"
-    ):
+    """A text part, if the block holds only text. Other blocks are refused later."""
+    kind, source = block.get("type"), block.get("source")
+    if kind == "document" and isinstance(source, dict) and source.get("type") == "text":
         return {"text": source.get("data")}
-    return {"text": block.get("tool_name")} if block.get("type") == "tool_reference" else block
+    return {"text": block.get("tool_name")} if kind == "tool_reference" else block
 
 
 class ThinkingOptions(Body):
@@ -100,7 +93,6 @@ class CountBody(ToolFields, GenerationBody):
     messages: Many[Message]
     system: str | Many[Object] | None = None
     thinking: ThinkingOptions | None = None
-    chat_template_kwargs: Object = {}  # noqa: RUF012
 
     def conversation(self) -> Conversation:
         if not self.messages:
@@ -126,14 +118,14 @@ class MessagesBody(CountBody):
 
 
 @router.post("/v1/messages")
-def create_message(body: MessagesBody, service: ServiceDep) -> Response:
+def create_message(body: MessagesBody, service: ServiceDep) -> Reply:
     body.check(service)
-    form = body.output_config.format or body.output_format
+    answer_format = body.output_config.format or body.output_format
     params = body.sampling_params(
         service,
         body.max_tokens or 1,
         stop=body.stop_sequences,
-        structured_outputs=form and form.params("output_config"),
+        structured_outputs=answer_format and answer_format.params("output_config"),
     )
     request = service.processor.chat(body.conversation(), params, body.request_options(service))
     return MessageReply(service, request, body)
@@ -151,8 +143,7 @@ def count_tokens(body: CountBody, service: ServiceDep) -> dict[str, int]:
 class MessageReply(Reply):
     def __init__(self, service: Service, request: Request, body: MessagesBody) -> None:
         super().__init__(service.client, [request], body.stream)
-        self._warms_only = body.max_tokens == 0  # The one token that is drawn is then withheld.
-        self._result = self.outputs[request.id]
+        self._cache_only = body.max_tokens == 0  # One token is still generated, but not sent.
         self._turn = Turn(request.reply_format, call_prefix="toolu_")
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -161,17 +152,17 @@ class MessageReply(Reply):
             "model": service.names[0],
         }
 
-    def whole(self) -> dict[str, Any]:
+    def full_body(self) -> dict[str, Any]:
         content = list(map(_block, self._turn.parts))
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
 
     def events(self, delta: Delta) -> Iterator[Event]:
         # The message starts with the first token, since only then are the cache counts known.
         if delta.prefill:
-            usage = self._usage() | {"output_tokens": int(not self._warms_only)}
+            usage = self._usage() | {"output_tokens": int(not self._cache_only)}
             unknown: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": {**self._head, **unknown, "usage": usage}}
-        for what, part, text in () if self._warms_only else self._turn.add(delta):
+        for what, part, text in () if self._cache_only else self._turn.add(delta):
             if what == "open":
                 name, more = "start", {"content_block": _block(part)}
             elif what == "grow":
@@ -181,26 +172,26 @@ class MessageReply(Reply):
                 name, more = "stop", {}
             yield {"type": f"content_block_{name}", "index": part.index, **more}
 
-    def closing(self) -> Iterator[Event]:
+    def end_events(self) -> Iterator[Event]:
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
     def _ending(self) -> dict[str, str | None]:
-        (output,) = self._result.outputs
-        if isinstance(output.stop_reason, str) and not self._warms_only:
+        (output,) = self.result.outputs
+        if isinstance(output.stop_reason, str) and not self._cache_only:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
         reason = "tool_use" if self._turn.calls else "end_turn"
-        cut_off = output.finish_reason == "length" or self._warms_only
+        cut_off = output.finish_reason == "length" or self._cache_only
         return {"stop_reason": "max_tokens" if cut_off else reason, "stop_sequence": None}
 
     def _usage(self) -> dict[str, int]:
-        result = self._result
+        result = self.result
         read, written = result.num_cached_tokens, result.num_cache_creation_tokens
         return {
             "input_tokens": len(result.prompt_token_ids) - read - written,
             "cache_read_input_tokens": read,
             "cache_creation_input_tokens": written,
-            "output_tokens": 0 if self._warms_only else len(result.outputs[0].token_ids),
+            "output_tokens": 0 if self._cache_only else len(result.outputs[0].token_ids),
         }
 
 

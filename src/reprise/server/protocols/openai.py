@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
-from reprise.outputs import RequestOutput, Scores
+from reprise.outputs import CompletionOutput, Logprob, RequestOutput, Scores
 from reprise.sampling_params import SamplingParams
 from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody
@@ -30,25 +30,25 @@ class OpenAIBody(GenerationBody):
     response_format: AnswerFormat | None = None
 
     def sampling_params(
-        self, service: Service, max_tokens: int | None, **own: Any
+        self, service: Service, max_tokens: int | None, **overrides: Any
     ) -> SamplingParams:
-        wanted = self.response_format and self.response_format.params("response_format")
+        constraint = self.response_format and self.response_format.params("response_format")
         if self.prompt_logprobs is not None:
-            own["prompt_logprobs"] = self.prompt_logprobs
+            overrides["prompt_logprobs"] = self.prompt_logprobs
         return super().sampling_params(
-            service, max_tokens, n=self.n, structured_outputs=wanted, **own
+            service, max_tokens, n=self.n, structured_outputs=constraint, **overrides
         )
 
 
 class OpenAIReply(Reply):
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    last_words = "data: [DONE]\n\n"
+    stream_end = "data: [DONE]\n\n"
 
     def __init__(self, service: Service, body: OpenAIBody, requests: Sequence[Request]) -> None:
         super().__init__(service.client, requests, body.stream)
-        self.asked = body
+        self.request_body = body
         self._forced_usage = service.settings.enable_force_include_usage
         self._streamed_tokens = 0
         self._processor = service.processor
@@ -59,36 +59,33 @@ class OpenAIReply(Reply):
         }
 
     @abstractmethod
-    def choice(self, delta: Delta) -> dict[str, Any]:
-        """What a delta adds to its choice."""
+    def chunk_choice(self, delta: Delta, output: CompletionOutput) -> dict[str, Any]:
+        """What a delta adds to its choice. `output` holds just that delta."""
 
-    def body_with(self, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
+    def response(self, choices: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
         tokens = sum(len(o.token_ids) for result in self.outputs.values() for o in result.outputs)
-        usage = self._usage(tokens)
-        return {
-            **self._head,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": usage,
-            **more,
-        }
+        head = {**self._head, "object": self.response_object}
+        return {**head, "choices": choices, "usage": self._usage(tokens), **more}
 
     def chunk(self, choices: list[dict[str, Any]], **more: Any) -> Event:
-        if self.asked.stream_options.continuous_usage_stats:
+        if self.request_body.stream_options.continuous_usage_stats:
             more["usage"] = self._usage(self._streamed_tokens)
         return {**self._head, "object": self.chunk_object, "choices": choices, **more}
 
     def events(self, delta: Delta) -> Iterator[Event]:
         self._streamed_tokens += 1
-        yield self.chunk([self.choice(delta)])
+        output = CompletionOutput(delta.branch, delta.text, [delta.token])
+        output.logprobs = [delta.logprobs] if delta.logprobs else None
+        output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason
+        yield self.chunk([self.chunk_choice(delta, output)])
 
-    def closing(self) -> Iterator[Event]:
-        if self.asked.stream_options.include_usage or self._forced_usage:
+    def end_events(self) -> Iterator[Event]:
+        if self.request_body.stream_options.include_usage or self._forced_usage:
             yield self.chunk([], usage=self._usage(self._streamed_tokens))
 
     def token_name(self, token: int, scores: Scores) -> str:
         text = scores[token].decoded_token
-        by_id = text is None or self.asked.return_tokens_as_token_ids
+        by_id = text is None or self.request_body.return_tokens_as_token_ids
         return f"token_id:{token}" if by_id else text or ""
 
     def token_bytes(self, token: int, text: str | None) -> bytes:
@@ -96,16 +93,14 @@ class OpenAIReply(Reply):
         return self._processor.tokenizer.piece_bytes(token) if partial else (text or "").encode()
 
     def prompt_logprobs(self, result: RequestOutput) -> list[dict[int, Any] | None] | None:
-        if self.asked.prompt_logprobs is None:
+        if self.request_body.prompt_logprobs is None:
             return None
-        return [
-            scores
-            and {
-                token: {"logprob": s.logprob, "rank": s.rank, "decoded_token": s.decoded_token}
-                for token, s in scores.items()
-            }
-            for scores in result.prompt_logprobs or ()
-        ]
+
+        def plain(score: Logprob) -> dict[str, Any]:
+            return {name: getattr(score, name) for name in ("logprob", "rank", "decoded_token")}
+
+        rows = result.prompt_logprobs or ()
+        return [row and {token: plain(score) for token, score in row.items()} for row in rows]
 
     def _usage(self, completion_tokens: int) -> dict[str, Any]:
         results = self.outputs.values()

@@ -4,15 +4,12 @@ import time
 import uuid
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, ClassVar
-
-from fastapi import APIRouter
-from starlette.responses import Response
+from typing import Any
 
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.json_io import json_router
 from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Many, Object
 from reprise.server.protocols.tools import ToolFields, functions
@@ -21,7 +18,7 @@ from reprise.server.service import Service, ServiceDep
 from reprise.text.chat.conversation import Conversation, effort_variables
 from reprise.validation import require_integer
 
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 
 
 class Item(Body):
@@ -43,13 +40,9 @@ class Item(Body):
         if self.type == "function_call_output":
             return {"role": "tool", "tool_call_id": self.call_id, "content": self.output}
         if self.type == "reasoning":
-            parts = (
-                self.content if self.content and isinstance(self.content, list) else self.summary
-            )
-            return {
-                "role": "assistant",
-                "reasoning": "".join(str(p.get("text", "")) for p in parts),
-            }
+            content = self.content if isinstance(self.content, list) else []
+            texts = (str(part.get("text", "")) for part in content or self.summary)
+            return {"role": "assistant", "reasoning": "".join(texts)}
         raise InvalidValue(
             f"input holds an item of type {self.type!r:.50}. Send messages, reasoning, function "
             "calls and their outputs, each in full.",
@@ -71,11 +64,10 @@ class ResponsesBody(ToolFields, GenerationBody):
     max_output_tokens: int | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    chat_template_kwargs: Object = {}  # noqa: RUF012
     metadata: Object | None = None
     include: Many[str] = []  # noqa: RUF012
 
-    refused: ClassVar[dict[str, tuple[object, ...]]] = GenerationBody.refused | {
+    refused = GenerationBody.refused | {
         "background": (False,),
         "prompt": (),
         "top_logprobs": (0,),
@@ -89,20 +81,20 @@ class ResponsesBody(ToolFields, GenerationBody):
                     "history as input: it is cached.",
                     name,
                 )
-        items = (
-            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
         messages: list[Object] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
-        for item in items:
-            _append(messages, item.as_chat())
+        if isinstance(self.input, str):
+            messages.append({"role": "user", "content": self.input})
+        else:
+            for item in self.input:
+                _append(messages, item.as_chat())
         variables = effort_variables(self.reasoning.effort) | self.chat_template_kwargs
         return Conversation(messages, variables=variables, **self.tool_options())
 
 
 def _append(messages: list[Object], message: Object) -> None:
-    """An assistant's reasoning, text and calls are items of their own, but one turn."""
+    """Merge an assistant's reasoning, text and calls, which are separate items, into one turn."""
     last = messages[-1] if messages else {}
     if not last.get("role") == message["role"] == "assistant" or "reasoning" in message:
         messages.append(message)
@@ -115,7 +107,7 @@ def _append(messages: list[Object], message: Object) -> None:
 
 
 @router.post("/v1/responses")
-def create_response(body: ResponsesBody, service: ServiceDep) -> Response:
+def create_response(body: ResponsesBody, service: ServiceDep) -> Reply:
     body.check(service)
     if "message.output_text.logprobs" in body.include:
         raise InvalidValue(
@@ -123,8 +115,8 @@ def create_response(body: ResponsesBody, service: ServiceDep) -> Response:
         )
     if body.max_output_tokens is not None:
         require_integer("max_output_tokens", body.max_output_tokens, 1)
-    wanted = body.text.format and body.text.format.params("text")
-    params = body.sampling_params(service, body.max_output_tokens, structured_outputs=wanted)
+    constraint = body.text.format and body.text.format.params("text")
+    params = body.sampling_params(service, body.max_output_tokens, structured_outputs=constraint)
     try:
         request = service.processor.chat(body.conversation(), params, body.request_options(service))
     except InvalidValue as error:
@@ -137,15 +129,14 @@ def create_response(body: ResponsesBody, service: ServiceDep) -> Response:
 class ResponseReply(Reply):
     def __init__(self, service: Service, body: ResponsesBody, request: Request) -> None:
         super().__init__(service.client, [request], body.stream)
-        self._result = self.outputs[request.id]
         self._turn = Turn(request.reply_format)
         self._namespaces = {
             tool["function"].get("name"): tool.get("namespace") for tool in functions(body.tools)
         }
         self._numbers = count()
         self._id = uuid.uuid4().hex
-        echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tools"}
-        choice = body.tool_choice
+        echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tools"
+        choice = body.model_dump(include={"tool_choice"}, exclude_unset=True)
         self._head = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -155,9 +146,7 @@ class ResponseReply(Reply):
             "text": body.text.model_dump(by_alias=True, exclude_unset=True),
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_unset=True),
+            "tool_choice": choice.get("tool_choice", "auto"),
             **{name: getattr(body, name) for name in echoed},
             "status": "in_progress",
             "output": [],
@@ -166,8 +155,8 @@ class ResponseReply(Reply):
             "usage": None,
         }
 
-    def whole(self) -> dict[str, Any]:
-        result = self._result
+    def full_body(self) -> dict[str, Any]:
+        result = self.result
         prompt, answer = len(result.prompt_token_ids), len(result.outputs[0].token_ids)
         return self._head | {
             "status": "incomplete" if self._cut_off else "completed",
@@ -185,7 +174,7 @@ class ResponseReply(Reply):
             },
         }
 
-    def opening(self) -> Iterator[Event]:
+    def start_events(self) -> Iterator[Event]:
         yield self._event("created", response=self._head)
         yield self._event("in_progress", response=self._head)
 
@@ -193,22 +182,22 @@ class ResponseReply(Reply):
         for change in self._turn.add(delta):
             yield from self._part_events(change, cut_off=delta.finish_reason == "length")
 
-    def closing(self) -> Iterator[Event]:
-        response = self.whole()
+    def end_events(self) -> Iterator[Event]:
+        response = self.full_body()
         yield self._event(response["status"], response=response)
 
-    def failure(self, error: dict[str, Any]) -> Event:
+    def error_event(self, error: dict[str, Any]) -> Event:
         code = "server_error" if error["error"]["code"] == 500 else "invalid_prompt"
         failed = {"status": "failed", "error": {"code": code, "message": error["error"]["message"]}}
         return self._event("failed", response=self._head | failed)
 
     @property
     def _cut_off(self) -> bool:
-        return self._result.outputs[0].finish_reason == "length"
+        return self.result.outputs[0].finish_reason == "length"
 
     def _part_events(self, change: Change, cut_off: bool) -> Iterator[Event]:
         what, part, text = change
-        stem, key = _STEMS[part.kind]
+        name, key = _EVENT_NAMES[part.kind]
         item = {"output_index": part.index}
         place: Object = item | {"item_id": self._item_id(part)}
         if part.kind != "call":
@@ -219,9 +208,9 @@ class ResponseReply(Reply):
             if part.kind != "call":
                 yield self._event("content_part.added", part=_content(part), **place)
         elif what == "grow":
-            yield self._event(f"{stem}.delta", delta=text, **place, **scores)
+            yield self._event(f"{name}.delta", delta=text, **place, **scores)
         else:
-            yield self._event(f"{stem}.done", **{key: part.text}, **place, **scores)
+            yield self._event(f"{name}.done", **{key: part.text}, **place, **scores)
             if part.kind != "call":
                 yield self._event("content_part.done", part=_content(part), **place)
             status = "incomplete" if cut_off else "completed"
@@ -251,7 +240,7 @@ class ResponseReply(Reply):
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
 
-_STEMS = {
+_EVENT_NAMES = {
     "content": ("output_text", "text"),
     "reasoning": ("reasoning_text", "text"),
     "call": ("function_call_arguments", "arguments"),

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from fastapi import APIRouter
 from pydantic import StrictInt
 
 from reprise.errors import InvalidValue
-from reprise.server.http.errors import Json
-from reprise.server.http.limits import BoundedRoute
+from reprise.server.http.json_io import Json, json_router
 from reprise.server.protocols.body import Many, ModelBody, Object
 from reprise.server.protocols.chat import ChatFields
 from reprise.server.service import ServiceDep
 from reprise.validation import require_token_ids
 
-router = APIRouter(route_class=BoundedRoute)
+router = json_router()
 
 
 class TokenizeBody(ChatFields, ModelBody):

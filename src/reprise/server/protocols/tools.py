@@ -1,4 +1,4 @@
-"""Tools and the choice among them, which the protocols spell almost alike."""
+"""The fields for tools and for the template, which are nearly the same in every chat protocol."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -28,6 +28,7 @@ class ToolFields(Body):
     tools: Many[Object] = []  # noqa: RUF012
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: Object = {}  # noqa: RUF012
 
     def tool_options(self) -> dict[str, Any]:
         """The fields of a `Conversation` that concern tools."""
@@ -49,7 +50,7 @@ class ToolFields(Body):
 
 
 def functions(tools: Sequence[Object]) -> list[Object]:
-    """In chat's shape. Agents also list tools that a provider runs itself. Those are left out."""
+    """The tools in the shape of chat completions, without those that a provider runs itself."""
     found = []
     for tool in tools:
         kind, members = tool.get("type"), tool.get("tools")

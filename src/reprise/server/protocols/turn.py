@@ -1,4 +1,4 @@
-"""An assistant's turn, built up from deltas, for the chat protocols to put in their own words."""
+"""An assistant's turn as reasoning, content and tool calls, which every chat protocol renders."""
 
 import uuid
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Turn:
         self._call_prefix = call_prefix
         self._parser = ReplyParser(reply_format)
         self._tokens = 0
-        self._surplus = False  # Within a call that the client did not want.
+        self._skipping = False  # Inside a second call, when the client allows only one.
 
     @property
     def calls(self) -> list[Part]:
@@ -46,30 +46,36 @@ class Turn:
 
     def add(self, delta: Delta) -> Iterator[Change]:
         self._tokens += 1
-        for piece in self._parser.feed(delta.text, final=delta.finish_reason is not None):
-            yield from self._place(piece)
+        for fragment in self._parser.feed(delta.text, final=delta.finish_reason is not None):
+            yield from self._place(fragment)
         if delta.finish_reason and self.parts:
             yield Change("close", self.parts[-1])
 
-    def _place(self, piece: Fragment) -> Iterator[Change]:
-        if piece.kind != "arguments":
-            self._surplus = (
-                piece.kind == "call" and bool(self.calls) and not self._reply_format.parallel_calls
+    def _place(self, fragment: Fragment) -> Iterator[Change]:
+        if fragment.kind != "arguments":
+            self._skipping = (
+                fragment.kind == "call"
+                and bool(self.calls)
+                and not self._reply_format.parallel_calls
             )
-        if self._surplus:
+        if self._skipping:
             return
-        if piece.kind == "reasoning":
+        if fragment.kind == "reasoning":
             self.reasoning_tokens = self._tokens
-        if piece.kind == "call":
+        if fragment.kind == "call":
             assert self._reply_format.calls
-            call_id = piece.call_id or self._call_prefix + uuid.uuid4().hex[:24]
+            call_id = fragment.call_id or self._call_prefix + uuid.uuid4().hex[:24]
             call_id = self._reply_format.calls.call_id(call_id)
-            yield from self._open(Part("call", len(self.parts), name=piece.text, call_id=call_id))
+            yield from self._open(
+                Part("call", len(self.parts), name=fragment.text, call_id=call_id)
+            )
             return
-        if piece.kind != "arguments" and not (self.parts and self.parts[-1].kind == piece.kind):
-            yield from self._open(Part(piece.kind, len(self.parts)))
-        self.parts[-1].text += piece.text
-        yield Change("grow", self.parts[-1], piece.text)
+        if fragment.kind != "arguments" and not (
+            self.parts and self.parts[-1].kind == fragment.kind
+        ):
+            yield from self._open(Part(fragment.kind, len(self.parts)))
+        self.parts[-1].text += fragment.text
+        yield Change("grow", self.parts[-1], fragment.text)
 
     def _open(self, part: Part) -> Iterator[Change]:
         if self.parts:

@@ -1,20 +1,36 @@
-"""Reading a request's JSON, and refusing it early if it is beyond all real use."""
+"""Reading a request's JSON within limits of size and depth, and writing a response's."""
 
 import asyncio
 import json
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from fastapi import HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.routing import APIRoute
+from starlette.responses import JSONResponse
 
 MAX_BODY_BYTES = 16 << 20
-MAX_COMMAS = 2 << 20  # Counting them bounds the number of values before any is made.
+MAX_COMMAS = 2 << 20  # This bounds the number of values before any is parsed.
 MAX_DEPTH = 64
-_SMALL_BYTES = 256 << 10  # Parsed sooner than a thread could be handed the job.
+_SMALL_BYTES = 256 << 10  # Parsing less than this is quicker than handing it to a thread.
 
 
-class BoundedRoute(APIRoute):
+def to_json(content: Any) -> str:
+    # ASCII, so that whatever a client sent can be echoed, and no reader splits a line inside it.
+    return json.dumps(content, separators=(",", ":"))
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+def json_router() -> APIRouter:
+    """A router whose routes read their bodies within the limits."""
+    return APIRouter(route_class=_BoundedRoute)
+
+
+class _BoundedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
