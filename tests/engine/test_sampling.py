@@ -49,7 +49,7 @@ def test_a_top_p_of_zero_keeps_the_best_token():
     assert draw(np.float32([1, 3, 2]), SamplingParams(top_p=0), 0.99) == 1
 
 
-def test_chances_are_even():
+def test_the_random_numbers_are_uniform():
     tenths = Counter(int(10 * uniform(7, 0, position)) for position in range(10_000))
     assert sorted(tenths) == list(range(10))
     assert all(900 < count < 1100 for count in tenths.values())
@@ -93,7 +93,7 @@ def test_min_tokens_holds_off_the_end(llm):
     assert (len(answer), answer.index(7)) == (5, 4)
 
 
-def test_penalties_count_what_was_said(llm):
+def test_penalties_count_the_generated_tokens(llm):
     def first_repeat(**options):
         answer = said(llm, length=100, **options)
         return next((i for i, token in enumerate(answer) if token in answer[:i]), 100)

@@ -7,7 +7,7 @@ MONDAY = chat(f"Rules. Today is Monday. {POLICY}", "Hello")
 FRIDAY = chat(f"Rules. Today is Friday. {POLICY}", "Hello")
 
 
-def test_it_runs_nothing_and_foretells_the_hit(server):
+def test_explain_runs_nothing_and_predicts_the_hit(server):
     before = server.metric("prompt_tokens_total"), missed(server)
     assert explain(server, MONDAY) == explain(server, MONDAY)
     assert explain(server, MONDAY)["reason"] == "first_seen"
@@ -90,7 +90,7 @@ def test_tokens_that_come_back_merged_end_the_hit(server):
     assert cached(server.complete(again)) == len(start)
 
 
-def test_an_eviction_and_a_tier_are_told(babbler, tmp_path):
+def test_an_eviction_and_a_tier_are_reported(babbler, tmp_path):
     for flags in [(), ("--cache-dir", str(tmp_path))]:
         with serving(babbler, "--num-gpu-blocks-override", "8", *flags) as server:
             server.complete([5] * 100, max_tokens=1)
@@ -103,7 +103,7 @@ def test_an_eviction_and_a_tier_are_told(babbler, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [(), ("--share-cache-across-keys",)])
-def test_nothing_is_told_of_another_tenant_or_salt(babbler, flags):
+def test_nothing_is_revealed_about_another_tenant_or_salt(babbler, flags):
     with serving(babbler, "--api-key", "none", "other", *flags) as server:
         other = Server(server.launched, "other")
         askers = [(server, FRIDAY | {"cache_salt": "b"}), (server, FRIDAY), (other, FRIDAY)]

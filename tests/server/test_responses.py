@@ -101,7 +101,7 @@ def test_the_clients_streaming_parser(server):
         ("input", []),
     ],
 )
-def test_what_needs_stored_state_or_eyes_is_refused(server, field, value):
+def test_stored_state_and_images_are_refused(server, field, value):
     with pytest.raises(openai.BadRequestError, match=field) as refusal:
         server.client.responses.create(**{"model": "", "input": "Hi", field: value})
     assert refusal.value.param == field

@@ -145,7 +145,7 @@ class Engine:
     def _commit(
         self, span: Span, logits: Floats, drawn: abc.Sequence[int], now: float
     ) -> list[Delta]:
-        """Sample from a computed span, and cache it."""
+        """Draw tokens from a computed span, and cache its blocks."""
         branch = self._branches[span.sequence]
         state = self._requests[branch.request]
         drafted = span.stop - len(span.sequence.chain.tokens)
@@ -171,7 +171,7 @@ class Engine:
         return deltas
 
     def _plan(self) -> Plan:
-        """The next step, with its blocks made ready."""
+        """Plan the next step, and start the copies and fetches that it needs."""
         offload = self._offload
         for sequence, stop, restored in offload.arrivals() if offload else ():
             self.scheduler.restore(sequence, stop)

@@ -54,10 +54,8 @@ class InputProcessor:
         self._tiers = tiers
         self._tokenizer = tokenizer
         self._seeds = random.Random(None if config.seed is None else int(config.seed))
-        self._eos_tokens = set(defaults.eos_token_ids)
-        if tokenizer and tokenizer.eos_token_id is not None:
-            self._eos_tokens.add(tokenizer.eos_token_id)
-        self._eos_tokens = {token for token in self._eos_tokens if token < vocab_size}
+        eos_tokens = {*defaults.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
+        self._eos_tokens = {t for t in eos_tokens if t is not None and t < vocab_size}
         special = frozenset(tokenizer.all_special_ids if tokenizer else ())
         self.boundaries = Boundaries(self._eos_tokens, special) if hybrid else None
         self._template_variables = config.template_variables
@@ -134,12 +132,12 @@ class InputProcessor:
         """Raises InvalidValue for anything that cannot run. Only a chat has a `reply_format`."""
         arrival, field = time.monotonic(), "messages" if reply_format else "prompt"
         reply_format = reply_format or _PLAIN
-        # The copy is checked again, since the caller may have changed the original.
-        skip_special = params.skip_special_tokens and not self._hides_tags(reply_format)
+        # The reply's parser needs its tags, even if they are special tokens.
+        special_tags = (tag in self.tokenizer.all_special_tokens for tag in reply_format.tags)
+        skip_special = params.skip_special_tokens and not any(special_tags)
+        # `replace` also checks the parameters again, since the caller may have changed them.
         params = replace(params, skip_special_tokens=skip_special)
-        self._check_params(params)
-        _check_salt(options.namespace.salt)
-        require_integer("priority", options.priority, -(2**63), 2**63)
+        self._check(params, options)
         if self._config.scheduling_policy != "priority":
             options = replace(options, priority=0)
         root = options.namespace.root
@@ -184,27 +182,24 @@ class InputProcessor:
             found=found,
             resume_points=self._resume_points(chain, found),
         )
-        return (
-            request.with_pins([(len(tokens), options.retention)]) if options.retention else request
-        )
+        pins = [(len(tokens), options.retention)]
+        return request.with_pins(pins) if options.retention else request
 
     def _resume_points(self, chain: Chain, found: Found) -> dict[int, Worth]:
         if not self.boundaries:
             return {}
         points = self.boundaries.resume_points(chain.tokens)
-        if found.unbroken_blocks > found.blocks:  # It parts from a stored prompt, as others may.
+        if found.unbroken_blocks > found.blocks:  # It leaves a stored prompt here. Others may too.
             points[found.unbroken_blocks * chain.block_size] = Worth.LASTING
         return points
 
-    def _hides_tags(self, reply_format: ReplyFormat) -> bool:
-        """Whether text without special tokens would lack what the reply is parsed by."""
-        return any(mark in self.tokenizer.all_special_tokens for mark in reply_format.tags)
-
-    def _check_params(self, params: SamplingParams) -> None:
+    def _check(self, params: SamplingParams, options: RequestOptions) -> None:
         for field in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             require_token_ids(field, getattr(params, field) or (), self.vocab_size)
         if params.stop_strings:
-            _ = self.tokenizer
+            _ = self.tokenizer  # Raises if there is none.
+        _check_salt(options.namespace.salt)
+        require_integer("priority", options.priority, -(2**63), 2**63)
 
     def _tokens(
         self,
@@ -245,10 +240,8 @@ class InputProcessor:
 
     def _bad_word_ids(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
         spellings = (space + word.lstrip() for word in words for space in ("", " "))
-        encoded = (
-            tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings
-        )
-        return tuple(ids for ids in encoded if ids and ids[-1] < self.vocab_size)
+        encoded = (self.tokenizer.encode(text, add_special_tokens=False) for text in spellings)
+        return tuple(tuple(ids) for ids in encoded if ids and ids[-1] < self.vocab_size)
 
 
 def _check_salt(salt: object) -> None:

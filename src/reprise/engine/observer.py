@@ -37,7 +37,7 @@ class Observer:
         """A request is over, admitted or not: "abort", "error" or its first answer's reason."""
 
     def on_draft(self, proposed: int, accepted: int) -> None:
-        """A draft of so many tokens has been checked."""
+        """A draft has been checked. Both numbers are in tokens."""
 
     def on_step(self, step: StepResult) -> None:
         """A step is committed. Its deltas have not gone out yet."""

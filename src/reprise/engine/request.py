@@ -50,7 +50,7 @@ class Request:
     reply_format: ReplyFormat
     grammar: "GrammarMatcher | None"  # In its initial state. Each branch takes a copy.
     options: RequestOptions
-    found: Found
+    found: Found  # What the tiers had on arrival. A failed fetch removes keys from it.
     resume_points: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
     pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to pin, as (tokens, seconds).
     # For each branch, the tokens that a replica generated before it failed.

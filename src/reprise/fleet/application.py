@@ -15,7 +15,7 @@ from reprise.fleet.replica import Replica
 from reprise.fleet.settings import LaunchSettings
 from reprise.server.gil import switch_threads_quickly
 
-# Engines queue for themselves, so Ray never holds a request back.
+# Each engine has its own queue, so Ray should never hold a request back.
 _UNBOUNDED = 1_000_000
 
 

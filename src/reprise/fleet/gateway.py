@@ -27,13 +27,12 @@ log = logging.getLogger(__name__)
 def create_gateway(
     launch: LaunchSettings, replicas: DeploymentHandle[Any], info: ReplicaInfo
 ) -> FastAPI:
-    """`card` is any replica's."""
+    """`info` may be any replica's, since they all run the same model."""
     model, config, settings, fleet = launch
     source = open_model(model, config.revision, config.download_dir)
     limits = info.defaults, info.vocab_size, info.max_model_len
-    processor = InputProcessor(
-        config, load_tokenizer(source, config), *limits, hybrid=info.layout.is_hybrid
-    )
+    tokenizer = load_tokenizer(source, config)
+    processor = InputProcessor(config, tokenizer, *limits, hybrid=info.layout.is_hybrid)
     router = Router(fleet.routing, config.block_size, info.layout)
     dispatcher = FleetDispatcher(ReplicaRegistry(replicas), router)
     gateway = GatewayService(model=model, settings=settings, processor=processor, client=dispatcher)
@@ -54,7 +53,7 @@ async def _polling(gateway: GatewayService) -> AsyncIterator[None]:
             except Exception:
                 log.exception("A replica that has joined may lack some pins.")
 
-    chores = [asyncio.create_task(chore) for chore in (registry.keep_polling(), keep_pins())]
+    tasks = [asyncio.create_task(job) for job in (registry.keep_polling(), keep_pins())]
     yield
-    for chore in chores:
-        chore.cancel()
+    for task in tasks:
+        task.cancel()

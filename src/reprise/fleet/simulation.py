@@ -11,8 +11,8 @@ from reprise.fleet.rule import Routing
 from reprise.insight.replay.simulation import serve
 from reprise.insight.replay.trace import Trace
 
-_TOKEN_SECONDS = 0.03  # Of an answer.
-_BUSY = 0.8  # Without a cache, in the minute that nine tenths of the minutes stay under.
+_TOKEN_SECONDS = 0.03  # For each generated token.
+_UTILIZATION = 0.8  # That the fleet would have with no cache, in the 90th-percentile minute.
 
 
 class Outcome(NamedTuple):
@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 def replay_fleet(
     trace: Trace, capacity: int, policy: str, replicas: int, routing: Routing
 ) -> Outcome:
-    """A replica computes its prompts in turn, and their blocks are there at once."""
+    """A replica prefills one prompt at a time, and caches its blocks as soon as it arrives."""
     router, speed = Router(routing, trace.block_size), _prefill_speed(trace) / replicas
     members = {str(number): Member() for number in range(replicas)}
     pools = {name: new_pool(policy, (capacity + int(name)) // replicas) for name in members}
@@ -51,9 +51,9 @@ def replay_fleet(
 
 
 def _prefill_speed(trace: Trace) -> float:
-    """The whole fleet's, in tokens a second."""
+    """The speed to give the whole fleet, in tokens per second."""
     minutes: Counter[float] = Counter()
     for call in trace.calls:
         minutes[(call.time or 0) // 60] += call.prompt_tokens
     loads = sorted(minutes.values()) or [0]
-    return max(1, loads[len(loads) * 9 // 10]) / 60 / _BUSY
+    return max(1, loads[len(loads) * 9 // 10]) / 60 / _UTILIZATION
