@@ -10,6 +10,7 @@ import pytest
 SOAK = Path(__file__).parents[1] / "benchmarks" / "soak.py"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not (shutil.which("valkey-server") or shutil.which("redis-server")),
     reason="needs valkey-server or redis-server",

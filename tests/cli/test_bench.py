@@ -4,14 +4,14 @@ import sys
 
 import psutil
 
+from tests.processes import run_reprise
 from tests.server.harness import serving, wait_until
 
 SHORT = ["--prefix-tokens", "400", "--output-tokens", "2"]
 
 
 def bench(*arguments):
-    command = [sys.executable, "-m", "reprise", "bench", *map(str, arguments), *SHORT]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return run_reprise("bench", *arguments, *SHORT, check=False)
 
 
 def test_a_model_runs_with_caching_on_and_off(babbler):

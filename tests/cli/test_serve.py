@@ -1,16 +1,15 @@
 import socket
-import subprocess
-import sys
 
 import pytest
 
+from reprise.bench.launch import launch
+from tests.processes import run_reprise
 from tests.server.harness import cached, serving
 from tests.support import tokens
 
 
 def refusal(*arguments):
-    command = [sys.executable, "-m", "reprise", "serve", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    done = run_reprise("serve", *arguments, check=False)
     assert done.returncode
     assert "Traceback" not in done.stderr
     return done.stderr
@@ -21,7 +20,8 @@ def test_vllms_flags(babbler):
         --prefix-caching-hash-algo sha256_cbor --max-num-seqs 4 --max-num-batched-tokens 2k
         --kv-cache-memory-bytes 64M --gpu-memory-utilization 0.5 --dtype float32 --revision main
         --served-model-name my_model --generation-config vllm --enable-prompt-tokens-details"""
-    with serving(babbler, *flags.split(), "--chat-template", "{{ messages[0].content }}") as server:
+    template = "--chat-template", "{{ messages[0].content }}"
+    with serving(babbler, *flags.split(), *template, start=launch) as server:
         (model,) = server.client.models.list()
         assert (model.id, model.max_model_len) == ("my_model", 1024)
         assert server.chat("Hello").usage.prompt_tokens == 1

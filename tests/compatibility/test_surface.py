@@ -3,14 +3,13 @@
 import json
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 
 from reprise import LLM, ModelError
 from tests.compatibility import surface
 from tests.compatibility.traffic import RELEASE
+from tests.processes import run_reprise
 
 RECORDED = (RELEASE / "surface.txt").read_text().splitlines()
 VLLM_FLAGS = [shlex.split(line) for line in (RELEASE / "vllm-flags.txt").read_text().splitlines()]
@@ -24,8 +23,8 @@ def test_serve_accepts_vllms_flags(tmp_path):
     """They are not in --help. A line is accepted if the only complaint is of the empty folder."""
 
     def complaint(*flags):
-        command = [sys.executable, "-m", "reprise", "serve", tmp_path, "--port", "0", *flags]
-        return subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
+        done = run_reprise("serve", tmp_path, "--port", "0", *flags, check=False)
+        return done.stderr.splitlines()[-1]
 
     flags = [word for line in VLLM_FLAGS for word in line]
     assert complaint(*flags, "--tokenizer", tmp_path) == complaint()

@@ -9,8 +9,8 @@ from unittest import mock
 
 import httpx2
 
-from reprise.bench.launch import launch
 from reprise.cli import main
+from tests.processes import fork_server
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release-818d25d"
 MODELS = ("full", "sliding", "recurrent")
@@ -44,7 +44,7 @@ def serving(model, *flags, folder=None):
     flags = "--num-gpu-blocks-override", "256", "--served-model-name", model, *map(str, flags)
     with (
         mock.patch.dict("os.environ", REPRISE_CPU_ISA="portable"),
-        launch(
+        fork_server(
             str(folder or RELEASE / "models" / model), *flags, "--seed", "0", "--api-key", *KEYS
         ) as server,
         httpx2.Client(base_url=server.url, headers={"x-api-key": KEYS[0]}, timeout=120) as client,

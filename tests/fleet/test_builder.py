@@ -21,6 +21,7 @@ from tests.server.harness import Server, cached, wait_until
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"
 
 
+@pytest.mark.slow
 def test_the_example(island, babbler, tmp_path):
     def is_ready():
         assert process.poll() is None

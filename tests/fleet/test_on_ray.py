@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from reprise.bench.launch import launch
 from tests.fleet.network import calls_abroad
 from tests.server.harness import Server, cached, serving, text_before_failing, wait_until
 from tests.support import tokens
 from tests.tiers.valkey_server import Valkey
 
+pytestmark = pytest.mark.slow
 HEADER = "x-reprise-replica"
 RULES = "Answer politely, and never guess. " * 40
 FLAGS = "--num-gpu-blocks-override", "1000", "--api-key", "none", "bob"
@@ -20,7 +22,7 @@ FLAGS = "--num-gpu-blocks-override", "1000", "--api-key", "none", "bob"
 
 @pytest.fixture(scope="module")
 def lone(island, babbler):
-    with serving(babbler, *FLAGS) as server:
+    with serving(babbler, *FLAGS, start=launch) as server:
         yield server
 
 
@@ -28,7 +30,8 @@ def lone(island, babbler):
 def running(island, babbler, tmp_path_factory):
     store = Valkey(tmp_path_factory.mktemp("valkey"))
     try:
-        with serving(babbler, *FLAGS, "--replicas", "2", "--cache-url", store.url) as server:
+        flags = *FLAGS, "--replicas", "2", "--cache-url", store.url
+        with serving(babbler, *flags, start=launch) as server:
             yield server
             process = server.launched.process
             family = psutil.Process(process.pid).children(recursive=True)

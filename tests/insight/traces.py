@@ -1,8 +1,8 @@
 """A made-up trace, and the command that replays one."""
 
 import random
-import subprocess
-import sys
+
+from tests.processes import run_reprise
 
 
 def chats(count=600):
@@ -18,5 +18,4 @@ def chats(count=600):
 
 
 def simulate(*arguments):
-    command = [sys.executable, "-m", "reprise", "simulate", *map(str, arguments)]
-    return subprocess.check_output(command, text=True)
+    return run_reprise("simulate", *arguments).stdout

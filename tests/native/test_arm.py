@@ -9,20 +9,21 @@ import pytest
 from tests.backends.test_kernels import TOLERANCES
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-pytestmark = pytest.mark.skipif(
+BUILD = Path(__file__).parents[2] / "build" / "arm"  # Kept between runs.
+needs_tools = pytest.mark.skipif(
     not all(map(shutil.which, (COMPILER, EMULATOR, "cmake"))),
     reason="needs Debian's g++-aarch64-linux-gnu, qemu-user and cmake",
 )
+pytestmark = [pytest.mark.slow, needs_tools]
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("arm")
+def program():
     settings = ["SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", f"CXX_COMPILER={COMPILER}"]
     options = [f"-DCMAKE_{setting}" for setting in settings] + ["-DREPRISE_WERROR=ON"]
-    subprocess.run(["cmake", "-S", Path(__file__).parent, "-B", folder, *options], check=True)
-    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
-    return folder / "check"
+    subprocess.run(["cmake", "-S", Path(__file__).parent, "-B", BUILD, *options], check=True)
+    subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
+    return BUILD / "check"
 
 
 @pytest.mark.parametrize(

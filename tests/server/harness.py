@@ -9,7 +9,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from reprise.bench.launch import launch
+from tests.processes import fork_server
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
 # The tokens from id 3 on, in the `marked` model.
@@ -70,8 +70,9 @@ def _options(stream, body):
 
 
 @contextmanager
-def serving(model, *flags):
-    with launch(str(model), *flags) as launched:
+def serving(model, *flags, start=fork_server):
+    """`start` may be `reprise.bench.launch.launch`, for a process that is not forked."""
+    with start(str(model), *flags) as launched:
         yield Server(launched)
 
 

@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.server.harness import serving
 
 
+@pytest.mark.slow
 def test_no_request_is_a_server_error(babbler, tmp_path):
     with serving(babbler, "--override-generation-config", '{"max_new_tokens": 3}') as server:
         options = "--checks not_a_server_error --seed 1 --max-examples 25 --phases coverage,fuzzing"

@@ -2,12 +2,11 @@
 
 import json
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.processes import run_reprise
 from tests.server.harness import Server, cached, serving, wait_until
 from tests.support import tokens
 from tests.templates import TOOLS
@@ -48,8 +47,7 @@ def survives_a_flood(server, messages=(SYSTEM, QUESTION), **body):
 
 
 def cli(server, *arguments):
-    command = [sys.executable, "-m", "reprise", "cache", *map(str, arguments), "--url", server.url]
-    return subprocess.check_output([*command, "--api-key", "none"], text=True)
+    return run_reprise("cache", *arguments, "--url", server.url, "--api-key", "none").stdout
 
 
 @pytest.mark.parametrize(

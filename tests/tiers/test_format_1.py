@@ -6,14 +6,13 @@ beside it, and a pin on its first 32 tokens that does not expire.
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from reprise import LLM
 from reprise.server.cache_api.inventory import Inventory
+from tests.processes import run_reprise
 from tests.support import answers, ask
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -28,9 +27,7 @@ def folder(tmp_path):
 
 
 def cache(*arguments):
-    return subprocess.check_output(
-        [sys.executable, "-m", "reprise", "cache", *arguments], text=True
-    )
+    return run_reprise("cache", *arguments).stdout
 
 
 def check_served(folder, **options):
@@ -72,6 +69,5 @@ def test_a_folder_can_be_emptied_without_a_server(folder):
 
 def test_listing_a_damaged_folder_leaves_it_alone(folder):
     (folder / "blocks-1.sqlite").write_text("garbage" * 99)
-    with pytest.raises(subprocess.CalledProcessError):
-        cache("ls", "--cache-dir", folder)
+    assert run_reprise("cache", "ls", "--cache-dir", folder, check=False).returncode
     assert (folder / "blocks-1.sqlite").exists()
