@@ -2,19 +2,32 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= auto
 FUZZ ?= replies entries logs
 FUZZ_SECONDS ?= 180
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile --durations=10
+BUILD_REQUIRES := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
-.PHONY: serve test sanitize fuzz lint format clean
+# Without bytecode, every process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test test-slow test-all sanitize fuzz lint format clean
 
 serve: $(VENV)/.built
 	$(BIN)/reprise serve $(MODEL) $(FLAGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(FLAGS)
+	$(PYTEST) -m "not slow" $(FLAGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(FLAGS)
+
+test-all: $(VENV)/.dev
+	$(PYTEST) $(FLAGS)
 
 # Two tiny models add windows, experts and the delta rule as the engine drives them.
 sanitize: SANITIZED = backends or (arrangement and (gemma4_text or qwen3_5_moe))
@@ -60,9 +73,12 @@ $(BIN)/pip:
 $(BIN)/pytest:
 	$(MAKE) $(VENV)/.dev
 
+# The build's tools stay in the environment, so that a rebuild compiles only what has changed.
 $(VENV)/.built: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
 	@echo "Installing into $(VENV) and compiling the kernels. This takes a few minutes."
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -c '$(BUILD_REQUIRES)' > $(VENV)/build-requires.txt
+	$(BIN)/pip install --quiet --requirement $(VENV)/build-requires.txt cmake ninja
+	$(BIN)/pip install --quiet --no-build-isolation -C 'build-dir=build/{wheel_tag}' --editable .
 	touch $@
 
 build/sanitize/.built: CMakeLists.txt $(NATIVE) | $(BIN)/pip
@@ -71,6 +87,6 @@ build/sanitize/.built: CMakeLists.txt $(NATIVE) | $(BIN)/pip
 		-C cmake.define.REPRISE_SANITIZE=address,undefined,float-cast-overflow .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.built
+$(VENV)/.dev: requirements-dev.txt $(VENV)/.built
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache
@@ -26,6 +27,23 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each core has a worker already. The tests of kernels and of threads ask for more.
+    os.environ.setdefault("REPRISE_CPU_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+BEST, *OTHER_INSTRUCTION_SETS = _native.instruction_sets()
+
+
+def pytest_collection_finish():
+    """PyTorch and the clients make a million objects, which each full collection would walk."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session")
@@ -76,8 +94,11 @@ def tagged(babbler, tmp_path_factory):
     return with_special_tokens(babbler, tmp_path_factory.mktemp("tagged"), TAGS)
 
 
-@pytest.fixture(params=_native.instruction_sets())
+@pytest.fixture(
+    params=[BEST, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_INSTRUCTION_SETS)]
+)
 def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("REPRISE_CPU_THREADS", "2")
     monkeypatch.setenv("REPRISE_CPU_ISA", request.param)
     return request.param
 

@@ -1,4 +1,4 @@
-"""What many tests need."""
+"""What many tests need. PyTorch is imported late, since tests' subprocesses import this too."""
 
 import copy
 import json
@@ -6,7 +6,6 @@ import random
 import shutil
 
 import pytest
-import torch
 
 from reprise import SamplingParams
 from reprise.models.families.config import FULL, RECURRENT, SLIDING
@@ -15,7 +14,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The tokens from id 3 on, in the `tagged` model.
 TAGS = ["</think>", "<channel|>", '<|"|>', "<think>", "<tool_call>", "</tool_call>", "<|channel>"]
 TAGS += ["<|tool_call>", "<tool_call|>", "<|tool_response>"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+needs_gpu = pytest.mark.usefixtures("gpu")
 
 # No size is a multiple of a vector or a tile, so every ragged edge is crossed.
 _TINY = {
@@ -86,6 +85,7 @@ RECURRENT_FAMILIES = [family for family in FAMILIES if family.startswith("qwen3_
 
 def write_model(folder, family, *, seed=0, dtype="bfloat16", shard="1GB", **options):
     """A tiny model as transformers saves it, in which every weight matters."""
+    import torch
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(seed)
@@ -100,9 +100,9 @@ def tiny_config(family, **options):
     return AutoConfig.for_model(family, **copy.deepcopy(_TINY | FAMILIES[family] | options))
 
 
-@torch.no_grad()
 def disturbed(model):
-    for name, weight in model.named_parameters():
+    """Gives the norms and biases random values too, so that a mistake with any of them shows."""
+    for name, weight in model.requires_grad_(False).named_parameters():
         if weight.ndim > 1:
             weight.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
         elif name.endswith("A_log"):
