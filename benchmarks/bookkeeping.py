@@ -1,4 +1,4 @@
-"""Time all that is not the model, with a stand-in in the model's place.
+"""Time everything but the model, by running the engine on a fake one.
 
     python benchmarks/bookkeeping.py [MODEL]
 
@@ -33,7 +33,7 @@ RUNNING = 256
 rng = random.Random(0)
 
 
-class StandIn:
+class FakeRunner:
     draws = False
     extras = None
 
@@ -52,7 +52,7 @@ def make_engine(tokenizer, blocks, step_tokens):
     processor = InputProcessor(
         config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**17, 2**20
     )
-    return processor, Engine(config, StandIn(step_tokens), new_pool("hit-density", blocks), None)
+    return processor, Engine(config, FakeRunner(step_tokens), new_pool("hit-density", blocks), None)
 
 
 def random_tokens(count):
@@ -82,7 +82,7 @@ def conversation(tokenizer):
     )
 
 
-class Load:
+class EngineLoad:
     """A full pool and a full batch, in which about seven requests end and begin at each step."""
 
     def __init__(self, blocks, waiting):
@@ -116,7 +116,7 @@ class Load:
         return 1000 * taken
 
 
-class BareLoad(Load):
+class SchedulerLoad(EngineLoad):
     """The same, on the scheduler and the cache alone."""
 
     def __init__(self, blocks, waiting):
@@ -144,7 +144,7 @@ class BareLoad(Load):
 
 def scheduling():
     cases = [(1_000, 0), (1_000_000, 0), (1_000, 10_000)]
-    loads = {case: (BareLoad(*case), Load(*case)) for case in cases}
+    loads = {case: (SchedulerLoad(*case), EngineLoad(*case)) for case in cases}
     times = {load: [] for pair in loads.values() for load in pair}
     for _ in range(20):
         for load, samples in times.items():

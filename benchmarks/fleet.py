@@ -11,9 +11,12 @@ import argparse
 import os
 import random
 import statistics
+import sys
 import time
 import timeit
 from contextlib import contextmanager
+
+import psutil
 
 from reprise.backends.cpu.machine import usable_cores
 from reprise.bench.client import Client
@@ -70,6 +73,24 @@ def time_gateway(fleet, single):
     print(f"The fleet adds {1000 * statistics.median(added):.1f} ms to a 2,000-token request")
 
 
+def time_messages(model):
+    """The gateway's processor time for a token of a single stream, which is one message."""
+    with launch(model, "--replicas=1") as server:
+        fleet, gateway = Client(server.url), psutil.Process(server.process.pid)
+        fleet.ask("Hello", 8)
+        before = sum(gateway.cpu_times()[:2])
+        fleet.ask("Hello", 500)
+        taken = sum(gateway.cpu_times()[:2]) - before
+        server.process.terminate()
+        server.process.wait()
+    print(f"A message from a replica costs the gateway {1000 * taken / 500:.1f} ms")
+
+
+def index_bytes(blocks=10_000):
+    hashes = {random.getrandbits(64) for _ in range(blocks)}
+    return (sys.getsizeof(hashes) + sum(map(sys.getsizeof, hashes))) / blocks
+
+
 def time_router(replicas):
     rng, router = random.Random(0), Router("cache-aware", 16)
     members = {str(n): Member({rng.getrandbits(64) for _ in range(2000)}) for n in range(replicas)}
@@ -100,6 +121,8 @@ def main():
         with client(arguments.model, "--replicas=2", "--routing=round-robin") as round_robin:
             fleets = {"cache-aware": cache_aware, "round-robin": round_robin}
             compare_routing(fleets, arguments.rounds)
+    time_messages(arguments.model)
+    print(f"The index takes {index_bytes():.0f} bytes a block")
     for replicas in (2, 16, 64, 1000):
         time_router(replicas)
 

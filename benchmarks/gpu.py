@@ -69,11 +69,11 @@ class Bench:
     def tokens(self, count):
         return [self.rng.randrange(self.config["vocab_size"]) for _ in range(count)]
 
-    def behind(self, prefix, count):
+    def with_prefix(self, prefix, count):
         return [prefix + self.tokens(self.sizes.suffix) for _ in range(count)]
 
     def seconds(self, work, repeats=1):
-        """For each repeat: the median of the rounds, after one to warm up."""
+        """Seconds for one call: the median of the rounds, after one to warm up."""
         times = []
         for _ in range(self.rounds + 1):
             self.device.api.synchronize()
@@ -88,7 +88,7 @@ class Bench:
         return self.device.empty(*shape).normal_()
 
     def weights(self):
-        """In the layers' products, and in the head."""
+        """How many weights the layers have, and how many the head has."""
         config = self.config
         hidden, group = config["hidden_size"], config["num_attention_heads"]
         keys = hidden * config["num_key_value_heads"] // group
@@ -105,7 +105,7 @@ def exactness(bench):
     """Each arrangement of the work against each prompt alone with no cache."""
     sizes, prefix = bench.sizes, bench.tokens(bench.sizes.prefix // 3 + 12)
     prompts = [prefix[: len(prefix) // part] + bench.tokens(3) for part in (1, 1, 2, 9)]
-    prompts += bench.behind(prefix, sizes.streams // 3)
+    prompts += bench.with_prefix(prefix, sizes.streams // 3)
 
     def answers(llm, prompts=prompts, **more):
         options = {"temperature": 0.8, "top_p": 0.9, "seed": 1, "logprobs": 5} | more
@@ -165,7 +165,7 @@ def transformers_rate(bench, prefix):
         model = AutoModelForCausalLM.from_config(config, dtype=bench.device.dtype).eval()
     settings = GenerationConfig(max_new_tokens=bench.sizes.answer, eos_token_id=-1, do_sample=False)
     for _ in range(2):
-        prompts, start = bench.behind(prefix, bench.sizes.streams), time.perf_counter()
+        prompts, start = bench.with_prefix(prefix, bench.sizes.streams), time.perf_counter()
         outputs = model.generate_batch(prompts, settings, persistent_manager=True)
         seconds = time.perf_counter() - start
     model.destroy_cached_continuous_batching_manager()
@@ -175,7 +175,7 @@ def transformers_rate(bench, prefix):
 
 
 def speed(bench):
-    """Each figure, and its target."""
+    """Yields each figure's name, value and target."""
     sizes, config, (layers, head) = bench.sizes, bench.config, bench.weights()
     bandwidth, rate = limits(bench)
     yield "Copy", f"{bandwidth / 1e12:.2f} TB/s", ""
@@ -197,9 +197,9 @@ def speed(bench):
     operations = 2 * length * (layers + depth * length * config["hidden_size"]) * (1 - 1 / depth)
     share = operations / cold / rate
     yield "Cold prefill", f"{length / cold:,.0f} tokens/s, {share:.0%} of the product", "55%"
-    warm = bench.seconds(lambda: ask(llm, bench.behind(prefix, 1), 1))
+    warm = bench.seconds(lambda: ask(llm, bench.with_prefix(prefix, 1), 1))
     yield "First token on a hit", f"{1000 * warm:.1f} ms, {cold / warm:.1f}x sooner", "15x"
-    shared = bench.seconds(lambda: ask(llm, bench.behind(prefix, sizes.streams), sizes.answer))
+    shared = bench.seconds(lambda: ask(llm, bench.with_prefix(prefix, sizes.streams), sizes.answer))
     ours = sizes.streams * sizes.answer / shared
     yield f"{sizes.streams} streams, one prefix", f"{ours:,.0f} tokens/s", ""
     ratios = [against_library(bench, llm, rows) for rows in (1, sizes.square // 4)]
@@ -207,7 +207,7 @@ def speed(bench):
 
     llm = None
     gc.collect()
-    bench.device.memory_bytes()  # Which gives the GPU's memory back.
+    bench.device.memory_bytes()  # This also frees what PyTorch has cached.
     yield "Over transformers' batching", f"{ours / transformers_rate(bench, prefix):.1f}x", "3x"
 
 
@@ -217,7 +217,7 @@ def main():
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     rows = []
-    # Out of time, it is interrupted, and prints what it has.
+    # When time runs out, the run is interrupted and prints what it has measured.
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(SECONDS)
     try:

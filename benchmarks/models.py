@@ -65,7 +65,7 @@ def tokens(count):
 
 
 def ours(llm, prompt, count):
-    """Seconds to the first token and from there to the last, and the answer."""
+    """Seconds to the first token, seconds from there to the last, and the answer."""
     params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
     start = time.monotonic()
     (result,) = llm.generate([prompt], params, use_tqdm=False)

@@ -61,12 +61,13 @@ def document(rng):
     return [words(rng, 512)], 1
 
 
-# The workload, whether just its decoding counts, and each side's engine and sampling.
+# Each has a workload, whether only its decoding is timed, and two sides: the option and the
+# baseline. A side is the name of its engine, and its sampling parameters.
 COMPARISONS = {
     "caching-no-reuse": (unrelated, False, ("plain", {}), ("uncached", {})),
     "caching-shared": (shared, False, ("plain", {}), ("uncached", {})),
-    "explaining": (unrelated, False, ("watched", {}), ("plain", {})),
-    "sampling": (streams, True, ("plain", SAMPLED), ("twin", {})),
+    "explaining": (unrelated, False, ("explaining", {}), ("plain", {})),
+    "sampling": (streams, True, ("plain", SAMPLED), ("plain-2", {})),
     "speculation-quoting": (quotation, True, ("speculating", {}), ("plain", {})),
     "speculation-story": (story, True, ("speculating", {}), ("plain", {})),
     "int8-prefill": (document, False, ("int8", {}), ("plain", {})),
@@ -77,13 +78,13 @@ COMPARISONS = {
 @cache
 def load(model, engine):
     llm = LLM(model, **ENGINES.get(engine, {}))
-    if engine == "watched":  # As a server's is.
+    if engine == "explaining":  # A server always has this observer.
         llm._engine.observers.append(MissTracker(llm._engine, llm._engine.tokenizer))
     return llm
 
 
 def compare(model, rng, workload, decoding, *sides):
-    """The sides alternate step by step, so that both meet the same swings of the machine."""
+    """The sides alternate step by step, so that changes in the machine's speed affect both."""
     prompts, length = workload(rng)
     spent, batches = {}, {}
     for name, sampling in rng.sample(sides, 2):  # The first to start is at a disadvantage.
@@ -99,10 +100,10 @@ def compare(model, rng, workload, decoding, *sides):
     prefills = dict.fromkeys(spent, len(prompts))  # Those still to finish.
     while busy := [engine for engine in spent if engine.has_work]:
         engine = min(busy, key=spent.get)
-        counts = not decoding or not prefills[engine]
+        timed = not decoding or not prefills[engine]
         start = time.perf_counter()
         deltas = engine.step()
-        spent[engine] += counts * (time.perf_counter() - start)
+        spent[engine] += timed * (time.perf_counter() - start)
         prefills[engine] -= sum(bool(delta.prefill) for delta in deltas)
     option, baseline = (spent[load(model, name)._engine] for name, _ in sides)
     return baseline / option

@@ -28,7 +28,7 @@ from reprise.models.reader import read_decoder
 
 BLOCK = EngineConfig.block_size
 CHUNK = 512
-# Sequences, the tokens that each brings, and the context that they share and have to themselves.
+# For each step: sequences, new tokens in each, tokens of shared context, and of private context.
 STEPS = {
     "prefill a chunk at 0": (1, CHUNK, 0, 0),
     "prefill a chunk at 1536": (1, CHUNK, 0, 1536),
@@ -88,18 +88,18 @@ def main():
     runner = backend.compile(
         read_decoder(spec, source.checkpoint(), backend).forward, spec.cache, 256, 256 * BLOCK
     )
-    ballast = Arena().allocate(1 << 30)
-    ballast[:] = 1
+    buffer = Arena().allocate(1 << 30)
+    buffer[:] = 1
     for start in range(0, 256 * BLOCK, CHUNK):  # Fills every block with real keys and values.
         runner.run(make_batch(1, CHUNK, 0, start, spec.vocab_size))
 
     rates, rows = defaultdict(list), defaultdict(list)
-    spun, half_spun = spin(), half_spin()
+    operations, half_operations = spin(), half_spin()
     for _ in range(arguments.rounds):
         for name, step in STEPS.items():
-            multiply = spun / seconds(spin)
-            attend = half_spun / seconds(half_spin)
-            read = ballast.nbytes / seconds(backend.device.read, ballast)
+            multiply = operations / seconds(spin)
+            attend = half_operations / seconds(half_spin)
+            read = buffer.nbytes / seconds(backend.device.read, buffer)
             rates["multiply"].append(multiply)
             rates["read"].append(read)
 

@@ -4,7 +4,7 @@
 
 Each round is a burst of calls. Once the server is quiet, its counters must agree with its request
 log, and each answer with that of a second server, which runs one sequence and caches nothing.
-The server or Valkey is killed in mid-burst during the first third. The last process lives through
+The server or Valkey is killed in mid-burst during the first third. The last process runs for
 the rest, and its memory and open files must stay flat. It needs valkey-server or redis-server.
 """
 
@@ -35,14 +35,14 @@ from reprise.config import parse_size
 
 CLIENTS, BURST = 8, 40
 COMMON = ("--max-model-len", "768", "--scheduling-policy", "priority", "--api-key", *KEYS)
-SOLO = ("--no-enable-prefix-caching", "--max-num-seqs", "1")
-TIGHT = ("--num-gpu-blocks-override", "64", "--max-num-batched-tokens", "96")
+REFERENCE = ("--no-enable-prefix-caching", "--max-num-seqs", "1")
+SMALL_POOL = ("--num-gpu-blocks-override", "64", "--max-num-batched-tokens", "96")
 SPECULATION = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}')
 VOLATILE = {"id", "item_id", "call_id", "created", "created_at"}
 VOLATILE |= {"cached_tokens", "created_cache_tokens", "cache_write_tokens"}
-INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic's.
-CHORES = ("/v1/cache/pin", "/v1/cache/unpin", "/v1/cache/drop", "/reset_prefix_cache")
-# What shows that the run has reached every part.
+ANTHROPIC_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+ADMIN_ROUTES = ("/v1/cache/pin", "/v1/cache/unpin", "/v1/cache/drop", "/reset_prefix_cache")
+# Metrics that must be above zero, to show that the run has reached every feature.
 EXERCISED = {
     "preemptions": ("vllm:num_preemptions_total",),
     "accepted drafts": ("vllm:spec_decode_num_accepted_tokens_total",),
@@ -55,26 +55,26 @@ EXERCISED = {
 @dataclass
 class Reply:
     status: int | None = None
-    events: list = field(default_factory=list)  # Or the one body.
-    whole: bool = False
+    events: list = field(default_factory=list)  # A reply that is not streamed has one: its body.
+    complete: bool = False
 
     @property
     def is_error(self):
         return bool(self.events[-1].get("error"))
 
-    def lanes(self):
-        """What law 1 holds fixed: the events of each choice, without ids, times and hits."""
-        lanes = defaultdict(list)
+    def by_choice(self):
+        """Each choice's events, without ids, times and hit counts: what law 1 holds fixed."""
+        choices = defaultdict(list)
         for event in self.events:
-            lanes[(event.get("choices") or [{}])[0].get("index")].append(steady(event))
-        return lanes
+            choices[(event.get("choices") or [{}])[0].get("index")].append(without_volatile(event))
+        return choices
 
-    def follows(self, solo):
-        """Whether it equals the solo run's, as far as it got."""
-        own, expected = self.lanes(), solo.lanes()
-        if not self.whole:
-            expected = {lane: expected[lane][: len(events)] for lane, events in own.items()}
-        return self.status in (None, solo.status) and own == expected
+    def matches(self, reference):
+        """Whether it equals the reference server's reply, as far as it got."""
+        own, expected = self.by_choice(), reference.by_choice()
+        if not self.complete:
+            expected = {index: expected[index][: len(events)] for index, events in own.items()}
+        return self.status in (None, reference.status) and own == expected
 
     def cached_tokens(self):
         last = self.events[-1 - (self.events[-1].get("type") == "message_stop")]
@@ -83,19 +83,21 @@ class Reply:
         return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
 
 
-def steady(value):
+def without_volatile(value):
     if isinstance(value, dict):
-        if value.keys() >= set(INPUTS):
-            value = value | dict.fromkeys(INPUTS, sum(map(value.get, INPUTS)))
-        return {name: steady(item) for name, item in value.items() if name not in VOLATILE}
-    return list(map(steady, value)) if isinstance(value, list) else value
+        if value.keys() >= set(ANTHROPIC_INPUTS):
+            value = value | dict.fromkeys(ANTHROPIC_INPUTS, sum(map(value.get, ANTHROPIC_INPUTS)))
+        return {
+            name: without_volatile(item) for name, item in value.items() if name not in VOLATILE
+        }
+    return list(map(without_volatile, value)) if isinstance(value, list) else value
 
 
 @contextmanager
-def asking(url, call):
+def request(url, call):
     headers = {"Authorization": f"Bearer {call.key}", "Content-Type": "application/json"}
     address = url.removeprefix("http://")
-    with closing(http.client.HTTPConnection(address, timeout=call.patience or 300)) as connection:
+    with closing(http.client.HTTPConnection(address, timeout=call.timeout or 300)) as connection:
         connection.request("POST" if call.body else "GET", call.path, call.body, headers)
         with connection.getresponse() as response:
             yield response
@@ -103,16 +105,16 @@ def asking(url, call):
 
 def send(url, call):
     reply = Reply()
-    with suppress(OSError, http.client.HTTPException), asking(url, call) as response:
+    with suppress(OSError, http.client.HTTPException), request(url, call) as response:
         reply.status = response.status
         if "event-stream" not in response.headers["content-type"]:
-            return Reply(response.status, [json.loads(response.read())], whole=True)
+            return Reply(response.status, [json.loads(response.read())], complete=True)
         for line in response:
             if line.startswith(b"data: {") and line.endswith(b"\n"):
                 reply.events.append(json.loads(line[6:]))
                 if len(reply.events) == call.events:
                     return reply
-        reply.whole = True
+        reply.complete = True
     return reply
 
 
@@ -129,28 +131,28 @@ def valkey(port, size):
             process.kill()
 
 
-class Life:
+class ServerRun:
     """One process of the server, and its part of the request log."""
 
     def __init__(self, server, log):
         self.server, self._log = server, log
         log.seek(0, 2)
-        self.logged, self.metrics, self.footprints = Counter(), Counter(), []
+        self.logged, self.metrics, self.usage = Counter(), Counter(), []
         self.cached = Counter()  # By the name of the call, in the latest round.
 
-    def settle(self):
-        """What still disagrees after a minute. Hang-ups reach the engine a little late."""
+    def wait_for_counters(self):
+        """The counters that still disagree with the log after a minute. Hang-ups arrive late."""
         deadline = time.monotonic() + 60
         self.cached.clear()
         while (wrong := self._disagreements()) and time.monotonic() < deadline:
             time.sleep(0.05)
         process = psutil.Process(self.server.process.pid)
-        self.footprints.append((process.memory_info().rss / 1e6, process.num_fds()))
+        self.usage.append((process.memory_info().rss / 1e6, process.num_fds()))
         return wrong
 
     def _disagreements(self):
         self.metrics = Counter()
-        with asking(self.server.url, Call(KEYS[0], "/metrics", None)) as response:
+        with request(self.server.url, Call(KEYS[0], "/metrics", None)) as response:
             for family in text_string_to_metric_families(response.read().decode()):
                 for sample in family.samples:
                     for label in ((), *zip(sample.labels.values())):
@@ -180,96 +182,96 @@ class Life:
 class Soak:
     def __init__(self, stack, model, flags, tier_bytes, seed):
         self.counts, self.faults = Counter(), []
-        self._traffic, self._draw = Traffic(seed), random.Random(seed)
+        self._traffic, self._rng = Traffic(seed), random.Random(seed)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._store_settings = probe.getsockname()[1], 2 * tier_bytes + 2**21
         self._log = stack.enter_context(open(folder / "log", "ab+"))  # noqa: SIM115
-        self._command = [model, *COMMON, *TIGHT, *SPECULATION, "--request-log", self._log.name]
+        self._command = [model, *COMMON, *SMALL_POOL, *SPECULATION, "--request-log", self._log.name]
         self._command += ["--cache-dir", str(folder / "cache"), "--cache-dir-size", str(tier_bytes)]
         self._command += ["--cache-url", f"valkey://127.0.0.1:{self._store_settings[0]}", *flags]
-        self._solo = stack.enter_context(launch(model, *COMMON, *SOLO, *flags)).url
+        self._reference = stack.enter_context(launch(model, *COMMON, *REFERENCE, *flags)).url
         self._store, self._server = (stack.enter_context(ExitStack()) for _ in range(2))
         self._store.enter_context(valkey(*self._store_settings))
         self._start()
 
-    def round(self, victim):
+    def round(self, to_kill):
         calls = [self._traffic.call() for _ in range(BURST)]
         with ThreadPoolExecutor(CLIENTS) as clients:
-            pending = [clients.submit(send, self.life.server.url, call) for call in calls]
-            pending[self._draw.randrange(BURST // 2)].result()
-            if victim == "server":
-                self.life.server.process.kill()
-            elif victim == "Valkey":
+            pending = [clients.submit(send, self.run.server.url, call) for call in calls]
+            pending[self._rng.randrange(BURST // 2)].result()
+            if to_kill == "server":
+                self.run.server.process.kill()
+            elif to_kill == "Valkey":
                 self._store.close()
                 self._store.enter_context(valkey(*self._store_settings))
-        self.counts[f"kills of {victim}" if victim else "calm rounds"] += 1
-        if victim != "server":
-            self.faults += self.life.settle()
-            self._probe()
+        self.counts[f"kills of {to_kill}" if to_kill else "rounds without a kill"] += 1
+        if to_kill != "server":
+            self.faults += self.run.wait_for_counters()
+            self._check_isolation()
         for call, reply in zip(calls, pending, strict=True):
-            if fault := self._judge(call, reply.result(), victim == "server"):
+            if fault := self._check(call, reply.result(), to_kill == "server"):
                 self.faults.append(f"{fault}: {call}")
-        if victim == "server":
-            self._bury()
+        if to_kill == "server":
+            self._stop()
             self._start()
 
     def end(self):
-        self.life.server.process.terminate()
-        if status := self.life.server.process.wait(120):
+        self.run.server.process.terminate()
+        if status := self.run.server.process.wait(120):
             self.faults.append(f"SIGTERM ended the server with status {status}.")
-        self._bury()
+        self._stop()
 
-    def _probe(self):
+    def _check_isolation(self):
         """Hits that are known in advance: all within a key and salt, and none across them."""
-        salt, hits = str(self._draw.random()), []
+        salt, hits = str(self._rng.random()), []
         for key, own in ((KEYS[0], salt), (KEYS[0], salt), (KEYS[1], salt), (KEYS[0], salt + "0")):
             body = {"prompt": list(range(100, 140)), "max_tokens": 1, "cache_salt": own}
             call = Call(key, COMPLETIONS, json.dumps(body).encode())
-            hits.append(send(self.life.server.url, call).cached_tokens())
+            hits.append(send(self.run.server.url, call).cached_tokens())
         if hits != [0, 39, 0, 0]:
-            self.faults.append(f"A probe has hit {hits} tokens.")
+            self.faults.append(f"The isolation check hit {hits} tokens.")
 
     def _start(self):
-        self.life = Life(self._server.enter_context(launch(*self._command)), self._log)
+        self.run = ServerRun(self._server.enter_context(launch(*self._command)), self._log)
 
-    def _bury(self):
+    def _stop(self):
         self._server.close()
         for name, key in EXERCISED.items():
-            if key in self.life.metrics or name != "accepted drafts":  # A recurrent model has none.
-                self.counts[name] += int(self.life.metrics[key])
-        if "Traceback" in (said := "".join(self.life.server.log)):
-            self.faults.insert(0, said)
+            if key in self.run.metrics or name != "accepted drafts":  # A recurrent model has none.
+                self.counts[name] += int(self.run.metrics[key])
+        if "Traceback" in (stderr := "".join(self.run.server.log)):
+            self.faults.insert(0, stderr)
 
-    def _judge(self, call, reply, killed):
-        reply.whole &= not killed  # A stream may seem to end.
-        disconnected = call.patience or len(reply.events) == call.events
-        if (reply.status or 0) >= 500 or not (reply.whole or killed or disconnected):
+    def _check(self, call, reply, killed):
+        reply.complete &= not killed  # A stream may seem to end.
+        disconnected = call.timeout or len(reply.events) == call.events
+        if (reply.status or 0) >= 500 or not (reply.complete or killed or disconnected):
             return f"It failed with {reply}"
         if not call.name:
-            answer = reply.events[0] if reply.whole else {}
-            if (route := call.path.partition("?")[0]) in CHORES:
+            answer = reply.events[0] if reply.complete else {}
+            if (route := call.path.partition("?")[0]) in ADMIN_ROUTES:
                 self.counts[f"calls of {route}"] += answer.get("success", "id" in answer)
-            self._traffic.learn(call, answer)
+            self._traffic.remember(call, answer)
             return None
-        solo = send(self._solo, call._replace(patience=None, events=None))
-        if not solo.whole or not reply.follows(solo):
-            return f"{reply} differs from the solo run's {solo}"
-        self._traffic.learn(call, solo.events[0])
-        kind = "refusals" if solo.is_error else "answers" if reply.whole else "cut answers"
+        reference = send(self._reference, call._replace(timeout=None, events=None))
+        if not reference.complete or not reply.matches(reference):
+            return f"{reply} differs from the reference {reference}"
+        self._traffic.remember(call, reference.events[0])
+        kind = "refusals" if reference.is_error else "answers" if reply.complete else "cut answers"
         self.counts[kind] += 1
-        if kind == "answers" and reply.cached_tokens() != self.life.cached[call.name]:
+        if kind == "answers" and reply.cached_tokens() != self.run.cached[call.name]:
             return f"The log does not have its {reply.cached_tokens()} cached tokens"
         return None
 
 
-def growth(footprints):
-    """From the second quarter of a life, when its caches have filled, to the last."""
-    if (quarter := len(footprints) // 4) < 2:
+def growth(usage):
+    """Faults, if usage grows from the run's second quarter (caches have filled) to its last."""
+    if (quarter := len(usage) // 4) < 2:
         yield "There were too few rounds to judge the memory."
         return
     names, allowances = ("MB of memory", "open files"), (0.02, 0.1)
-    for name, allowed, values in zip(names, allowances, zip(*footprints, strict=True), strict=True):
+    for name, allowed, values in zip(names, allowances, zip(*usage, strict=True), strict=True):
         early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
         print(f"{early:9.0f} {name}, and {late:.0f} at the end")
         if late > early * (1 + allowed):
@@ -298,7 +300,7 @@ def main():
         print(f"{count:9} {name}")
     if not options.rounds and not soak.faults:
         soak.faults += [f"There were no {name}." for name, n in soak.counts.items() if not n]
-        soak.faults += growth(soak.life.footprints)
+        soak.faults += growth(soak.run.usage)
     sys.exit("\n\n".join(soak.faults[:3]) or 0)
 
 

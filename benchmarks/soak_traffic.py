@@ -1,4 +1,4 @@
-"""What soak.py sends: every protocol and option, some of it wrong, and an operator's chores."""
+"""What soak.py sends: every protocol and option, bad requests, and calls to the cache API."""
 
 import json
 import random
@@ -19,7 +19,7 @@ OPTIONS = [
     {"temperature": 0.8, "top_p": 0.9},
     {"repetition_penalty": 1.2, "top_k": 20},
     {"stop": ["e ", "."], "min_tokens": 2},
-    {"temperature": 0, "allowed_token_ids": [300, 301], "ignore_eos": True},  # Easy to guess.
+    {"temperature": 0, "allowed_token_ids": [300, 301], "ignore_eos": True},  # Drafts match.
     {"skip_reading_prefix_cache": True},
     {"skip_writing_prefix_cache": True},
     {"truncate_prompt_tokens": 100},
@@ -39,9 +39,9 @@ class Call(NamedTuple):
     key: str
     path: str
     body: bytes | None
-    name: str | None = None  # If it asks for an answer. The request log has it as `user`.
-    patience: float | None = None  # The seconds after which the client hangs up,
-    events: int | None = None  # or the events.
+    name: str | None = None  # Only generation requests have one. The request log has it as `user`.
+    timeout: float | None = None  # The client hangs up after so many seconds,
+    events: int | None = None  # or after so many events.
 
 
 class Conversation(NamedTuple):
@@ -53,77 +53,87 @@ class Conversation(NamedTuple):
 
 class Traffic:
     def __init__(self, seed):
-        self._draw = random.Random(seed)
-        self._documents = [self._text(self._draw.randint(40, 220)) for _ in range(5)]
+        self._rng = random.Random(seed)
+        self._documents = [self._text(self._rng.randint(40, 220)) for _ in range(5)]
         self._conversations = []
-        self._asked = {}  # Conversations, by the name of the call.
+        self._pending = {}  # Conversations, by the name of the call.
         self._ids = dict.fromkeys(KEYS, ("none",))
         self._count = 0
 
     def call(self):
-        return self._chore() if self._draw.random() < 0.15 else self._request()
+        return self._admin_call() if self._rng.random() < 0.15 else self._request()
 
-    def learn(self, call, reply):
-        """A whole reply, so that later calls can go on from it."""
+    def remember(self, call, reply):
+        """Keep what later calls build on: a conversation's reply, or the ids of prefixes."""
         if call.path == "/v1/cache" and reply:
             self._ids[call.key] = [prefix["id"] for prefix in reply["prefixes"]] or ["none"]
         elif call.path == "/v1/cache/pin" and reply.get("id"):
             self._ids[call.key] = [reply["id"]]
-        asked = self._asked.pop(call.name, None)
-        if asked and "choices" in reply and len(asked.turns) < 5:
-            turns = (*asked.turns, reply["choices"][0]["message"]["content"] or "?")
-            self._conversations = [*self._conversations[-11:], asked._replace(turns=turns)]
+        conversation = self._pending.pop(call.name, None)
+        if conversation and "choices" in reply and len(conversation.turns) < 5:
+            turns = (*conversation.turns, reply["choices"][0]["message"]["content"] or "?")
+            self._conversations = [*self._conversations[-11:], conversation._replace(turns=turns)]
 
     def _text(self, words):
-        return " ".join(self._draw.choices(WORDS.split(), k=words))
+        return " ".join(self._rng.choices(WORDS.split(), k=words))
 
     def _conversation(self):
-        draw = self._draw
-        if self._conversations and draw.random() < 0.4:
-            start = draw.choice(self._conversations)
+        rng = self._rng
+        if self._conversations and rng.random() < 0.4:
+            start = rng.choice(self._conversations)
         else:
-            document = draw.choice(self._documents)
-            if draw.random() < 0.3:
-                document = document[: draw.randrange(len(document))] + self._text(40)
-            start = Conversation(draw.choice(KEYS), draw.choice([None] * 5 + ["x"]), document, ())
-        return start._replace(turns=(*start.turns, self._text(draw.choice([1, 1, 8, 25]))))
+            document = rng.choice(self._documents)
+            if rng.random() < 0.3:
+                document = document[: rng.randrange(len(document))] + self._text(40)
+            start = Conversation(rng.choice(KEYS), rng.choice([None] * 5 + ["x"]), document, ())
+        return start._replace(turns=(*start.turns, self._text(rng.choice([1, 1, 8, 25]))))
 
     def _request(self):
-        draw, asked = self._draw, self._conversation()
+        rng, conversation = self._rng, self._conversation()
         self._count += 1
-        name, path = str(self._count), draw.choice([CHAT, CHAT, COMPLETIONS, MESSAGES, RESPONSES])
-        body = self._body(path, asked) | draw.choice(OPTIONS[:3] * 2 + OPTIONS)
-        body |= {"user": name, "seed": self._count, "priority": draw.randint(0, 2)}
-        body |= {"stream": draw.random() < 0.5, "cache_salt": asked.salt}
+        name, path = str(self._count), rng.choice([CHAT, CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+        body = self._body(path, conversation) | rng.choice(OPTIONS[:3] * 2 + OPTIONS)
+        body |= {"user": name, "seed": self._count, "priority": rng.randint(0, 2)}
+        body |= {"stream": rng.random() < 0.5, "cache_salt": conversation.salt}
         if body["stream"]:
             body["stream_options"] = {"include_usage": True}
         elif path == CHAT:
-            self._asked[name] = asked
-        luck = draw.random()
-        encoded = json.dumps(body | (draw.choice(MISTAKES) if luck < 0.06 else {})).encode()
-        call = Call(asked.key, path, encoded[:-9] if luck < 0.01 else encoded, name)
-        if luck > 0.9:
-            return call._replace(patience=draw.choice([0.002, 0.02, 0.2]))
-        return call._replace(events=draw.randint(1, 6)) if luck > 0.8 else call
+            self._pending[name] = conversation
+        chance = rng.random()
+        encoded = json.dumps(body | (rng.choice(MISTAKES) if chance < 0.06 else {})).encode()
+        call = Call(conversation.key, path, encoded[:-9] if chance < 0.01 else encoded, name)
+        if chance > 0.9:
+            return call._replace(timeout=rng.choice([0.002, 0.02, 0.2]))
+        return call._replace(events=rng.randint(1, 6)) if chance > 0.8 else call
 
-    def _body(self, path, asked):
-        draw, tokens = self._draw, self._draw.choice([1, 8, 16, 48])
+    def _body(self, path, conversation):
+        rng, tokens = self._rng, self._rng.choice([1, 8, 16, 48])
         turns = [
             {"role": "assistant" if number % 2 else "user", "content": text}
-            for number, text in enumerate(asked.turns)
+            for number, text in enumerate(conversation.turns)
         ]
         if path == RESPONSES:
-            return {"instructions": asked.system, "input": turns, "max_output_tokens": tokens}
+            return {
+                "instructions": conversation.system,
+                "input": turns,
+                "max_output_tokens": tokens,
+            }
         if path == MESSAGES:
             marked = [
-                {"type": "text", "text": asked.system, "cache_control": {"type": "ephemeral"}}
+                {
+                    "type": "text",
+                    "text": conversation.system,
+                    "cache_control": {"type": "ephemeral"},
+                }
             ]
-            system = draw.choice([asked.system, marked])
+            system = rng.choice([conversation.system, marked])
             return {"system": system, "messages": turns, "max_tokens": tokens}
         if path == COMPLETIONS:
-            prompt = asked.system + "".join(asked.turns)
+            prompt = conversation.system + "".join(conversation.turns)
             scored = {"prompt": prompt[:200], "echo": True}
-            extra = draw.choice([{}, {}, {"n": 2}, {"prompt": [prompt, asked.system]}, scored])
+            extra = rng.choice(
+                [{}, {}, {"n": 2}, {"prompt": [prompt, conversation.system]}, scored]
+            )
             return {"prompt": prompt, "max_tokens": tokens, "logprobs": 2} | extra
         tool = {"type": "function", "function": {"name": "forecast", "parameters": SCHEMA}}
         extras = [
@@ -133,16 +143,16 @@ class Traffic:
             {"structured_outputs": {"json": SCHEMA}},
             {"prompt_cache_retention": "24h"},
         ]
-        messages = [{"role": "system", "content": asked.system}, *turns]
-        return {"messages": messages, "max_tokens": tokens} | draw.choice([{}] * 3 + extras)
+        messages = [{"role": "system", "content": conversation.system}, *turns]
+        return {"messages": messages, "max_tokens": tokens} | rng.choice([{}] * 3 + extras)
 
-    def _chore(self):
-        draw = self._draw
-        key, prefix = draw.choice(KEYS), {"system": draw.choice(self._documents)}
-        chosen = {"id": draw.choice(self._ids[key])}
-        chores = [
+    def _admin_call(self):
+        rng = self._rng
+        key, prefix = rng.choice(KEYS), {"system": rng.choice(self._documents)}
+        chosen = {"id": rng.choice(self._ids[key])}
+        calls = [
             ("/v1/cache/warm", prefix),
-            ("/v1/cache/pin", prefix | {"ttl": draw.choice([1, 600])}),
+            ("/v1/cache/pin", prefix | {"ttl": rng.choice([1, 600])}),
             ("/v1/cache/unpin", chosen),
             ("/v1/cache/drop", chosen),
             ("/v1/cache/explain", {"prompt": prefix["system"]}),
@@ -150,5 +160,5 @@ class Traffic:
             ("/dashboard/data", {}),
         ]
         resets = [(f"/reset_prefix_cache?reset_running_requests={force}", {}) for force in (0, 1)]
-        path, body = draw.choice(chores * 3 + resets)
+        path, body = rng.choice(calls * 3 + resets)
         return Call(key, path, None if body is None else json.dumps(body).encode())

@@ -43,8 +43,8 @@ def describe(function):
 
 FUNCTIONS = {function.__name__: function for function in (get_weather, next_train, tell_user)}
 TOOLS = [describe(function) for function in FUNCTIONS.values()]
-# The `tool_choice` of each step. A small model would call for ever, so the last makes it answer.
-# Give a larger one more steps.
+# The `tool_choice` of each step. A small model would keep calling tools, so the last step forces
+# it to answer. Give a larger model more steps.
 STEPS = ("required", {"type": "function", "function": {"name": "tell_user"}})
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,6 +1,6 @@
 # For `serve deploy`, or as the serveConfigV2 of a KubeRay RayService. See docs/fleet.md.
 http_options:
-  host: 127.0.0.1 # Under KubeRay 0.0.0.0, with the same as `host` below and an api-key.
+  host: 127.0.0.1 # Under KubeRay, use 0.0.0.0 here and for `host` below, and add an api-key.
   port: 8000
 
 applications:

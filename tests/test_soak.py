@@ -22,5 +22,5 @@ def test_everything_at_once_changes_no_answer_and_no_count(babbler):
     assert counts["kills of server"] == counts["kills of Valkey"] == 1
     assert counts["answers"] > 100
     assert counts.keys() >= {"accepted drafts", "preemptions", "disk hits", "valkey hits"}
-    # Chores are too rare for so short a run to be sure of each.
+    # Calls to the cache API are too rare for so short a run to be sure of each.
     assert [name for name, count in counts.items() if not count and "/" not in name] == []
