@@ -29,9 +29,9 @@ def test_history_and_traffic_stats_stop_growing():
 def test_a_window_counts_only_its_own_time():
     traffic = TrafficStats()
     for now, reused, wait in (0, 0, 8), (LONGEST_WINDOW - 100, 30, 0.5), (LONGEST_WINDOW, 90, 0.25):
-        traffic.count(now, "asked", {"requests": 1, "tokens": 100})
+        traffic.count(now, "received", {"requests": 1, "tokens": 100})
         traffic.count(now, "reused", {"memory": reused})
-        traffic.count_wait(now, wait, is_hit=reused > 50)
+        traffic.count_first_token(now, wait, is_hit=reused > 50)
     minute, day = (
         summary(in_periods(traffic.ticks(), LONGEST_WINDOW, s)) for s in (60, LONGEST_WINDOW)
     )

@@ -159,7 +159,7 @@ def analyze(
     search = FixSearch(replay, processor, _progress)
     search.run()
     notes = list(notes_on(replay, reader.models, processor.max_model_len))
-    analysis = Analysis(replay, search.findings, search.fixed.hit_rate, reader.bad_lines, notes)
+    analysis = Analysis(search, reader.bad_lines, notes)
 
     if as_json or per_request:
         print(json.dumps(analysis.as_json(per_request), indent=2))

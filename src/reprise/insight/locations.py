@@ -1,15 +1,15 @@
-"""Naming the place in a request's body that a place in its prompt came from."""
+"""Finding the field of a request's body that a position in its rendered prompt came from."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 _FIELDS = ("system", "instructions", "messages", "input", "conversations", "prompt")
-_SAID = {*_FIELDS, "content", "text", "value", "output", "data"}
-# A template may leave these out, or put them before what is said.
-_ASIDES = {"reasoning", "reasoning_content", "thinking", "arguments"}
+_TEXT_KEYS = {*_FIELDS, "content", "text", "value", "output", "data"}
+# A template may leave these out, or put them before the message's text.
+_UNORDERED_KEYS = {"reasoning", "reasoning_content", "thinking", "arguments"}
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     where: str  # Such as messages[0].content.
     offset: int  # In characters.
 
@@ -21,17 +21,17 @@ class _Span(NamedTuple):
     skipped: int = 0  # Characters of the field that come before the span.
 
 
-def locate(body: Mapping[str, Any], prompt: str, offset: int) -> Place:
+def locate(body: Mapping[str, Any], prompt: str, offset: int) -> Location:
     """An offset in the template's own words belongs to the field that comes next."""
     spans = sorted([*_text_spans(body, prompt), *_tool_spans(body, prompt)])
     before = [span for span in spans if span.start <= offset]
     if before and before[-1].where.startswith("tools"):
-        return Place(before[-1].where, 0)
+        return Location(before[-1].where, 0)
     if before and (offset <= before[-1].stop or len(before) == len(spans)):
         start, stop, where, skipped = before[-1]
-        return Place(where, skipped + min(offset, stop) - start)
+        return Location(where, skipped + min(offset, stop) - start)
     named = next((field for field in _FIELDS if field in body), "prompt")
-    return Place(spans[len(before)].where if spans else named, 0)
+    return Location(spans[len(before)].where if spans else named, 0)
 
 
 def _text_spans(body: Mapping[str, Any], prompt: str) -> Iterator[_Span]:
@@ -42,29 +42,29 @@ def _text_spans(body: Mapping[str, Any], prompt: str) -> Iterator[_Span]:
             for shown in filter(None, (text, text.strip(), text.partition("\n")[2].strip())):
                 if (start := prompt.find(shown, cursor)) >= 0:
                     yield _Span(start, start + len(shown), where, text.find(shown))
-                    cursor = start + len(shown) if key in _SAID else cursor
+                    cursor = start + len(shown) if key in _TEXT_KEYS else cursor
                     break
 
 
 def _strings(value: Any, where: str, key: str) -> Iterator[tuple[str, str, str]]:
-    if isinstance(value, str) and (key in _SAID or key in _ASIDES):
+    if isinstance(value, str) and (key in _TEXT_KEYS or key in _UNORDERED_KEYS):
         yield where, key, value
     elif isinstance(value, list) and value and not isinstance(value[0], int):
         for number, item in enumerate(value):
             yield from _strings(item, f"{where}[{number}]", key)
     elif isinstance(value, dict):
-        for name in sorted(value, key=_SAID.__contains__):
+        for name in sorted(value, key=_TEXT_KEYS.__contains__):
             if name.isidentifier():
                 yield from _strings(value[name], f"{where}.{name}", name)
 
 
 def _tool_spans(body: Mapping[str, Any], prompt: str) -> Iterator[_Span]:
-    """Templates spell a tool in many ways. It is taken to reach from its name to the next field."""
+    """Templates write a tool in many ways. It is taken to reach from its name to the next field."""
     tools = body.get("tools")
     for number, tool in enumerate(tools if isinstance(tools, list) else ()):
         function = tool.get("function") or tool
         name = function.get("name") if isinstance(function, dict) else None
-        for spelling in (f'{{"name": "{name}"', f'"{name}"', f">{name}<") if name else ():
-            if (start := prompt.find(spelling)) >= 0:
+        for pattern in (f'{{"name": "{name}"', f'"{name}"', f">{name}<") if name else ():
+            if (start := prompt.find(pattern)) >= 0:
                 yield _Span(start, start, f"tools[{number}]")
                 break

@@ -1,4 +1,4 @@
-"""vLLM's names for blocks, which KV events carry. The cache itself never uses them."""
+"""vLLM's block hashes, which KV events carry. The cache itself never uses them."""
 
 import os
 import pickle
@@ -16,7 +16,7 @@ from reprise.config import HashAlgorithm
 
 class BlockHasher:
     def __init__(self, algorithm: HashAlgorithm) -> None:
-        self._portable = algorithm.endswith("_cbor")
+        self._cbor = algorithm.endswith("_cbor")
         self._digest: Callable[[bytes], bytes] = (
             xxh3_128_digest if algorithm.startswith("xxhash") else lambda b: sha256(b).digest()
         )
@@ -32,6 +32,6 @@ class BlockHasher:
         return self._hash((parent, tuple(tokens), None))
 
     def _hash(self, value: Any) -> bytes:
-        if self._portable:
+        if self._cbor:
             return self._digest(cbor2.dumps(value, canonical=True))
         return self._digest(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))

@@ -15,7 +15,7 @@ from reprise.errors import InvalidValue
 
 log = logging.getLogger(__name__)
 Socket = zmq.Socket[bytes]
-_END = [b"", b"\xff" * 8, b""]
+_END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 
 
 class Publisher:
@@ -23,52 +23,52 @@ class Publisher:
 
     def __init__(self, settings: KvEventsConfig) -> None:
         self._topic = settings.topic.encode()
-        self._kept: deque[tuple[int, bytes]] = deque(maxlen=settings.buffer_steps)
+        self._history: deque[tuple[int, bytes]] = deque(maxlen=settings.buffer_steps)
         self._count = 0
         self._thread = ThreadPoolExecutor(1, "events")
         context = zmq.Context()
         self._socket = _open(
             context.socket(zmq.PUB), settings.endpoint, settings.bind, settings.hwm
         )
-        weakref.finalize(self, _free_endpoints, self._socket).atexit = False
+        weakref.finalize(self, _close, self._socket).atexit = False
         if settings.replay_endpoint:
             room = 2 * settings.buffer_steps + 2  # For a whole replay, with its end.
             replays = _open(context.socket(zmq.ROUTER), settings.replay_endpoint, True, room)
-            arguments = replays, self._topic, self._kept
+            arguments = replays, self._topic, self._history
             threading.Thread(target=_replay, args=arguments, daemon=True).start()
 
-    def send(self, make: Callable[[], bytes]) -> None:
-        self._thread.submit(self._publish, make).add_done_callback(_log_failure)
+    def send(self, encode: Callable[[], bytes]) -> None:
+        self._thread.submit(self._publish, encode).add_done_callback(_log_failure)
 
-    def _publish(self, make: Callable[[], bytes]) -> None:
-        payload, number = make(), self._count
+    def _publish(self, encode: Callable[[], bytes]) -> None:
+        payload, number = encode(), self._count
         self._count += 1
-        self._kept.append((number, payload))
+        self._history.append((number, payload))
         self._socket.send_multipart([self._topic, number.to_bytes(8), payload])
 
 
-def _replay(socket: Socket, topic: bytes, kept: deque[tuple[int, bytes]]) -> None:
+def _replay(socket: Socket, topic: bytes, history: deque[tuple[int, bytes]]) -> None:
     with socket, suppress(zmq.ContextTerminated):
         while True:
-            asker, *frames = socket.recv_multipart()
+            client, *frames = socket.recv_multipart()
             if len(frames) != 2:
                 continue
             start = int.from_bytes(frames[1][:8])
-            for number, payload in list(kept):
+            for number, payload in list(history):
                 if number >= start:
-                    socket.send_multipart([asker, b"", topic, number.to_bytes(8), payload])
-            socket.send_multipart([asker, b"", *_END])
+                    socket.send_multipart([client, b"", topic, number.to_bytes(8), payload])
+            socket.send_multipart([client, b"", *_END_OF_REPLAY])
 
 
-def _free_endpoints(socket: Socket) -> None:
+def _close(socket: Socket) -> None:
     socket.close()
     ending = threading.Thread(target=socket.context.term, daemon=True)
     ending.start()
     ending.join(1)  # It waits for the replay thread, which may be the one collecting garbage.
 
 
-def _open(socket: Socket, endpoint: str, binds: bool, most_queued: int) -> Socket:
-    socket.sndhwm, socket.linger, socket.ipv6 = most_queued, 0, "::" in endpoint
+def _open(socket: Socket, endpoint: str, binds: bool, hwm: int) -> Socket:
+    socket.sndhwm, socket.linger, socket.ipv6 = hwm, 0, "::" in endpoint
     try:
         (socket.bind if binds else socket.connect)(endpoint)
     except zmq.ZMQError as error:

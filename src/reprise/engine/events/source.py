@@ -17,11 +17,10 @@ from reprise.engine.branch import RequestState
 from reprise.engine.events.block_hashes import BlockHasher
 from reprise.engine.events.publisher import Publisher
 from reprise.engine.observer import Observer
-from reprise.engine.request import Request
 
 Event = dict[str, Any]
 _Roots = dict[bytes, Namespace]
-_PLACE = {"medium": "GPU", "group_idx": 0}  # vLLM calls its main pool so on a CPU too.
+_MEDIUM = {"medium": "GPU", "group_idx": 0}  # vLLM says "GPU" for its main pool on a CPU too.
 
 
 class EventSource(Observer):
@@ -31,25 +30,27 @@ class EventSource(Observer):
         self._publisher = Publisher(settings.for_rank(rank))
         self._translator = _Translator(config)
         self._rank = rank
-        self._roots: dict[Request, bytes] = {}
-        self._ended: list[Request] = []
         self._block_size = config.block_size
+        # A first block's hash includes its namespace, which cannot be read back from its label.
+        self._namespaces: dict[RequestState, tuple[bytes, Namespace]] = {}
+        self._finished: list[RequestState] = []  # Their last changes are yet to come.
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
-        request = state.request
-        self._roots[request] = request.chain.root
+        namespace = state.request.options.namespace
+        # CBOR cannot encode half a surrogate pair.
+        salt = namespace.salt and namespace.salt.encode(errors="backslashreplace").decode()
+        self._namespaces[state] = state.request.chain.root, namespace._replace(salt=salt)
 
     def on_finish(self, state: RequestState, reason: str) -> None:
-        request = state.request
-        self._ended.append(request)
+        self._finished.append(state)
 
     def on_cache_changed(self, changes: Sequence[Change]) -> None:
         blocks = (change for change in changes if isinstance(change, BlockChange))
-        if whole := [block for block in blocks if length_of(block.label) == self._block_size]:
-            roots = {root: _encodable(r.options.namespace) for r, root in self._roots.items()}
-            self._publisher.send(partial(self._batch, time.time(), whole, roots))
-        while self._ended:
-            self._roots.pop(self._ended.pop(), None)
+        if full := [block for block in blocks if length_of(block.label) == self._block_size]:
+            roots = dict(self._namespaces.values())
+            self._publisher.send(partial(self._batch, time.time(), full, roots))
+        while self._finished:
+            self._namespaces.pop(self._finished.pop(), None)
 
     def _batch(self, now: float, changes: list[BlockChange], roots: _Roots) -> bytes:
         return msgspec.msgpack.encode([now, self._translator.events(changes, roots), self._rank])
@@ -60,11 +61,12 @@ class _Translator:
         self._hasher = BlockHasher(config.prefix_caching_hash_algo)
         self._block_size = config.block_size
         self._as_integers = os.environ.get("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"
-        self._digests: dict[bytes, bytes] = {}  # Of the blocks that are held, by our key.
+        self._digests: dict[bytes, bytes] = {}  # vLLM's hash of each cached block, by our key.
 
     def events(self, changes: list[BlockChange], roots: _Roots) -> list[Event]:
+        """Blocks that continue one another are stored in one event."""
         events: list[Event] = []
-        for event in self._singly(changes, roots):
+        for event in self._one_by_one(changes, roots):
             last = events[-1] if events else {}
             stored = event["type"] == last.get("type") == "BlockStored"
             if stored and event["parent_block_hash"] == last["block_hashes"][-1]:
@@ -75,12 +77,12 @@ class _Translator:
                 events.append(event)
         return events if self._digests else [{"type": "AllBlocksCleared"}]
 
-    def _singly(self, changes: list[BlockChange], roots: _Roots) -> Iterator[Event]:
-        for label, held in changes:
+    def _one_by_one(self, changes: list[BlockChange], roots: _Roots) -> Iterator[Event]:
+        for label, cached in changes:
             key, tokens = key_of(label), ids_of(label)
-            if not held:
-                gone = self._name(self._digests.pop(key))
-                yield {"type": "BlockRemoved", "block_hashes": [gone], **_PLACE}
+            if not cached:
+                gone = self._wire_hash(self._digests.pop(key))
+                yield {"type": "BlockRemoved", "block_hashes": [gone], **_MEDIUM}
                 continue
             extras = {}
             if parent := self._digests.get(parent_of(label)):
@@ -92,22 +94,16 @@ class _Translator:
                     extras = {"extra_keys": [[sha256(namespace.salt.encode()).hexdigest()]]}
             yield {
                 "type": "BlockStored",
-                "block_hashes": [self._name(self._digests[key])],
-                "parent_block_hash": parent and self._name(parent),
+                "block_hashes": [self._wire_hash(self._digests[key])],
+                "parent_block_hash": parent and self._wire_hash(parent),
                 "token_ids": tokens.tolist(),
                 "block_size": self._block_size,
                 "lora_id": None,
                 "lora_name": None,
                 "kv_cache_spec_kind": "full_attention",
-                **_PLACE,
+                **_MEDIUM,
                 **extras,
             }
 
-    def _name(self, digest: bytes) -> int | bytes:
+    def _wire_hash(self, digest: bytes) -> int | bytes:
         return int.from_bytes(digest[-8:]) if self._as_integers else digest
-
-
-def _encodable(namespace: Namespace) -> Namespace:
-    """CBOR has no room for half a surrogate pair."""
-    salt = namespace.salt and namespace.salt.encode(errors="backslashreplace").decode()
-    return namespace._replace(salt=salt)

@@ -53,13 +53,13 @@ class FixSearch:
     def __init__(self, original: LogReplay, processor: InputProcessor, progress: Progress) -> None:
         self.findings: list[Finding] = []
         self.fixed = original  # With every finding's fix applied.
-        self._original = original
+        self.original = original
         self._processor = processor
         self._progress = progress
         self._min_gain = max(MIN_TOKENS, _MIN_GAIN * sum(original.prompt))
 
     def run(self) -> None:
-        current = self._original
+        current = self.original
         # Fixes that gain nothing alone. They stay applied, in case they uncover one that does.
         unproven: list[_Trial] = []
         for _ in range(_MAX_ROUNDS):
@@ -79,7 +79,7 @@ class FixSearch:
     def _trials(self, replay: LogReplay) -> Iterator[_Trial]:
         """The best fix of each detector that has found enough."""
         entries = self._progress(replay.log, "Comparing", len(replay.log))
-        max_model_len = max(self._processor.max_model_len, max(self._original.prompt) + 1)
+        max_model_len = max(self._processor.max_model_len, max(self.original.prompt) + 1)
         detectors = detect(replay, entries, self._processor.renderer, max_model_len)
         for detector in sorted(detectors, key=lambda detector: -detector.tokens)[:_MAX_TRIALS]:
             if detector.tokens >= self._min_gain:
@@ -114,7 +114,7 @@ class FixSearch:
                 self.findings.append(replace(finding, also_fixed=tuple(dict.fromkeys(hiding))))
 
     def _finding(self, trial: _Trial, outcome: LogReplay) -> Finding:
-        example, log = trial.detector.example, self._original.log
+        example, log = trial.detector.example, self.original.log
         assert example
         return Finding(
             cause=trial.detector.cause,

@@ -15,13 +15,13 @@ from reprise.insight.replay.log import LogReplay
 class LruCurve:
     def __init__(self, replay: LogReplay) -> None:
         size, whole = replay.cache.block_size, replay.cache.whole_blocks
-        tree, recent = _Tree(), _Suffixes(len(replay.log))
-        ahead, tokens = array("q"), array("q")  # For each run that is reused.
-        for number, reach in enumerate(replay.resumable):
+        tree, recent = _PrefixTree(), _SuffixSums(len(replay.log))
+        ahead, tokens = array("q"), array("q")  # For each reused run: newer blocks, and tokens.
+        for number, resumable in enumerate(replay.resumable):
             length, shared = replay.stored[number], replay.shared[number] // size
             blocks = length // size if whole else -(-length // size)
             runs = tree.use(replay.closest[number], shared, blocks)
-            left = reach - reach % size if whole else reach
+            left = resumable - resumable % size if whole else resumable
             for user, count in runs.items():
                 ahead.append(recent.after(user))
                 tokens.append(min(left, count * size))
@@ -32,19 +32,19 @@ class LruCurve:
             for user, count in runs.items():
                 recent.add(user, -count)
             recent.add(number, blocks)
-        self.most_blocks = recent.after(-1)
+        self._max_blocks = recent.after(-1)
         self._ahead, self._tokens, self._size = np.array(ahead), np.array(tokens), size
 
     def hit_tokens(self, blocks: int) -> int:
         return int(np.clip((blocks - self._ahead) * self._size, 0, self._tokens).sum())
 
     def blocks_for(self, share: float) -> int:
-        """The smallest cache that has this share of an endless one's hits."""
+        """The smallest cache that has this share of an unlimited one's hits."""
         wanted = share * self._tokens.sum()
-        return bisect_left(range(self.most_blocks), wanted, key=self.hit_tokens)
+        return bisect_left(range(self._max_blocks), wanted, key=self.hit_tokens)
 
 
-class _Tree:
+class _PrefixTree:
     """A node for each request, with the blocks that it added, and the last user of each."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _Tree:
     def use(self, node: int, shared: int, blocks: int) -> dict[int, int]:
         """Add a request that shares blocks with a node. Returns their counts by last user."""
         number, stop, runs = len(self._parents), shared, dict[int, int]()
-        self._parents.append(node := self._holder(node, stop))
+        self._parents.append(node := self._owner(node, stop))
         self._firsts.append(shared)
         self._users.append([(blocks, number)])
         while stop:
@@ -69,14 +69,15 @@ class _Tree:
             node = self._parents[node]
         return dict(sorted(runs.items(), reverse=True))
 
-    def _holder(self, node: int, blocks: int) -> int:
+    def _owner(self, node: int, blocks: int) -> int:
+        """The node, or the ancestor of it, that added the last of its first so many blocks."""
         while blocks and self._firsts[node] >= blocks:
             node = self._parents[node]
         return node
 
 
-class _Suffixes:
-    """A Fenwick tree."""
+class _SuffixSums:
+    """A Fenwick tree of how many blocks each request was the last to use."""
 
     def __init__(self, length: int) -> None:
         self._sums = [0] * (length + 1)

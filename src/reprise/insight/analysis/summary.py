@@ -1,7 +1,7 @@
-"""All that is reported of a log, in figures."""
+"""The figures that are reported of a log."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from itertools import pairwise
@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reprise.insight.analysis.findings import Finding
+from reprise.insight.analysis.findings import FixSearch
 from reprise.insight.analysis.sizing import LruCurve
-from reprise.insight.replay.log import LogReplay
 
-_PERIODS = 40
-_SIZES = 12
+_MAX_PERIODS = 40
+_MAX_SIZES = 12
 _BLOCK_SIZES = (1, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -32,21 +31,12 @@ class Size(NamedTuple):
 
 
 class Analysis:
-    def __init__(
-        self,
-        replay: LogReplay,
-        findings: list[Finding],
-        mended_rate: float,
-        bad_lines: Mapping[str, Sequence[int]],
-        notes: list[str],
-    ) -> None:
-        self.replay = replay
-        self.findings = findings
-        self.mended_rate = mended_rate
-        self.bad_lines = bad_lines
-        self.notes = notes
+    def __init__(self, search: FixSearch, bad_lines: Mapping[str, Sequence[int]], notes: list[str]):
+        self.replay = replay = search.original
+        self.findings, self.fixed_rate = search.findings, search.fixed.hit_rate
+        self.bad_lines, self.notes = bad_lines, notes
         self.requests = len(replay.prompt)
-        # Sums of the first so many requests.
+        # Running totals.
         self._prompt = np.cumsum([0, *replay.prompt])
         self._hit = np.cumsum([0, *replay.hit])
         self.prompt_tokens, self.hit_tokens = int(self._prompt[-1]), int(self._hit[-1])
@@ -54,7 +44,7 @@ class Analysis:
 
     @cached_property
     def cold_requests(self) -> int:
-        """Those before a fiftieth of the log first has nine tenths of its second half's rate."""
+        """The cold start ends once 2% of the log hits at 90% of the rate of its second half."""
         half, span = self.requests // 2, max(1, self.requests // 50)
         warm = 0.9 * self.rate(half, self.requests)
         return next((n for n in range(1, half) if self.rate(n, n + span) >= warm), max(1, half))
@@ -69,7 +59,7 @@ class Analysis:
 
     @cached_property
     def periods(self) -> list[Period]:
-        count = min(_PERIODS, self.requests)
+        count = min(_MAX_PERIODS, self.requests)
         edges = pairwise(self.requests * n // count for n in range(count + 1))
         log = self.replay.log
         return [Period(a + 1, b - a, log[a].time, self.rate(a, b)) for a, b in edges]
@@ -77,22 +67,21 @@ class Analysis:
     @cached_property
     def sizes(self) -> list[Size]:
         """Under LRU. They double, from the longest prompt's size to one that loses nothing."""
-        cache, sizes = self.replay.cache, LruCurve(self.replay)
+        cache, curve = self.replay.cache, LruCurve(self.replay)
+        longest = -(-max(self.replay.prompt) // cache.block_size)
+        last = math.ceil(math.log2(max(curve.blocks_for(1), 2 * longest)))
+        first = max(math.ceil(math.log2(longest)), last - _MAX_SIZES + 1)
         return [
-            Size(
-                blocks * cache.block_size,
-                cache.token_bytes and blocks * cache.block_size * cache.token_bytes / 1e9,
-                sizes.hit_tokens(blocks) / self.prompt_tokens,
-            )
-            for blocks in self._block_counts(sizes.blocks_for(1))
+            Size(n * cache.block_size, cache.gigabytes(n), curve.hit_tokens(n) / self.prompt_tokens)
+            for n in (2**power for power in range(first, last + 1))
         ]
 
     @cached_property
     def block_sizes(self) -> dict[int, float]:
         """The rate of a cache that never evicts, and whose hits end at a block."""
-        reach = np.array(self.replay.seen)
+        seen = np.array(self.replay.seen)
         sizes = sorted({*_BLOCK_SIZES, self.replay.cache.block_size})
-        return {size: int((reach - reach % size).sum()) / self.prompt_tokens for size in sizes}
+        return {size: int((seen - seen % size).sum()) / self.prompt_tokens for size in sizes}
 
     def as_json(self, per_request: bool) -> dict[str, Any]:
         replay = self.replay
@@ -102,7 +91,7 @@ class Analysis:
             "prompt_tokens": self.prompt_tokens,
             "hit_tokens": self.hit_tokens,
             "hit_rate": self.hit_rate,
-            "hit_rate_if_all_fixed": self.mended_rate,
+            "hit_rate_if_all_fixed": self.fixed_rate,
             "cold_start_requests": self.cold_requests,
             "hit_rate_after_cold_start": self.warm_rate,
             "findings": [
@@ -123,9 +112,3 @@ class Analysis:
                 for entry, prompt, hit in zip(replay.log, replay.prompt, replay.hit, strict=True)
             ]
         return report
-
-    def _block_counts(self, enough: int) -> Iterator[int]:
-        longest = -(-max(self.replay.prompt) // self.replay.cache.block_size)
-        last = math.ceil(math.log2(max(enough, 2 * longest)))
-        first = max(math.ceil(math.log2(longest)), last - _SIZES + 1)
-        return (2**power for power in range(first, last + 1))

@@ -1,4 +1,4 @@
-"""Why one request misses, by what its tenant has sent before."""
+"""Why one request misses, going by what its tenant has sent before."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,15 @@ import numpy as np
 
 from reprise.engine.request import Request
 from reprise.insight.history import WINDOW, History, windows
-from reprise.insight.locations import Place, locate
+from reprise.insight.locations import locate
 from reprise.text.diff import common_prefix_len
 from reprise.text.tokenizer import Tokenizer
 
 REASONS = ("first_seen", "diverged", "evicted", "not_resumable", "not_read", "last_token")
-_COMPARED = 256  # Tokens after a difference. Landmarks tell of those beyond.
-_LEAST_WINDOWS = 4  # Fewer are the template's own words.
-_LEAST_REPEATED = 32
-_BEFORE, _AFTER = 12, 20
+_COMPARED_TOKENS = 256  # After a difference. The history's fingerprints cover the rest.
+_MIN_WINDOWS = 4  # Fewer are the template's own words.
+_MIN_REPEATED = 32
+_BEFORE, _AFTER = 12, 20  # Tokens shown around the end of a hit.
 
 
 class Diagnosis(NamedTuple):
@@ -28,14 +28,13 @@ class Diagnosis(NamedTuple):
 class MissContext(NamedTuple):
     """Where the cached tokens end, with the text around there."""
 
-    place: Place | None = None
-    before: str | None = None
-    request: str | None = None
-    earlier: str | None = None
+    where: str | None = None  # A field of the request's body.
+    offset: int | None = None
+    text: dict[str, str | None] | None = None
 
 
 def blocks_in_tiers(request: Request, start: int) -> Iterator[tuple[int, str]]:
-    """The reusable blocks that the tiers have from a token on: each one's count, and its tier."""
+    """Each reusable block from `start` on that a tier has: its number from 1, and the tier."""
     chain, size = request.chain, request.chain.block_size
     for blocks in range(start // size + 1, (len(chain.tokens) - 1) // size + 1):
         tiers = (tier for tier, held in request.found.keys.items() if chain.key(blocks) in held)
@@ -44,12 +43,14 @@ def blocks_in_tiers(request: Request, start: int) -> Iterator[tuple[int, str]]:
         yield blocks, tier.name
 
 
-def diagnose(request: Request, hit: int, reach: int, reads: bool, history: History) -> Diagnosis:
-    """`reach` is how far the prompt is cached. A hybrid model's hit may fall short of that."""
+def diagnose(
+    request: Request, hit: int, cached_length: int, reads: bool, history: History
+) -> Diagnosis:
+    """A hit falls short of the `cached_length` if some layers cannot resume there."""
     if not reads:
         return Diagnosis("not_read", {"not_read": len(request.chain.tokens)})
-    beyond = _diagnose_uncached(request, max(hit, reach), history)
-    if (short := reach - hit) <= 0:
+    beyond = _diagnose_uncached(request, max(hit, cached_length), history)
+    if (short := cached_length - hit) <= 0:
         return beyond
     # A few tokens are lost wherever prompts part, and must not hide why they part.
     matters = short >= min(request.chain.block_size, sum(beyond.missed.values()))
@@ -69,10 +70,10 @@ def _diagnose_uncached(request: Request, hit: int, history: History) -> Diagnosi
             # Many prompts may part here. The one to show is that which has the missed text.
             sources = (run for run in map(history.tokens, seen.sources) if len(run) > known)
             source = next((run for run in sources if run[:known] == tokens[:known]), None)
-            earlier = history.continuation(root, tokens[:known], _COMPARED if known else 0)
-            earlier = source[known : known + _COMPARED] if source else earlier
-        alike = _alike(tokens[known : known + _COMPARED], earlier) if earlier else 0
-        repeated = max(alike, seen.repeated if seen.repeated >= _LEAST_REPEATED else 0)
+            earlier = history.continuation(root, tokens[:known], _COMPARED_TOKENS if known else 0)
+            earlier = source[known : known + _COMPARED_TOKENS] if source else earlier
+        common = _common_tokens(tokens[known : known + _COMPARED_TOKENS], earlier) if earlier else 0
+        repeated = max(common, seen.repeated if seen.repeated >= _MIN_REPEATED else 0)
         reason = "diverged" if 4 * repeated >= rest and hit <= seen.matched else "first_seen"
         if reason == "diverged" and not (known or earlier):
             earlier = history.continuation(root, (), _AFTER)
@@ -84,7 +85,7 @@ def _diagnose_uncached(request: Request, hit: int, history: History) -> Diagnosi
 def miss_context(
     request: Request, hit: int, diagnosis: Diagnosis, tokenizer: Tokenizer | None
 ) -> MissContext:
-    """Only the missed tokens are decoded, so the time that it takes is nothing beside theirs."""
+    """It decodes only the missed tokens, which costs little beside computing them."""
     if tokenizer is None or diagnosis.reason in ("not_read", "last_token"):
         return MissContext()
     tokens, prompt, raw_request = request.chain.tokens, request.prompt, request.options.raw_request
@@ -96,13 +97,15 @@ def miss_context(
 
     own, other = after(tokens[hit : hit + _AFTER]), after((diagnosis.earlier or ())[:_AFTER])
     same = common_prefix_len(own, other)
-    place = None
+    where = offset = None
     if raw_request and prompt:
-        offset = len(prompt) - len(after(tokens[hit:])) + same
-        place = locate(raw_request.body, prompt, max(0, offset))
-    return MissContext(place, own[:same], own[same:], other[same:] if diagnosis.earlier else None)
+        position = len(prompt) - len(after(tokens[hit:])) + same
+        where, offset = locate(raw_request.body, prompt, max(0, position))
+    earlier = other[same:] if diagnosis.earlier else None
+    text = {"before": own[:same], "request": own[same:], "earlier": earlier}
+    return MissContext(where, offset, text)
 
 
-def _alike(own: "array[int]", earlier: "array[int]") -> int:
+def _common_tokens(own: "array[int]", earlier: "array[int]") -> int:
     shared = int(np.isin(windows(own), windows(earlier)).sum())
-    return shared + WINDOW - 1 if shared >= _LEAST_WINDOWS else 0
+    return shared + WINDOW - 1 if shared >= _MIN_WINDOWS else 0

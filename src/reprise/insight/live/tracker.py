@@ -12,7 +12,6 @@ from reprise.insight.history import History
 from reprise.insight.live.diagnosis import (
     REASONS,
     Diagnosis,
-    MissContext,
     blocks_in_tiers,
     diagnose,
     miss_context,
@@ -52,21 +51,21 @@ class MissTracker(Observer):
         diagnosis = self.explain(request, hit, sequence.reach, state.reads_cache)
         self.missed.update(diagnosis.missed)
         traffic = self.traffic[request.options.tenant]
-        traffic.count(now, "asked", {"requests": 1, "tokens": len(chain.tokens)})
+        traffic.count(now, "received", {"requests": 1, "tokens": len(chain.tokens)})
         traffic.count(now, "reused", {"memory": hit - restored.total(), **restored})
         traffic.count(now, "missed", diagnosis.missed)
         traffic.count_hit(now, chain, hit)
         if diagnosis.reason in ("diverged", "evicted", "not_resumable") or not _is_hit(state):
             # The text of a request that asks not to be stored is not kept here either.
-            kept = sequence.writes_cache
-            stop = miss_context(request, hit, diagnosis, self.tokenizer) if kept else MissContext()
-            miss = Miss(chain.root, now, len(chain.tokens), hit, diagnosis.reason, stop)
+            tokenizer = self.tokenizer if sequence.writes_cache else None
+            context = miss_context(request, hit, diagnosis, tokenizer)
+            miss = Miss(chain.root, now, len(chain.tokens), hit, diagnosis.reason, context)
             traffic.misses.append(miss)
 
     def on_first_token(self, state: RequestState) -> None:
         request, sequence = state.request, state.branches[0].sequence
         wait = state.first_token_time - request.arrival_time
-        self.traffic[request.options.tenant].count_wait(time.time(), wait, _is_hit(state))
+        self.traffic[request.options.tenant].count_first_token(time.time(), wait, _is_hit(state))
         self._remember(request, sequence)
 
     def on_sequence_end(self, state: RequestState, sequence: Sequence) -> None:

@@ -14,13 +14,13 @@ from reprise.insight.live.diagnosis import REASONS, MissContext
 
 TICK_SECONDS = 5
 LONGEST_WINDOW = 24 * 3600
-_PERIODS = 60
-_STEPS = 16  # Times are rounded to so many steps a doubling.
-_MISSES = 200
-_PREFIXES = 200
-_SHOWN = 16  # Tokens at either end of a prefix.
+_MAX_PERIODS = 60
+_BUCKETS = 16  # Of the histogram of times to the first token, for each doubling.
+_MAX_MISSES = 200
+_TOP_PREFIXES = 200
+_SHOWN_TOKENS = 16  # Tokens at either end of a prefix.
 
-# Counts by kind and name, such as ("missed", "evicted") or ("waits of hits", a step).
+# Counts by kind and name, such as ("missed", "evicted") or ("hits", a bucket of the histogram).
 Counts = Counter[tuple[str, Any]]
 
 
@@ -30,7 +30,7 @@ class Miss(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     reason: str
-    stop: MissContext
+    context: MissContext
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Prefix:
 
 class TrafficStats:
     def __init__(self) -> None:
-        self.misses: deque[Miss] = deque(maxlen=_MISSES)
+        self.misses: deque[Miss] = deque(maxlen=_MAX_MISSES)
         self.prefixes: dict[bytes, Prefix] = {}
         self._ticks: deque[tuple[int, Counts]] = deque(maxlen=LONGEST_WINDOW // TICK_SECONDS)
 
@@ -58,24 +58,24 @@ class TrafficStats:
             self._ticks.append((tick, Counter()))
         self._ticks[-1][1].update({(kind, name): amount for name, amount in amounts.items()})
 
-    def count_wait(self, now: float, seconds: float, is_hit: bool) -> None:
-        step = round(_STEPS * math.log2(max(seconds, 1e-6)))
-        self.count(now, "hits" if is_hit else "misses", {step: 1})
+    def count_first_token(self, now: float, seconds: float, is_hit: bool) -> None:
+        bucket = round(_BUCKETS * math.log2(max(seconds, 1e-6)))
+        self.count(now, "hits" if is_hit else "misses", {bucket: 1})
 
     def count_hit(self, now: float, chain: Chain, tokens: int) -> None:
         if not (blocks := tokens // chain.block_size):
             return
-        key = chain.key(1 << blocks.bit_length() - 1)
-        tail = chain.tokens[max(_SHOWN, tokens - _SHOWN) : tokens]
-        fresh = Prefix(chain.root, tokens, chain.tokens[:_SHOWN], tail)
+        key = chain.key(1 << blocks.bit_length() - 1)  # At the last power of two.
+        tail = chain.tokens[max(_SHOWN_TOKENS, tokens - _SHOWN_TOKENS) : tokens]
+        fresh = Prefix(chain.root, tokens, chain.tokens[:_SHOWN_TOKENS], tail)
         prefix = self.prefixes.setdefault(key, fresh)
         if tokens < prefix.tokens:
             prefix.tokens, prefix.tail = tokens, tail
         prefix.hits, prefix.saved, prefix.time = prefix.hits + 1, prefix.saved + tokens, now
-        if len(self.prefixes) > 3 * _PREFIXES:
+        if len(self.prefixes) > 3 * _TOP_PREFIXES:
             every = self.prefixes.items()
-            best = heapq.nlargest(_PREFIXES, every, key=lambda item: item[1].saved)
-            latest = heapq.nlargest(_PREFIXES, every, key=lambda item: item[1].time)
+            best = heapq.nlargest(_TOP_PREFIXES, every, key=lambda item: item[1].saved)
+            latest = heapq.nlargest(_TOP_PREFIXES, every, key=lambda item: item[1].time)
             self.prefixes = dict(best + latest)
 
     def ticks(self) -> list[tuple[int, Counts]]:
@@ -86,7 +86,7 @@ class TrafficStats:
 
 def in_periods(ticks: list[tuple[int, Counts]], now: float, window: float) -> list[Counts]:
     last, count = int(now // TICK_SECONDS), math.ceil(window / TICK_SECONDS)
-    periods: list[Counts] = [Counter() for _ in range(min(_PERIODS, count))]
+    periods: list[Counts] = [Counter() for _ in range(min(_MAX_PERIODS, count))]
     for tick, counts in ticks:
         if 0 <= last - tick < count:
             periods[-1 - (last - tick) * len(periods) // count].update(counts)
@@ -96,8 +96,8 @@ def in_periods(ticks: list[tuple[int, Counts]], now: float, window: float) -> li
 def summary(periods: list[Counts]) -> dict[str, Any]:
     total: Counts = sum(periods, Counter())
     return {
-        "requests": total["asked", "requests"],
-        "prompt_tokens": total["asked", "tokens"],
+        "requests": total["received", "requests"],
+        "prompt_tokens": total["received", "tokens"],
         "cached_tokens": sum(_of_kind(total, "reused").values()),
         "hit_rate": _hit_rate(total),
         "hit_rates": list(map(_hit_rate, periods)),
@@ -112,11 +112,11 @@ def _of_kind(counts: Counts, kind: str) -> dict[Any, int]:
 
 
 def _hit_rate(counts: Counts) -> float | None:
-    asked = counts["asked", "tokens"]
-    return sum(_of_kind(counts, "reused").values()) / asked if asked else None
+    received = counts["received", "tokens"]
+    return sum(_of_kind(counts, "reused").values()) / received if received else None
 
 
 def _median(counts: dict[int, int]) -> float | None:
-    steps, half = sorted(counts), sum(counts.values()) / 2
-    reached = zip(steps, accumulate(counts[step] for step in steps), strict=True)
-    return next((2 ** (step / _STEPS) for step, count in reached if count >= half), None)
+    buckets, half = sorted(counts), sum(counts.values()) / 2
+    reached = zip(buckets, accumulate(counts[bucket] for bucket in buckets), strict=True)
+    return next((2 ** (bucket / _BUCKETS) for bucket, count in reached if count >= half), None)

@@ -39,6 +39,9 @@ class CacheSettings:
     def token_bytes(self) -> int | None:
         return -(-self.layout.whole // self.block_size) if self.layout else None
 
+    def gigabytes(self, blocks: int) -> float | None:
+        return self.token_bytes and blocks * self.block_size * self.token_bytes / 1e9
+
     @property
     def has_states(self) -> bool:
         return bool(self.boundaries and self.layout and self.layout.state)

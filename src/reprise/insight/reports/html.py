@@ -3,8 +3,9 @@
 import heapq
 from datetime import UTC, datetime
 
+from reprise.insight.analysis.findings import Finding
 from reprise.insight.analysis.summary import Analysis, Period
-from reprise.insight.reports.highlights import coloured
+from reprise.insight.reports.highlights import Run, highlighted
 from reprise.insight.reports.pages import render
 from reprise.insight.reports.prefix_map import Stretch, shared_stretches
 from reprise.insight.reports.wording import cache_name, size_name
@@ -17,10 +18,13 @@ _SAMPLES = 3
 def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
     replay = analysis.replay
 
-    def opening(stretch: Stretch) -> str:
+    def first_words(stretch: Stretch) -> str:
         tokens = replay.log[stretch.example].tokens
         assert tokens
         return tokenizer.decode(tokens[stretch.start : min(stretch.stop, stretch.start + 40)])
+
+    def prompt_of(finding: Finding) -> list[Run]:
+        return highlighted(replay, finding.numbers[1], tokenizer, finding.numbers[:1])
 
     warm = range(min(analysis.cold_requests, analysis.requests - 1), analysis.requests)
     worst = heapq.nlargest(_SAMPLES, warm, key=lambda n: replay.prompt[n] - replay.hit[n])
@@ -35,16 +39,9 @@ def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
         ],
         sizes=[(size_name(s.tokens, s.gigabytes), s.hit_rate, False) for s in analysis.sizes],
         block_sizes=[(size, rate, False) for size, rate in analysis.block_sizes.items()],
-        findings=[
-            (
-                f,
-                common_prefix_len(*f.excerpts),
-                coloured(replay, f.numbers[1], tokenizer, f.numbers[:1]),
-            )
-            for f in analysis.findings
-        ],
-        stretches=[(stretch, opening(stretch)) for stretch in shared_stretches(replay)],
-        samples=[(replay.log[n].line, coloured(replay, n, tokenizer)) for n in sorted(worst)],
+        findings=[(f, common_prefix_len(*f.excerpts), prompt_of(f)) for f in analysis.findings],
+        stretches=[(stretch, first_words(stretch)) for stretch in shared_stretches(replay)],
+        samples=[(replay.log[n].line, highlighted(replay, n, tokenizer)) for n in sorted(worst)],
     )
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from reprise.insight.replay.log import NO_REQUEST, LogReplay
 
-_FINEST = 1 / 150  # Of the requests.
+_MIN_SHARE = 1 / 150  # Of the requests. A thinner box is not drawn.
 
 
 class Stretch(NamedTuple):
-    """Tokens that some requests share, and where these requests start in the chart."""
+    """A box of the chart: tokens that some requests share, and the row of the first of them."""
 
     start: int
     stop: int
@@ -20,6 +20,7 @@ class Stretch(NamedTuple):
 
 
 def shared_stretches(replay: LogReplay) -> Iterator[Stretch]:
+    """Requests form a tree, in which each hangs on the one from which it forked."""
     forks = [min(pair) for pair in zip(replay.shared, replay.prompt, strict=True)]
     parents: list[int] = []  # The request that first had the last token before the fork.
     for fork, parent in zip(forks, replay.closest, strict=True):
@@ -31,7 +32,7 @@ def shared_stretches(replay: LogReplay) -> Iterator[Stretch]:
         weights[parents[number]] += weights[number]
         children[parents[number]].append(number)
 
-    least = max(2, _FINEST * len(forks))
+    least = max(2, _MIN_SHARE * len(forks))
     todo = [(NO_REQUEST, 0)]
     while todo:
         node, top = todo.pop()

@@ -13,7 +13,7 @@ from reprise.insight.reports.wording import cache_name, counted, listed, size_na
 from reprise.text.diff import common_prefix_len
 
 _BARS = "▁▂▃▄▅▆▇█"
-_MOST_REASONS = 10
+_MAX_REASONS = 10
 
 
 def report(analysis: Analysis) -> Iterator[RenderableType]:
@@ -30,7 +30,7 @@ def report(analysis: Analysis) -> Iterator[RenderableType]:
     for rank, finding in enumerate(analysis.findings, start=1):
         yield from _finding(rank, finding)
     if len(analysis.findings) > 1:
-        yield Text(f"With every fix, the hit rate is {analysis.mended_rate:.1%}.\n", "bold")
+        yield Text(f"With every fix, the hit rate is {analysis.fixed_rate:.1%}.\n", "bold")
     elif not analysis.findings:
         yield Text("No findings: what missed was new.\n", "bold")
 
@@ -45,12 +45,12 @@ def report(analysis: Analysis) -> Iterator[RenderableType]:
 
 def bad_lines(lines_by_reason: Mapping[str, Sequence[int]]) -> str:
     count = sum(map(len, lines_by_reason.values()))
-    told = [f"{count:,} bad line{'s are' if count > 1 else ' is'} left out:"]
-    for reason, lines in list(lines_by_reason.items())[:_MOST_REASONS]:
-        told.append(f"  Line{'s' * (len(lines) > 1)} {listed(lines)}: {visible(reason[:300])}")
-    if len(lines_by_reason) > _MOST_REASONS:
-        told.append("  --json lists the others.")
-    return "\n".join(told)
+    parts = [f"{count:,} bad line{'s are' if count > 1 else ' is'} left out:"]
+    for reason, lines in list(lines_by_reason.items())[:_MAX_REASONS]:
+        parts.append(f"  Line{'s' * (len(lines) > 1)} {listed(lines)}: {visible(reason[:300])}")
+    if len(lines_by_reason) > _MAX_REASONS:
+        parts.append("  --json lists the others.")
+    return "\n".join(parts)
 
 
 def _finding(rank: int, finding: Finding) -> Iterator[RenderableType]:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from reprise.insight.replay.log import CacheSettings
 
 _NOT_PLAIN = re.compile(r"[^ -~]")
-_LISTED = 20
-_NAMES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_MAX_LISTED = 20
 
 
 def visible(text: str, keep: str = "", marks: bool = False) -> str:
@@ -17,9 +16,7 @@ def visible(text: str, keep: str = "", marks: bool = False) -> str:
     def shown(found: re.Match[str]) -> str:
         character = found[0]
         hidden = not character.isprintable() or (marks and unicodedata.combining(character))
-        if not hidden or character in keep:
-            return character
-        return _NAMES.get(character) or ascii(character)[1:-1]
+        return ascii(character)[1:-1] if hidden and character not in keep else character
 
     return _NOT_PLAIN.sub(shown, text)
 
@@ -33,8 +30,7 @@ def size_name(tokens: int, gigabytes: float | None) -> str:
 def cache_name(cache: CacheSettings) -> str:
     name = "a cache that never evicts"
     if cache.blocks:
-        tokens = cache.blocks * cache.block_size
-        size = size_name(tokens, cache.token_bytes and tokens * cache.token_bytes / 1e9)
+        size = size_name(cache.blocks * cache.block_size, cache.gigabytes(cache.blocks))
         name = f"a cache of {size} under {cache.eviction_policy}{', and a tier' * cache.tiered}"
     unit = "a saved state" if cache.has_states else "a token"
     unit = f"a block of {cache.block_size}" if cache.whole_blocks else unit
@@ -46,5 +42,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - _LISTED:,} more" if len(numbers) > _LISTED else ""
-    return ", ".join(map(str, numbers[:_LISTED])) + more
+    more = f" and {len(numbers) - _MAX_LISTED:,} more" if len(numbers) > _MAX_LISTED else ""
+    return ", ".join(map(str, numbers[:_MAX_LISTED])) + more

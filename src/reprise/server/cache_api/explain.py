@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 from reprise.engine.engine import Engine
 from reprise.engine.request import Request
 from reprise.errors import InvalidValue
-from reprise.insight.live.diagnosis import Diagnosis, MissContext, blocks_in_tiers, miss_context
+from reprise.insight.live.diagnosis import Diagnosis, blocks_in_tiers, miss_context
 from reprise.sampling_params import SamplingParams
 from reprise.server.http.json_io import Json, json_router
 from reprise.server.protocols.body import Object
@@ -37,13 +37,7 @@ async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
     context = await run_in_threadpool(miss_context, request, tiers.total(), diagnosis, tokenizer)
     counts = {"prompt_tokens": len(request.chain.tokens), "cached_tokens": tiers.total()}
     why = {"tiers": +tiers, "reason": diagnosis.reason, "missed_tokens": diagnosis.missed}
-    return counts | why | context_fields(context)
-
-
-def context_fields(context: MissContext) -> dict[str, Any]:
-    where, offset = context.place or (None, None)
-    sides = {"before": context.before, "request": context.request, "earlier": context.earlier}
-    return {"where": where, "offset": offset, "text": None if context.before is None else sides}
+    return counts | why | context._asdict()
 
 
 def _request(body: AnyBody, service: EngineService) -> Request:

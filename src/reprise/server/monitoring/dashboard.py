@@ -14,7 +14,6 @@ from reprise.cache.labels import Namespace
 from reprise.engine.engine import Engine
 from reprise.insight.live.traffic import LONGEST_WINDOW, Counts, Miss, Prefix, in_periods, summary
 from reprise.insight.reports.pages import render
-from reprise.server.cache_api.explain import context_fields
 from reprise.server.http.json_io import Json, json_router
 from reprise.server.protocols.body import Body
 from reprise.server.service import EngineService, EngineServiceDep
@@ -124,7 +123,7 @@ class _Snapshot:
 
     def _miss(self, miss: Miss) -> dict[str, Any]:
         names = "time", "prompt_tokens", "cached_tokens", "reason"
-        return {name: getattr(miss, name) for name in names} | context_fields(miss.stop)
+        return {name: getattr(miss, name) for name in names} | miss.context._asdict()
 
     def _prefix(self, prefix: Prefix) -> dict[str, Any]:
         tokenizer = self._service.miss_tracker.tokenizer
