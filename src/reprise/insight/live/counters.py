@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from reprise.errors import InvalidValue
 
-# What each counts, and its names, today's first. Some releases of vLLM have two of them.
+# Each counter's names, the newest first. Some releases of vLLM export both.
 _COUNTERS = {
     "queries": ("vllm:prefix_cache_queries", "vllm:gpu_prefix_cache_queries"),
     "hits": ("vllm:prefix_cache_hits", "vllm:gpu_prefix_cache_hits"),
@@ -33,9 +33,9 @@ def read_scrape(text: str) -> Scrape:
     except ValueError as error:
         raise InvalidValue("Its /metrics is not in Prometheus's format.") from error
     engines: dict[_Labels, Counter[str]] = {}
-    for what, names in _COUNTERS.items():
+    for counter, names in _COUNTERS.items():
         for labels, value in next((series[name] for name in names if name in series), {}).items():
-            engines.setdefault(labels, Counter())[what] = int(value)
+            engines.setdefault(labels, Counter())[counter] = int(value)
     if not engines:
         raise InvalidValue(
             "Its /metrics has no vllm:prefix_cache_queries_total. Is it Reprise, or vLLM with "

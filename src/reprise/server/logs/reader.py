@@ -1,4 +1,4 @@
-"""Turning a log's records into entries, with the code that the server has for a request."""
+"""Turning a log's records into entries, with the server's own protocol code."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ from reprise.insight.replay.entries import PROMPT_ROLE, Entry, rendered
 from reprise.records import Record
 from reprise.server.http.errors import describe
 from reprise.server.http.json_io import is_too_deep
-from reprise.server.logs.wrappers import Exchange, exchanges, members, time_of
+from reprise.server.logs.wrappers import Exchange, batch_members, exchanges, time_of
 from reprise.server.logs.writer import ServerSettings
 from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.completions import CompletionBody
@@ -57,12 +57,12 @@ class LogReader:
         self._resets: Counter[str] = Counter()
 
     def entries(self, records: Iterable[Record]) -> Iterator[Entry]:
-        """They are rendered. A record with any fault gives none."""
+        """Rendered entries. A record with any fault gives none, and is added to `bad_lines`."""
         for line, record in records:
             if isinstance(record, str):
                 self.bad_lines[f"It {record}"].append(line)
                 continue
-            for member in members(record, self._field):
+            for member in batch_members(record, self._field):
                 try:
                     entries = list(self._read(line, member))
                 except InvalidValue as error:
@@ -79,10 +79,10 @@ class LogReader:
                 entry = rendered(entry._replace(time=time), self._processor)
                 if not (entry.text or entry.tokens):
                     raise InvalidValue("The prompt is empty.")
-                yield self._as_served(entry, own) if own else entry
+                yield self._with_own_fields(entry, own) if own else entry
 
     def _requests(self, line: int, exchange: Exchange) -> Iterator[Entry]:
-        if is_too_deep(exchange.shown):  # What reads an entry later may recurse.
+        if is_too_deep(exchange.logged):  # What reads an entry later may recurse.
             raise InvalidValue(_TOO_DEEP)
         body, processor = recognise(exchange.body, exchange.url), self._processor
         if body.model:
@@ -92,16 +92,18 @@ class LogReader:
             require_integer("truncate_prompt_tokens", truncate, -1)
         entry = Entry(
             line,
-            exchange.shown,
+            exchange.logged,
             Conversation(()),
             truncate=processor.max_model_len - 1 if truncate == -1 else truncate,
             salt=body.cache_salt,
             reads_cache=reads_cache(body),
             kept=0 if body.skip_writing_prefix_cache else None,
-            replies=tuple(filter(None, (self._reply(exchange, r) for r in exchange.replies))),
+            replies=tuple(
+                filter(None, (self._reply_tokens(exchange, r) for r in exchange.replies))
+            ),
         )
         if not isinstance(body, CompletionBody):
-            yield entry._replace(conversation=_plain(body.conversation()))
+            yield entry._replace(conversation=_normalized(body.conversation()))
             return
         for prompt in body.prompts:
             own = entry._replace(replies=()) if len(body.prompts) > 1 else entry
@@ -115,12 +117,12 @@ class LogReader:
                 conversation=Conversation([{"role": PROMPT_ROLE, "content": prompt}])
             )
 
-    def _reply(self, exchange: Exchange, reply: str | list[Object]) -> "array[int] | None":
-        """Its tokens, if they can be told. The last is never computed, so any will do for it."""
-        processor = self._processor
+    def _reply_tokens(self, exchange: Exchange, reply: str | list[Object]) -> "array[int] | None":
+        """None if they cannot be told. The last is never computed, so any will do for it."""
+        processor, encode = self._processor, self._processor.tokenizer.encode
         if isinstance(reply, str):
-            return array("I", [*processor.tokenizer.encode(reply, False), 0])
-        # Calls are taken to be spelled as the template spells them.
+            return array("I", [*encode(reply, False), 0])
+        # The model is taken to have written its calls as the template does.
         field = "messages" if "messages" in exchange.body else "input"
         turns = exchange.body.get(field)
         turns = turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
@@ -131,16 +133,13 @@ class LogReader:
             )
             if not isinstance(asked, CompletionBody) and not isinstance(answered, CompletionBody):
                 prompt, _ = processor.render(asked.conversation())
-                whole, _ = processor.render(
-                    replace(answered.conversation(), add_generation_prompt=False)
-                )
+                finished = replace(answered.conversation(), add_generation_prompt=False)
+                whole, _ = processor.render(finished)
                 if whole.startswith(prompt):
-                    return array(
-                        "I", processor.tokenizer.encode(whole[len(prompt) :].rstrip(), False)
-                    )
+                    return array("I", encode(whole[len(prompt) :].rstrip(), False))
         return None
 
-    def _as_served(self, entry: Entry, own: OwnLine) -> Entry:
+    def _with_own_fields(self, entry: Entry, own: OwnLine) -> Entry:
         for reply in own.output_token_ids:
             require_token_ids("output_token_ids", reply, self._processor.vocab_size)
         restarted = self._run not in (None, own.reprise.run)
@@ -155,13 +154,13 @@ class LogReader:
             resume_points=tuple(own.resume_points),
             restarted=restarted,
             cleared=cleared,
-            # What a server without caching would gain is the question that its log is asked.
+            # Without caching the server's count is 0, which the replay should not match.
             reported=(own.prompt_tokens, own.cached_tokens if own.reprise.caching else None),
         )
 
 
-def _plain(conversation: Conversation) -> Conversation:
-    """With each message's text in one string. Calls stay as they were spelled."""
+def _normalized(conversation: Conversation) -> Conversation:
+    """With each message's text in one string. Tool calls stay as they were logged."""
     messages: list[dict[str, Any]] = []
     for given in conversation.messages:
         if message := normalize_message(given):

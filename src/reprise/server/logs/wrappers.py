@@ -1,4 +1,4 @@
-"""Finding the requests in a log's record, and their replies."""
+"""Unwrapping a log's records: finding the request bodies in them, and the replies."""
 
 import json
 from collections.abc import Iterator
@@ -12,19 +12,21 @@ from reprise.server.protocols.detection import PROMPT_FIELDS, objects
 
 # Where Batch API files and our own log have the body.
 _WRAPPERS = ("body", "params", "request")
-_SPEAKERS = {"human": "user", "observation": "tool"} | dict.fromkeys(
+_SHARE_GPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"
 )
 
 
 class Exchange(NamedTuple):
+    """A request and its replies."""
+
     body: Object
-    shown: Object  # The body in the log's own words.
+    logged: Object  # The body as the log has it, which is where findings point.
     url: str
     replies: list[str | list[Object]]  # Text or, where it has calls, messages.
 
 
-def members(record: Object, field: str | None) -> list[Object]:
+def batch_members(record: Object, field: str | None) -> list[Object]:
     """An Anthropic batch holds many records."""
     batch = None if field else record.get("requests")
     if batch and isinstance(batch, list):
@@ -33,15 +35,15 @@ def members(record: Object, field: str | None) -> list[Object]:
 
 
 def exchanges(record: Object, field: str | None) -> Iterator[Exchange]:
-    body = _at(record, field) if field else record
+    body = _at_path(record, field) if field else record
     while isinstance(body, dict) and "messages" not in body:
         inner = next((_parsed(body[name]) for name in _WRAPPERS if name in body), None)
         if _is_body(body) and not (isinstance(inner, dict) and _is_body(inner)):
             break
         body = inner
     if not (isinstance(body, dict) and _is_body(body)):
-        place = next(_places(record, 4), None)
-        advice = f"Try --field {place}." if place else "It needs messages, input or prompt."
+        path = next(_body_paths(record, 4), None)
+        advice = f"Try --field {path}." if path else "It needs messages, input or prompt."
         raise InvalidValue(f"No request is {'in ' + field if field else 'there'}. {advice}")
     if "conversations" in body:
         yield from _share_gpt(body)
@@ -74,8 +76,8 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-def _at(value: Any, path: str) -> Any:
-    """A key may have dots of its own."""
+def _at_path(value: Any, path: str) -> Any:
+    """Follow a dotted path, in which a key may have dots of its own."""
     if isinstance(value, list):
         value = {str(index): item for index, item in enumerate(value)}
     if not isinstance(value, dict):
@@ -83,13 +85,13 @@ def _at(value: Any, path: str) -> Any:
     if path in value:
         return _parsed(value[path])
     step = next((key for key in value if path.startswith(f"{key}.")), None)
-    return None if step is None else _at(_parsed(value[step]), path[len(step) + 1 :])
+    return None if step is None else _at_path(_parsed(value[step]), path[len(step) + 1 :])
 
 
-def _places(record: Object, depth: int) -> Iterator[str]:
+def _body_paths(record: Object, depth: int) -> Iterator[str]:
     for key, value in record.items() if depth else ():
         if isinstance(inner := _parsed(value), dict):
-            deeper = (f"{key}.{rest}" for rest in _places(inner, depth - 1))
+            deeper = (f"{key}.{rest}" for rest in _body_paths(inner, depth - 1))
             yield from [key] if _is_body(inner) else deeper
 
 
@@ -103,10 +105,10 @@ def _share_gpt(record: Object) -> Iterator[Exchange]:
         speaker, text = turn.get("from", turn.get("role")), turn.get("value", turn.get("content"))
         if not (isinstance(speaker, str) and isinstance(text, str)):
             raise InvalidValue("Each of conversations must have from and value, as text.")
-        role = _SPEAKERS.get(speaker.lower(), speaker.lower())
+        role = _SHARE_GPT_ROLES.get(speaker.lower(), speaker.lower())
         if role == "assistant" and number:
-            shown = {"system": system, "conversations": turns[:number]}
-            yield Exchange({"messages": messages.copy()}, shown, "", [text])
+            logged = {"system": system, "conversations": turns[:number]}
+            yield Exchange({"messages": messages.copy()}, logged, "", [text])
         messages.append({"role": role, "content": text})
     if role != "assistant" or not number:
         yield Exchange({"messages": messages}, record, "", [])
