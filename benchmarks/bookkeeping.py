@@ -17,7 +17,7 @@ from reprise import SamplingParams
 from reprise.backends.base import Outcome
 from reprise.bench.workloads import words
 from reprise.cache.chain import Chain
-from reprise.cache.factory import new_pool
+from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
@@ -35,7 +35,6 @@ rng = random.Random(0)
 
 class FakeRunner:
     draws = False
-    extras = None
 
     def __init__(self, step_tokens):
         self.step_tokens = step_tokens
@@ -52,7 +51,9 @@ def make_engine(tokenizer, blocks, step_tokens):
     processor = InputProcessor(
         config, tokenizer, GenerationDefaults({}, None, frozenset()), 2**17, 2**20
     )
-    return processor, Engine(config, FakeRunner(step_tokens), new_pool("hit-density", blocks), None)
+    return processor, Engine(
+        config, FakeRunner(step_tokens), BlockPool(blocks, "hit-density"), None
+    )
 
 
 def random_tokens(count):
@@ -120,7 +121,7 @@ class SchedulerLoad(EngineLoad):
     """The same, on the scheduler and the cache alone."""
 
     def __init__(self, blocks, waiting):
-        self.scheduler = Scheduler(new_pool("hit-density", blocks), RUNNING, 2**16)
+        self.scheduler = Scheduler(BlockPool(blocks, "hit-density"), RUNNING, 2**16)
         self.lengths = {}
         self.fill(blocks, waiting)
 

@@ -51,7 +51,7 @@ def make_batch(sequences, count, shared, own, vocab_size):
         counts=[count] * sequences,
         scored=[1] * sequences,
         table_sizes=[len(table) for table in tables],
-        tables=[block for table in tables for block in table],
+        tables=[[block for table in tables for block in table]],
     )
 
 
@@ -107,7 +107,7 @@ def main():
             taken = seconds(runner.run, batch)
             spent = {kind: runner.program.seconds[kind] - before[kind] for kind in before}
             in_weights, in_attention = multiply_adds(spec, *step)
-            kv_bytes = len(set(batch.tables)) * runner.layout.whole
+            kv_bytes = len(set(batch.tables[0])) * runner.layout.whole
             computing = in_weights / multiply + in_attention / attend
             reading = (backend.weights.used + kv_bytes) / read
             parts = [taken, spent["linear"], spent["attend"], computing, reading]

@@ -12,6 +12,7 @@ from reprise.backends.base import CacheShape, KvShape
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.memory import Arena
 from reprise.backends.cpu.storage import Storage
+from reprise.cache.slots import Slot
 
 ROWS, WIDTH, DIM = 5, 24, 12
 SILU, DELTA = _native.Activation.silu, (1, 2, 3, 5, 2)
@@ -196,14 +197,16 @@ def test_no_more_columns_can_be_chosen_than_there_are(device):
 @pytest.mark.parametrize("slot", [-1, 3])
 def test_nothing_is_copied_to_or_from_a_slot_outside_the_pool(device, slot):
     storage = Storage(device, KV, CacheShape((KvShape(1, 1, DIM),)), 3, 16)
-    stored = memoryview(storage.export(0).arrived())
+    inside, outside = Slot(0, 0), Slot(0, slot)
+    stored = memoryview(storage.export([inside]).arrived())
     for call, *arguments in [
-        (storage.copy, 0, slot),
-        (storage.copy, slot, 0),
-        (storage.export, slot),
-        (storage.restore, slot, stored),
-        (storage.export_state, slot),
-        (storage.restore_state, slot, stored),
+        (storage.copy, inside, outside),
+        (storage.copy, outside, inside),
+        (storage.copy, None, outside),
+        (storage.export, [outside]),
+        (storage.restore, [outside], stored),
+        (storage.export, [Slot(slot, 0)]),
+        (storage.restore, [Slot(slot, 0)], stored),
     ]:
         with pytest.raises(IndexError):
             call(*arguments)

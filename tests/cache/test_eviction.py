@@ -5,8 +5,7 @@ import pytest
 
 from reprise.cache.chain import Chain
 from reprise.cache.density import HitDensity
-from reprise.cache.eviction import LeastRecent
-from reprise.cache.factory import RECORD_BYTES
+from reprise.cache.eviction import RECORD_BYTES, LeastRecent
 from reprise.cache.labels import Namespace
 from reprise.cache.pool import BlockPool
 from reprise.insight.replay import simulation as replay

@@ -1,33 +1,78 @@
-"""A scheduler with a model of the KV cache in place of a model."""
-
-from collections import defaultdict
+"""A scheduler with a model of the cache's memory in place of a model."""
 
 from reprise.cache.chain import Chain
-from reprise.cache.factory import new_pool
 from reprise.cache.labels import Namespace
+from reprise.cache.layout import Layout
 from reprise.cache.pool import BlockPool
+from reprise.cache.slots import Slot
 from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
 
+PLAIN = Layout(1)
+
+
+class Memory:
+    """A buffer of exactly the budget's size. Every byte of a slot refers to the slot's contents."""
+
+    def __init__(self, layout, blocks, block_size):
+        self._addresses, self._size = layout.slots(blocks), block_size
+        self._bytes = [None] * (blocks * layout.whole)
+        if layout.resumes_anywhere:  # One group has it all, so it starts as zeros and stays valid.
+            for number in range(blocks):
+                self.copy(None, Slot(0, number))
+
+    def __getitem__(self, slot):
+        """Fails if another slot has overwritten any of it."""
+        span = self._span(slot)
+        owner, contents = first = self._bytes[span.start]
+        assert owner == slot
+        assert all(byte is first for byte in self._bytes[span])
+        return contents
+
+    def __setitem__(self, slot, contents):
+        span = self._span(slot)
+        assert span.stop <= len(self._bytes)
+        self._bytes[span] = [(slot, contents)] * (span.stop - span.start)
+
+    def copy(self, source, target):
+        if source is None:
+            self[target] = [None] * self._size
+            return
+        try:
+            self[target] = list(self[source])
+        except (AssertionError, TypeError):  # A state may move before it is first written.
+            self[target] = ["garbage"]
+
+    def _span(self, slot):
+        addresses = self._addresses[slot[0]]
+        assert slot[1] >= 0
+        return slice(addresses[slot[1]], addresses[slot[1]] + addresses.step)
+
 
 class Rig:
-    """A slot of the cache holds the prefix that it was computed from, so any wrong read shows."""
+    """For keys and states it writes the prefix that they stand for, so any wrong read shows."""
 
-    def __init__(self, blocks=64, block_size=4, max_sequences=8, step_tokens=32, policy=None):
-        self._start(BlockPool(blocks, policy), block_size, max_sequences, step_tokens)
-
-    def _start(self, pool, block_size, max_sequences, step_tokens):
-        self.pool = pool
-        self.scheduler = Scheduler(pool, max_sequences, step_tokens)
-        self.size = block_size
-        self.slots = defaultdict(lambda: [None] * block_size)
+    def __init__(
+        self,
+        blocks=64,
+        block_size=4,
+        max_sequences=8,
+        step_tokens=32,
+        policy="lru",
+        layout=PLAIN,
+        tiered=False,
+    ):
+        self.pool = BlockPool(blocks, policy, layout, block_size, tiered)
+        self.scheduler = Scheduler(self.pool, max_sequences, step_tokens)
+        self.memory = Memory(layout, blocks, block_size)
+        self.layout, self.size = layout, block_size
         self.lengths = {}  # Of each unfinished sequence, when it is done.
         self.admitted = []
         self.computed = 0
 
     def add(self, prompt, answer=1, tenant="", salt=None, **options):
         chain = Chain(Namespace(tenant, salt).root, prompt, self.size)
-        sequence = Sequence(chain, len(prompt) - 1, tenant, **options)
+        sequence = Sequence(chain, len(prompt) - 1, tenant=tenant, **options)
         self.lengths[sequence] = len(prompt) + answer
         self.scheduler.add(sequence)
         return sequence
@@ -36,15 +81,17 @@ class Rig:
         self.scheduler.remove(sequence)
         del self.lengths[sequence]
 
-    def step(self, plan=None):
-        plan = plan or self.scheduler.plan()
+    def step(self):
+        plan = self.scheduler.plan()
         self.admitted += plan.admitted
-        self._prepare(plan)
+        for copy in plan.copies:
+            self.memory.copy(*copy)
         for span in plan.spans:
             self.computed += span.stop - span.start
             self._write(span.sequence, span.start, span.stop)
         for span in plan.spans:
-            self._read(span)
+            self._attend(span)
+            self._recur(span)
         for span in plan.spans:
             self._answer(span)
         return plan
@@ -54,7 +101,13 @@ class Rig:
         for sequence in [sequence for sequence in self.scheduler.running if sequence.fetching]:
             first = sequence.computed // self.size * self.size
             stop = first + int(share * (sequence.tier_tokens - first)) // self.size * self.size
-            self.scheduler.restore(sequence, self._fetch(sequence, first, stop))
+            self._write(sequence, first, stop)
+            for slot in self.pool.own_slots(sequence):
+                if stop == sequence.tier_tokens:
+                    self.memory[slot] = [_prefix(sequence, stop - 1)]
+                else:
+                    stop = 0
+            self.scheduler.restore(sequence, max(stop, sequence.computed))
 
     def finish(self):
         while self.lengths:
@@ -68,29 +121,35 @@ class Rig:
         self.finish()
         return sequence.cached_tokens
 
-    def _prepare(self, plan):
-        for source, target in plan.copies:
-            self._copy(source, target)
-
-    def _copy(self, source, target):
-        self.slots[target] = list(self.slots[source])
-
-    def _fetch(self, sequence, start, stop):
-        self._write(sequence, start, stop)
-        return max(stop, sequence.computed)
-
-    def _read(self, span):
-        self._check(self.slots, span.sequence, range(span.stop))
-
-    def _check(self, slots, sequence, positions):
-        for position in positions:
-            block, slot = divmod(position, self.size)
-            assert slots[sequence.table[block]][slot] == _prefix(sequence, position)
-
     def _write(self, sequence, start, stop):
         for position in range(start, stop):
-            block, slot = divmod(position, self.size)
-            self.slots[sequence.table[block]][slot] = _prefix(sequence, position)
+            depth, offset = divmod(position, self.size)
+            for slot in self.pool.slots.of_block(sequence.table[depth]):
+                self.memory[slot][offset] = _prefix(sequence, position)
+
+    def _attend(self, span):
+        tables = self.pool.slots.tables(span.sequence.table)
+        for group, table in enumerate(tables):
+            # Kernels read what they mask too, so every slot of a table must hold keys.
+            blocks = [self.memory[Slot(group, number)] for number in table]
+            assert all(len(block) == self.size and "garbage" not in block for block in blocks)
+            slides = self.layout.window and group == len(tables) - 1
+            first = max(0, span.start - self.layout.window + 1) if slides else 0
+            for position in range(first, span.stop):
+                depth, offset = divmod(position, self.size)
+                assert blocks[depth][offset] == _prefix(span.sequence, position)
+
+    def _recur(self, span):
+        sequence = span.sequence
+        for source, saves in self.pool.state_plans([sequence]):
+            ((group, _),) = self.pool.own_slots(sequence)
+            if span.start:
+                assert self.memory[Slot(group, source)] == [_prefix(sequence, span.start - 1)]
+            assert (source is None) == (span.start == 0)
+            stops = [span.start, *(stop for stop, _ in saves)]
+            assert (stops, stops[-1]) == (sorted(stops), span.stop)
+            for stop, number in saves:
+                self.memory[Slot(group, number)] = [_prefix(sequence, stop - 1)]
 
     def _answer(self, span):
         sequence, tokens = span.sequence, span.sequence.chain.tokens
@@ -103,64 +162,6 @@ class Rig:
         self.scheduler.commit(span)
         if len(tokens) == self.lengths[sequence]:
             self.remove(sequence)
-
-
-class HybridRig(Rig):
-    """Windows and states hold prefixes too, and whatever the pool gives back is wiped."""
-
-    def __init__(
-        self, layout, blocks, size=4, max_sequences=8, step_tokens=32, policy="lru", tiered=False
-    ):
-        pool = new_pool(policy, blocks, layout, size, tiered)
-        self._start(pool, size, max_sequences, step_tokens)
-        self.layout = layout
-        self.windows, self.states = defaultdict(lambda: [None] * size), {}
-
-    @property
-    def resident_bytes(self):
-        layout, extras = self.layout, len(self.windows) * self.layout.window_block
-        return len(self.slots) * layout.block + extras + len(self.states) * layout.state
-
-    def _prepare(self, plan):
-        super()._prepare(plan)
-        blocks, extras = plan.vacancies
-        for block in blocks:
-            self.slots.pop(block, None)
-        for extra in extras:
-            (self.states if self.layout.state else self.windows).pop(extra, None)
-
-    def _copy(self, source, target):
-        super()._copy(source, target)
-        if self.layout.window:
-            self.windows[target] = list(self.windows[source])
-
-    def _fetch(self, sequence, start, stop):
-        reached = super()._fetch(sequence, start, stop)
-        if self.layout.state:
-            if stop < sequence.tier_tokens:
-                return sequence.computed
-            self.states[sequence.lease.slot] = _prefix(sequence, stop - 1)
-        return reached
-
-    def _write(self, sequence, start, stop):
-        super()._write(sequence, start, stop)
-        for position in range(start, stop) if self.layout.window else ():
-            block, slot = divmod(position, self.size)
-            self.windows[sequence.table[block]][slot] = _prefix(sequence, position)
-
-    def _read(self, span):
-        super()._read(span)
-        sequence, window = span.sequence, self.layout.window
-        if window:
-            self._check(self.windows, sequence, range(max(0, span.start - window + 1), span.stop))
-            return
-        source, legs = span.route
-        before = _prefix(sequence, span.start - 1) if span.start else None
-        assert (source is None or self.states[source]) == (before or True)
-        assert [stop for stop, _ in legs] == sorted(stop for stop, _ in legs)
-        for stop, slot in legs:
-            assert span.start <= stop <= span.stop
-            self.states[slot] = _prefix(sequence, stop - 1)
 
 
 def _prefix(sequence, position):

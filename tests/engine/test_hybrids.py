@@ -128,16 +128,15 @@ def test_a_pin_keeps_its_prefix_resumable(start, family):
 
 
 @either
-def test_what_is_given_up_goes_back_to_the_system(babbler_family, family):
-    llm = LLM(babbler_family(family), kv_cache_memory_bytes="4M", block_size=256)
-    for seed in range(100):
-        ask(llm, [tokens(2000 if seed < 10 else 5, seed)], greedy(1))
-    storage = llm._engine.runner.extras
-    filled = sum(
-        slots.memory.reshape(-1, 64).any(1).sum() * 64
-        for slots in {*storage._blocks, storage._extras}
-    )
-    assert 0 < filled < 1.2 * 4e6
+def test_a_buffer_of_the_budgets_size_passes_between_the_groups(start, family):
+    model = start(family, kv_cache_memory_bytes="2M")
+    buffer = model.llm._engine.runner._storage.buffer
+    assert len(buffer) <= 2 << 20
+    buffer[:] = b"\xff" * len(buffer)  # NaN, as another group's leftovers could be.
+    for seed, length in enumerate([700] * 6 + [5] * 40 + [700] * 3):
+        prompt = tokens(length, seed)
+        model.reused(prompt, length=1)
+        assert model.reused([*prompt, 7], length=1) == [length]
 
 
 def test_speculation_is_off_with_a_notice_where_state_cannot_rewind(start, caplog):

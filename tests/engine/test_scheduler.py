@@ -1,6 +1,6 @@
 import pytest
 
-from reprise.engine.queue import PATIENCE
+from reprise.engine.queue import MAX_OVERTAKES
 from tests.engine.rig import Rig
 from tests.support import tokens
 
@@ -63,10 +63,10 @@ def test_the_longest_match_goes_first_but_nobody_starves():
     rig, known = Rig(max_sequences=1), tokens(20, 1)
     rig.serve(known)
     cold = rig.add(tokens(20, 2))
-    for own in range(2 * PATIENCE):
+    for own in range(2 * MAX_OVERTAKES):
         rig.add([*known, own])
         rig.step()
-    assert rig.admitted.index(cold) == 1 + PATIENCE
+    assert rig.admitted.index(cold) == 1 + MAX_OVERTAKES
 
 
 def test_priority_beats_a_match():

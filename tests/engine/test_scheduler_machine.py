@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from reprise.cache.density import HitDensity
-from reprise.cache.labels import length_of
+from reprise.cache.labels import ids_of, key_of, length_of, parent_of
 from reprise.cache.layout import Layout
-from reprise.cache.lease import Worth
-from tests.engine.rig import HybridRig, Rig
+from reprise.cache.pool import ROOT
+from reprise.cache.sequence import RetentionPriority
+from tests.engine.rig import Rig
 
 # With two token values, prompts share much by chance.
 bits = st.lists(st.integers(0, 1), max_size=8)
@@ -27,7 +28,7 @@ class Traffic(RuleBasedStateMachine):
         history=st.sampled_from([None, 0, 20]),
     )
     def start(self, size, spare, sequences, budget, history):
-        policy = None if history is None else HitDensity(history)
+        policy = "lru" if history is None else HitDensity(history)
         self.rig = Rig(-(-LONGEST // size) + spare, size, sequences, budget, policy)
         self.budget, self.roomy = budget, spare == 1000
         self.seen, self.pins = [], []
@@ -43,12 +44,18 @@ class Traffic(RuleBasedStateMachine):
 
         self.rig.pool.match = match
 
+    def prefixes(self):
+        """What each cached block stands for, by its label."""
+        pool = self.rig.pool
+
+        def prefix(block):
+            label, parent = pool.index[block], pool._parents[block]
+            return (*(prefix(parent) if parent != ROOT else [parent_of(label)]), *ids_of(label))
+
+        return {block: prefix(block) for block, _ in pool.index.items()}
+
     def cached(self):
-        """What each listed block really holds, up to its last listed token."""
-        return {
-            self.rig.slots[block][length_of(label) - 1]
-            for block, label in self.rig.pool._index.items()
-        }
+        return set(self.prefixes().values())
 
     @rule(
         data=st.data(),
@@ -58,7 +65,9 @@ class Traffic(RuleBasedStateMachine):
         priority=st.sampled_from([0, 0, 1]),
         stored=st.sampled_from([0, 0, 1, 9]),
         resume_points=st.dictionaries(
-            st.integers(0, LONGEST), st.sampled_from([Worth.LIKELY, Worth.LASTING]), max_size=3
+            st.integers(0, LONGEST),
+            st.sampled_from([RetentionPriority.MEDIUM, RetentionPriority.HIGH]),
+            max_size=3,
         ),
     )
     def submit(self, data, more, answer, tenant, priority, stored, resume_points):
@@ -103,7 +112,7 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(steps):
             before = set(self.rig.lengths)
             for sequence in self.rig.scheduler.running:
-                sequence.draft = draft if sequence.owed == 1 else []
+                sequence.draft = draft if sequence.pending == 1 else []
             spans = self.rig.step().spans
             assert sum(span.stop - span.start for span in spans) <= self.budget
             for sequence in before - set(self.rig.lengths):
@@ -124,25 +133,27 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def every_block_is_in_one_state(self):
         pool = self.rig.pool
-        assert pool._users == Counter(b for s in self.rig.scheduler.running for b in s.table)
-        idle = {block for block, _ in pool._index.items()} - set(pool._users)
-        parents = {pool._parents[block] for block, _ in pool._index.items()}
+        assert pool._refs == Counter(b for s in self.rig.scheduler.running for b in s.table)
+        idle = {block for block, _ in pool.index.items()} - set(pool._refs)
+        parents = {pool._parents[block] for block, _ in pool.index.items()}
         assert sorted([*pool._leaves, *pool._pinned_leaves]) == sorted(idle - parents)
-        touched = sorted([*pool._users, *idle, *pool._free])
+        touched = sorted([*pool._refs, *idle, *pool._free])
         assert touched == list(range(len(touched)))
-        assert len(touched) <= pool._slots
+        assert len(touched) <= pool.capacity * pool.layout.whole // pool.layout.least
 
     @invariant()
-    def no_cached_block_has_lost_its_parent(self):
-        cached, size = self.cached(), self.rig.size
-        for prefix in cached:
-            if whole := (len(prefix) - 2) // size * size:
-                assert prefix[: whole + 1] in cached
+    def every_cached_block_has_its_parent_and_holds_what_its_label_says(self):
+        pool = self.rig.pool
+        for block, prefix in self.prefixes().items():
+            label, parent = pool.index[block], pool._parents[block]
+            assert parent == ROOT or key_of(pool.index[parent]) == parent_of(label)
+            for slot in pool.slots.of_block(block):
+                assert self.rig.memory[slot][length_of(label) - 1] == prefix
 
     def teardown(self):
         if hasattr(self, "rig"):
             self.rig.finish()
-            assert self.rig.pool.available == self.rig.pool.capacity
+            assert self.rig.pool.available_bytes == self.rig.layout.budget(self.rig.pool.capacity)
 
 
 class HybridTraffic(Traffic):
@@ -154,6 +165,9 @@ class HybridTraffic(Traffic):
                 Layout(4, 4, 1),
                 Layout(2, state=1),
                 Layout(1, state=3),
+                Layout(1, 3, 6, state=5),
+                Layout(3, 2, 2, state=1),
+                Layout(0, 16, 3, state=7),
             ]
         ),
         size=st.integers(1, 5),
@@ -165,14 +179,14 @@ class HybridTraffic(Traffic):
     )
     def start(self, layout, size, spare, sequences, budget, policy, tiered):
         least = next(n for n in count(1) if layout.longest(n) * size >= LONGEST)
-        self.rig = HybridRig(layout, least + spare, size, sequences, budget, policy, tiered)
+        self.rig = Rig(least + spare, size, sequences, budget, policy, layout, tiered)
         self.budget, self.seen, self.pins, self.finished = budget, [], [], set()
 
         def match(chain, limit, match=self.rig.pool.match):
             hit, wanted = match(chain, limit), (chain.root, *chain.tokens[:limit])
-            assert hit.tokens <= hit.reach == longest_match(wanted, self.cached())
-            if spare == 1000 and layout.window:
-                assert hit.tokens == hit.reach
+            assert hit.tokens <= hit.cached_length == longest_match(wanted, self.cached())
+            if spare == 1000 and not layout.state:
+                assert hit.tokens == hit.cached_length
             elif spare == 1000 and not tiered:
                 ends = [len(end) - 1 for end in self.finished if wanted[: len(end)] == end]
                 assert hit.tokens >= max(ends, default=0)
@@ -182,7 +196,10 @@ class HybridTraffic(Traffic):
 
     @invariant()
     def memory_stays_within_the_budget(self):
-        assert self.rig.resident_bytes <= self.rig.pool.capacity * self.rig.layout.whole
+        regions, layout = self.rig.pool.slots._regions, self.rig.layout
+        placed = sum(len(region.slots) * region.addresses.step for region in regions)
+        assert placed <= layout.budget(self.rig.pool.capacity) - self.rig.pool.free_bytes
+        assert self.rig.pool.free_bytes >= 0
 
 
 def longest_match(wanted, prefixes):

@@ -52,7 +52,9 @@ def test_the_match_is_the_hit_to_the_block(tiny_family, family, blocks):
         marks, hit = marks_of(request.chain), replica.pool.match(request.chain, len(start))
         matched = replica.router.matched(marks, replica.member)
         # A flag does not tell where in the next block the state is.
-        unsure = replica.pool.layout.state and replica.pool._after[request.chain.key(matched)]
+        unsure = (
+            replica.pool.layout.state and replica.pool._states._after[request.chain.key(matched)]
+        )
         assert matched == hit.tokens // SIZE or (unsure and matched > hit.tokens // SIZE)
         short += matched < replica.member.matched(marks)
         list(replica.engine.run([request]))

@@ -142,7 +142,7 @@ def test_others_run_during_a_fetch_and_a_cancelled_one_writes_nothing(slow, tiny
 
 
 def test_a_fetch_that_hangs_is_given_up(slow, tiny, monkeypatch):
-    monkeypatch.setattr(offload, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(offload, "STALL_SECONDS", 0.05)
     assert reused(slow, tiny) == 0
 
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from reprise.backends.weights import Floats as Floats
 from reprise.backends.weights import Weight
 from reprise.cache.layout import Layout
-from reprise.cache.lease import Route
+from reprise.cache.slots import Slot
+from reprise.cache.states import StatePlan
 
 Bytes = NDArray[np.uint8]
 # A backend's own handles: packed weights, and activations with a row for each token of a step.
@@ -136,9 +137,9 @@ class Batch:
     counts: Sequence[int]
     scored: Sequence[int]
     table_sizes: Sequence[int]
-    tables: Sequence[int]
+    tables: Sequence[Sequence[int]]  # Of slots, with a row for each group of attention layers.
     draws: Sequence[Draw] = ()  # For each scored row, if the runner draws.
-    routes: Sequence[Route] = ()  # For each sequence, if there are recurrent layers.
+    state_plans: Sequence[StatePlan] = ()  # For each sequence, if there are recurrent layers.
 
 
 class Outcome(NamedTuple):
@@ -224,36 +225,25 @@ class Ops(Protocol):
         """The rows that need logits. It may have only those already."""
 
 
-class Extras(Protocol):
-    """What a hybrid's pool needs of a runner. See cache/hybrid.py."""
-
-    def discard(self, blocks: Sequence[int], extras: Sequence[int]) -> None:
-        """Give back their memory."""
-
-    def export_state(self, slot: int) -> Export: ...
-
-    def restore_state(self, slot: int, state: memoryview) -> None: ...
-
-
 class Runner(Protocol):
     """A model with its KV cache."""
 
     arithmetic: str
     layout: Layout
-    extras: Extras | None
     step_tokens: int  # The most in one batch.
     draws: bool  # Whether it chooses tokens itself, so that a step can follow one under way.
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         """Returns what waits for the outcome, which lasts until the next is waited for."""
 
-    def copy(self, source: int, target: int) -> None: ...
+    def copy(self, source: Slot | None, target: Slot) -> None:
+        """Without a source, fill the target with zeros."""
 
-    def export(self, block: int, into: Bytes | None = None) -> Export:
-        """A block in the stored layout, in memory from `Backend.host_memory` or its own."""
+    def export(self, slots: Sequence[Slot], into: Bytes | None = None) -> Export:
+        """A block or a state as it is stored, in memory from `Backend.host_memory` or its own."""
 
-    def restore(self, block: int, kv: memoryview) -> None:
-        """Any thread may fill a block that no batch uses."""
+    def restore(self, slots: Sequence[Slot], data: memoryview) -> None:
+        """Any thread may fill slots that no batch uses."""
 
     def release_memory(self) -> None:
         """Give back the memory of a cache that holds nothing."""

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from reprise.cache.lease import Worth
+from reprise.cache.sequence import RetentionPriority
 
 INTERVAL = 2048
 MESSAGES = 16  # The last so many boundaries are kept, and the first.
@@ -18,12 +18,14 @@ class Boundaries:
     ends: Collection[int]  # Of a turn.
     special: Collection[int]
 
-    def resume_points(self, prompt: "array[int]") -> dict[int, Worth]:
+    def resume_points(self, prompt: "array[int]") -> dict[int, RetentionPriority]:
         boundaries = self.find(prompt)
         likely = [*range(INTERVAL, len(prompt), INTERVAL), *boundaries[-MESSAGES:]]
         # The system prompt, the last message that is sent again as it is, and a repeat of it all.
         lasting = [*boundaries[:1], *boundaries[-1:], len(prompt) - 1]
-        return dict.fromkeys(likely, Worth.LIKELY) | dict.fromkeys(lasting, Worth.LASTING)
+        return dict.fromkeys(likely, RetentionPriority.MEDIUM) | dict.fromkeys(
+            lasting, RetentionPriority.HIGH
+        )
 
     def find(self, prompt: "array[int]") -> list[int]:
         """After each end of a turn, or after the token that opens the next if that is close."""

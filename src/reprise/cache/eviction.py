@@ -5,6 +5,15 @@ from typing import Protocol
 
 from sortedcontainers import SortedList
 
+from reprise.cache.density import HitDensity
+from reprise.cache.layout import Layout
+
+# How many evicted blocks `HitDensity` remembers: so many for each block of the pool, if their
+# records take no more than this share of the pool's memory.
+HISTORY_PER_BLOCK = 32
+_HISTORY_SHARE = 0.02
+RECORD_BYTES = 500  # At most.
+
 
 class Policy(Protocol):
     def use(self, blocks: Sequence[int], names: Sequence[int]) -> None:
@@ -44,3 +53,10 @@ class LeastRecent:
 
     def gone(self, block: int) -> None:
         self._ranks.pop(block, None)
+
+
+def named_policy(name: str, blocks: int, layout: Layout | None) -> Policy:
+    history = HISTORY_PER_BLOCK * blocks
+    if layout:
+        history = min(history, int(_HISTORY_SHARE * layout.whole / RECORD_BYTES * blocks))
+    return LeastRecent() if name == "lru" else HitDensity(history)

@@ -68,7 +68,7 @@ class PrefixIndex:
         elif siblings is not label:
             self._children[parent_of(label)] = SortedList([siblings, label])
 
-    def remove(self, block: int) -> None:
+    def remove(self, block: int) -> bytes:
         label = self._labels.pop(block)
         del self._blocks[label]
         siblings = self._children[parent := parent_of(label)]
@@ -76,6 +76,7 @@ class PrefixIndex:
             del self._children[parent]
         else:
             siblings.remove(label)
+        return label
 
     def _neighbours(self, label: bytes) -> Sequence[bytes]:
         siblings = self._children.get(parent_of(label))

@@ -52,7 +52,7 @@ class Pins:
         return [pin for owner in tenants for pin in self._pins[owner].values()]
 
     def held(self, tenant: str) -> int:
-        return len(self._held[tenant]) + len(self._pins[tenant]) * self._pool.pin_overhead
+        return len(self._held[tenant]) + len(self._pins[tenant]) * self._pool.layout.pin_overhead
 
     def add(self, pin: Pin, *, restored: bool = False) -> Placed:
         """Pins that came with answers make room, the soonest to expire first. Others never do.
@@ -60,7 +60,7 @@ class Pins:
         Nor is one refused that is `restored` from a time when the quota was larger.
         """
         own = self._pins[pin.tenant]
-        overhead = self._pool.pin_overhead
+        overhead = self._pool.layout.pin_overhead
         if not pin.explicit and pin.blocks > (most := self.quota - overhead) > 0:
             pin = replace(pin, chain=pin.chain.copy(most * pin.chain.block_size))
         if same := own.get(pin.key):

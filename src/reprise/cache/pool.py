@@ -1,182 +1,255 @@
-"""The blocks of the KV cache: who uses each, what it holds, and which may go."""
+"""The KV cache's bookkeeping: who uses each block, what it holds, and what is evicted next."""
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, MutableSequence, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
-from typing import NamedTuple
 
 from reprise.cache.chain import Chain
 from reprise.cache.changes import BlockChange, Change
-from reprise.cache.eviction import LeastRecent, Policy
+from reprise.cache.eviction import Policy, named_policy
+from reprise.cache.group import LayerGroup
 from reprise.cache.index import PrefixIndex
-from reprise.cache.lease import Hit, Lease, Worth
+from reprise.cache.layout import Layout
+from reprise.cache.sequence import FORK_MARGIN, BaseSequence, Hit, RetentionPriority
+from reprise.cache.slots import Copy, Slot, SlotMap
+from reprise.cache.states import StateGroup, StatePlan
+from reprise.cache.windows import WindowGroup
 
 ROOT = -1  # The parent of a first block.
-
-
-class Vacancies(NamedTuple):
-    """Memory to give back to the system."""
-
-    blocks: Sequence[int] = ()
-    extras: Sequence[int] = ()
+_MEDIUM_LIFETIME = 1 / 4  # Of an entry of medium priority, as a share of a block's.
 
 
 class BlockPool:
-    """Every block is in use, idle (unused but cached), or free.
+    """Blocks, which hold the full-attention layers' keys, and the other layer groups' entries.
 
-    Only an idle block with no cached children can be evicted. Whoever uses a block uses all its
-    ancestors, so every idle block becomes such a leaf in its turn. Pinned ones go last, but they
-    do go: a pin never keeps a request from running.
+    All share one budget of bytes. `capacity`, `available` and `filled` count it in whole blocks.
+
+    A block is in use, idle (unused but cached), or free. Only an idle block with no cached children
+    can be evicted. Whoever uses a block uses all its ancestors, so every idle block becomes such a
+    leaf in its turn. Pinned ones go last, but they do go: a pin never keeps a request from running.
     """
 
-    # These differ in a hybrid model's pool. See hybrid.py.
-    is_hybrid = False
-    can_rewind = True  # To before a wrong guess, as a recurrent state cannot.
-    bare: Container[int] = ()  # Blocks that have lost their sliding layers' keys.
-    pin_overhead = 0  # What a pin keeps besides its blocks, in blocks.
-
-    def __init__(self, capacity: int, policy: Policy | None = None) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        policy: Policy | str = "lru",
+        layout: Layout | None = None,
+        block_size: int = 16,
+        tiered: bool = False,
+    ) -> None:
         self.capacity = capacity
+        self.layout = layout or Layout(block=1)
         self.evictions = 0
-        self._slots = capacity
-        # Recorded only if somebody has set a list here.
-        self.changes: list[Change] | None = None
-        self._policy = policy or LeastRecent()
-        self._index = PrefixIndex()
-        self._users: dict[int, int] = {}
+        self.changes: list[Change] | None = None  # Recorded only if somebody has set a list here.
+        self.slots = SlotMap(self.layout, capacity)
+        self.index = PrefixIndex()
+        self.pins: Counter[bytes] = Counter()  # By label, so that they outlast an eviction.
+        self.free_bytes = self._budget = self.layout.budget(capacity)
+        self._whole_bytes, self._block_bytes = self.layout.whole, self.layout.least
+
+        self._states = StateGroup(self, block_size, tiered) if self.layout.state else None
+        windows = WindowGroup(self, block_size) if self.layout.window_block else None
+        self._groups: list[LayerGroup] = [group for group in (windows, self._states) if group]
+        # For each priority: the entries that nobody holds, and since when, the oldest first.
+        self.queues: list[dict[tuple[LayerGroup, int], int]] = [{} for _ in RetentionPriority]
+        self.clock = 0  # Counts the sequences that have ended.
+        self._last_used: dict[int, int] = {}  # By block, if there are entries to compare with.
+
+        self._policy = named_policy(policy, capacity, layout) if isinstance(policy, str) else policy
+        self._refs: dict[int, int] = {}
         self._free: list[int] = []
-        self._pins: Counter[bytes] = Counter()  # By label, so that they outlast an eviction.
-        self._leaves: set[int] = set()  # Those that are on offer to the policy.
+        self._leaves: set[int] = set()  # The policy's candidates for eviction.
         self._pinned_leaves: dict[int, None] = {}
-        # By block. Blocks past the end of these have never been touched.
+        # By block. Ids past the end of these have never been used.
         self._tenants: list[str] = []
         self._parents: list[int] = []
         self._children: list[int] = []
 
     @property
     def in_use(self) -> int:
-        return len(self._users)
+        return len(self._refs)
+
+    @property
+    def available_bytes(self) -> int:
+        """Those that are free, or that eviction can free."""
+        available = self._budget - len(self._refs) * self._block_bytes
+        for group in self._groups:
+            available -= len(group.refs) * group.entry_bytes
+        return available
 
     @property
     def available(self) -> int:
-        return self.capacity - len(self._users)
+        return self.available_bytes // self._whole_bytes
 
     @property
     def usage(self) -> float:
         """The share of the budget that running sequences hold."""
-        return min(1.0, (self.capacity - self.available) / self.capacity)
+        most = self._budget // self._whole_bytes
+        return min(1.0, (most - self.available) / most)
 
     @property
     def filled(self) -> int:
-        """Blocks' worth of all that is cached or in use."""
-        return len(self._tenants) - len(self._free)
+        """All that is cached or in use."""
+        return -((self.free_bytes - self._budget) // self._whole_bytes)
 
     @property
     def cached(self) -> int:
-        return len(self._index)
+        return len(self.index)
 
     @property
     def pinned(self) -> int:
-        return len(self._pins)
+        return len(self.pins)
 
     def cached_blocks(self, chain: Chain, limit: int) -> int:
         """How many whole blocks of the chain's first `limit` tokens are cached."""
         # A cached block's ancestors are all cached, so there is one edge to look for.
         blocks = range(limit // chain.block_size)
-        if not blocks or self._index.get(chain.label(0)) is None:
+        if not blocks or self.index.get(chain.label(0)) is None:
             return 0
-        return bisect_left(blocks, True, key=lambda i: self._index.get(chain.label(i)) is None)
+        return bisect_left(blocks, True, key=lambda i: self.index.get(chain.label(i)) is None)
 
     def match(self, chain: Chain, limit: int) -> Hit:
-        """The longest cached prefix of the chain's first `limit` tokens."""
-        blocks = self._index.blocks(chain.labels(self.cached_blocks(chain, limit)))
-        donor, tokens = self._index.nearest(chain.label(len(blocks), limit))
-        tokens += len(blocks) * chain.block_size
-        return Hit(tokens, blocks, donor, tokens)
+        """The longest prefix of the chain's first `limit` tokens that every group can resume at."""
+        hit = longest = self._match_blocks(chain, limit)
+        while self._groups:
+            position = min(group.last_resumable(chain, hit) for group in self._groups)
+            if position == hit.tokens:
+                break
+            hit = self._match_blocks(chain, position)._replace(cached_length=longest.tokens)
+        return hit
 
-    def claim(self, hit: Hit, blocks: int, tenant: str) -> list[int] | None:
-        """A table of so many blocks that starts with the hit's, or None if there is no room.
+    def allocate(self, sequence: BaseSequence, hit: Hit, tokens: int | None = None) -> bool:
+        """Give a sequence the hit, and blocks for all its tokens or so many, if there is room."""
+        chain, refs = sequence.chain, self._refs
+        new_blocks = -(-(tokens or len(chain.tokens)) // chain.block_size) - len(hit.blocks)
+        idle_blocks = len(hit.blocks) - sum(map(refs.__contains__, hit.blocks))
+        needed = new_blocks * self._whole_bytes + idle_blocks * self._block_bytes
+        needs = {group: group.needs(chain, hit) for group in self._groups}
+        for group, entries in needs.items():
+            idle_entries = sum(entry not in group.refs for entry in entries)
+            needed += idle_entries * group.entry_bytes + group.sequence_bytes
+        if needed > self.available_bytes:
+            return False
 
-        The donor is not held. It may even be handed out again at once, so copies must be made in
-        the order of their claims, and before anything is computed.
-        """
-        if blocks - sum(map(self._users.__contains__, hit.blocks)) > self.available:
-            return None
-        return self._take(hit, blocks, tenant)
+        for group, entries in needs.items():
+            for entry in entries:
+                group.hold(entry)
+        for block in hit.blocks:
+            refs[block] = refs.get(block, 0) + 1
+        if hit.blocks:
+            self._protect(hit.blocks[-1])
+        sequence.table.extend(hit.blocks)
+        for number in range(new_blocks):
+            self.append_block(sequence, None if number else hit.partial_block)
+        sequence.computed, sequence.kept_points = hit.tokens, dict(sequence.resume_points)
+        if hit.cached_length >= hit.tokens + FORK_MARGIN:
+            sequence.keep_fork(hit.cached_length)
+        for group, entries in needs.items():
+            group.start(sequence, entries)
+        return True
 
-    def lease(
-        self,
-        chain: Chain,
-        table: MutableSequence[int],
-        hit: Hit,
-        resume_points: Mapping[int, Worth],
-    ) -> Lease | None:
-        """To follow each `claim` at once. Only a hybrid's pool has more than blocks to lend."""
-        return None
-
-    def allocate(self, tenant: str) -> int:
-        """An empty block. One must be available."""
-        if not self._free and len(self._tenants) < self._slots:
+    def append_block(self, sequence: BaseSequence, original: int | None = None) -> None:
+        """Add an empty block, or a copy of one, to the sequence's table. One must be available."""
+        # The original is not held, so that a hit needs no more room than a miss.
+        were = () if original is None else self.slots.of_block(original)
+        self.make_room(self._whole_bytes)
+        if not self._free:
             self._free.append(len(self._tenants))
-            self._tenants.append(tenant)
+            self._tenants.append("")
             self._parents.append(ROOT)
             self._children.append(0)
-        elif not self._free:
-            self._evict(self._policy.choose() if self._leaves else next(iter(self._pinned_leaves)))
-        block = self._free.pop()
-        self._tenants[block] = tenant
-        self._users[block] = 1
-        return block
+        sequence.table.append(block := self._free.pop())
+        self._tenants[block], self._refs[block] = sequence.tenant, 1
+        self.free_bytes -= self._block_bytes
+        if original is None:
+            self.slots.add_block(block)
+        else:
+            self.slots.add_copy(block, original, were)
+        for group in self._groups:
+            group.allocated(block)
 
-    def publish(
-        self, chain: Chain, table: MutableSequence[int], start: int, stop: int, last: bool = False
-    ) -> None:
-        """Let others find the chain's tokens from `start` to `stop`, which are computed.
+    def plan(self, spans: Sequence[tuple[BaseSequence, int, int, int]]) -> None:
+        """The next step will compute each of these sequences from a start to a stop."""
+        for group in self._groups:
+            for sequence, start, stop, _ in spans:
+                group.plan(sequence, start, stop)
 
-        A block that is cached already replaces its twin in `table`, if that is full or will never
-        be written again (`last`). They are equal bit for bit, so nothing is stored twice.
+    def advance(self, sequence: BaseSequence, restored: bool = False) -> None:
+        """Follow a sequence's `computed`, once the blocks up to there are published."""
+        for group in self._groups:
+            group.advance(sequence, restored)
+
+    def state_plans(self, sequences: Iterable[BaseSequence]) -> list[StatePlan]:
+        """For the planned step. Like all slots, these are valid until the next allocation."""
+        return list(map(self._states.state_plan, sequences)) if self._states else []
+
+    def own_slots(self, sequence: BaseSequence) -> list[Slot]:
+        """What a tier must fill besides the blocks, for the sequence to resume after them."""
+        return [self._states.own_slot(sequence)] if self._states else []
+
+    def checkpoints(self, chain: Chain, first: int, last: int) -> Iterable[tuple[int, Slot]]:
+        """The states saved after `first` to `last` blocks, last first, each with that count."""
+        return self._states.at_block_ends(chain, first, last) if self._states else ()
+
+    def publish(self, sequence: BaseSequence, start: int, stop: int, last: bool = False) -> None:
+        """Let others find the sequence's tokens from `start` to `stop`, which are computed.
+
+        If an equal block is cached already, the sequence swaps its own for that, provided that it
+        will not write there again: the block is full, or this is the sequence's `last` call.
         """
-        size = chain.block_size
+        chain, table, size = sequence.chain, sequence.table, sequence.chain.block_size
         for number in range(start // size, -(-stop // size)):
             own, label = table[number], chain.label(number, stop)
-            longer, shorter = self._index.relatives(label)
+            longer, shorter = self.index.relatives(label)
             if longer is None:
                 if shorter is not None:
-                    self._unlist(shorter)
-                self._list(own, label, table[number - 1] if number else ROOT)
+                    self._uncache(shorter, replaced=True)
+                self._cache(own, label, table[number - 1] if number else ROOT)
             elif longer != own:
-                whole = (number + 1) * size <= stop
-                if (last or whole) and self._merge(own, longer, whole):
+                full = (number + 1) * size <= stop
+                if (last or full) and all(group.merge(own, longer, full) for group in self._groups):
+                    self._protect(longer)
+                    self._refs[longer] = self._refs.get(longer, 0) + 1
+                    self._release([own])
                     table[number] = longer
 
-    def release(self, table: MutableSequence[int]) -> None:
-        """Stop using a table's blocks. Those that were published stay cached."""
-        labels = list(takewhile(bool, map(self._index.label, table)))
+    def free(self, sequence: BaseSequence) -> None:
+        """Take back all that a sequence holds. What it has published stays cached."""
+        table = sequence.table
+        for group in self._groups:
+            group.finish(sequence)
+        if self._groups:
+            self._last_used.update(dict.fromkeys(table, self.clock))
+        labels = list(takewhile(bool, map(self.index.label, table)))
         self._policy.use(table[: len(labels)], list(map(hash, labels)))
-        self._let_go(table)
+        self._release(table)
+        self.clock += 1
+        del table[:]
+        sequence.computed = 0
 
     def pin(self, labels: Sequence[bytes], change: int) -> None:
         """Add a pin to each of a chain's blocks or, with -1, take one away."""
         for label in labels:
-            self._pins[label] += change
-            if not self._pins[label]:
-                del self._pins[label]
-            if (block := self._index.get(label)) is not None:
-                self._withdraw(block)
-                self._offer_if_leaf(block)
+            self.pins[label] += change
+            if not self.pins[label]:
+                del self.pins[label]
+            if (block := self.index.get(label)) is not None:
+                self._protect(block)
+                self._expose_if_leaf(block)
+        for group in self._groups:
+            group.pin(labels, change)
 
     def labels(self, tenant: str | None = None) -> list[bytes]:
         """What a tenant, or everybody, has cached."""
-        return [
-            label for block, label in self._index.items() if tenant in (None, self._tenants[block])
-        ]
+        cached = self.index.items()
+        return [label for block, label in cached if tenant in (None, self._tenants[block])]
 
     def forget(self, labels: Iterable[bytes]) -> None:
-        """Drop blocks, with which all their descendants must go. Users must publish no more."""
+        """Drop blocks, which must include their descendants. Their users must publish no more."""
         for label in labels:
-            if (block := self._index.get(label)) is not None:
-                self._lose_block(block)
+            if (block := self.index.get(label)) is not None:
+                self._uncache(block)
 
     def take_changes(self) -> list[Change]:
         if not self.changes:
@@ -184,83 +257,99 @@ class BlockPool:
         changes, self.changes = self.changes, []
         return changes
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        """(from, to) blocks, to copy before anything else is read or written."""
-        return []
+    def take_copies(self) -> tuple[Copy, ...]:
+        """What the device must copy, in this order, before it reads or writes anything else."""
+        copies, self.slots.copies = tuple(self.slots.copies), []
+        return copies
 
-    def take_vacancies(self) -> Vacancies:
-        """For after all copies."""
-        return Vacancies()
+    def record(self, change: Change) -> None:
+        if self.changes is not None:
+            self.changes.append(change)
 
-    def block_states(self, chain: Chain, start: int, stop: int) -> Iterable[tuple[int, int]]:
-        """Each recurrent state after `start` to `stop` blocks, last first: the count, its slot."""
-        return ()
+    def make_room(self, nbytes: int) -> None:
+        """Evict low entries, then blocks and medium entries by age, then high ones, then pins."""
+        low, medium, high, pinned = self.queues
+        while self.free_bytes < nbytes:
+            block = self._policy.choose() if self._leaves and not low else None
+            if low or (medium and (block is None or self._medium_goes_before(block))):
+                self._evict_entry(low or medium)
+            elif block is None and high:
+                self._evict_entry(high)
+            elif block is not None or self._pinned_leaves:
+                self.evictions += 1
+                self._uncache(next(iter(self._pinned_leaves)) if block is None else block)
+            else:
+                group, entry = next(iter(pinned))
+                group.drop(entry)
 
-    def _take(self, hit: Hit, blocks: int, tenant: str) -> list[int]:
-        for block in hit.blocks:
-            self._users[block] = self._users.get(block, 0) + 1
-        if hit.blocks:
-            self._withdraw(hit.blocks[-1])
-        return [*hit.blocks, *(self.allocate(tenant) for _ in range(blocks - len(hit.blocks)))]
+    def _medium_goes_before(self, block: int) -> bool:
+        oldest = next(iter(self.queues[RetentionPriority.MEDIUM].values()))
+        return self.clock - oldest >= _MEDIUM_LIFETIME * (self.clock - self._last_used[block])
 
-    def _merge(self, own: int, twin: int, whole: bool) -> bool:
-        """Use the twin from now on, if it can be."""
-        self._withdraw(twin)
-        self._users[twin] = self._users.get(twin, 0) + 1
-        self._let_go([own])
-        return True
+    def _evict_entry(self, queue: dict[tuple[LayerGroup, int], int]) -> None:
+        group, entry = oldest = next(iter(queue))
+        if group.is_pinned(entry):
+            self.queues[RetentionPriority.PINNED][oldest] = queue.pop(oldest)
+        else:
+            group.drop(entry)
 
-    def _evict(self, block: int) -> None:
-        self.evictions += 1
-        self._lose_block(block)
+    def _match_blocks(self, chain: Chain, limit: int) -> Hit:
+        blocks = self.index.blocks(chain.labels(self.cached_blocks(chain, limit)))
+        partial_block, tokens = self.index.nearest(chain.label(len(blocks), limit))
+        tokens += len(blocks) * chain.block_size
+        return Hit(tokens, blocks, partial_block, tokens)
 
-    def _lose_block(self, block: int) -> None:
-        """Its tokens are gone, as they are not when it gives way to a longer block."""
-        self._unlist(block)
-
-    def _discard(self, block: int) -> None:
-        self._free.append(block)
-
-    def _list(self, block: int, label: bytes, parent: int) -> None:
+    def _cache(self, block: int, label: bytes, parent: int) -> None:
         if self.changes is not None:
             self.changes.append(BlockChange(label, cached=True))
-        self._index.add(label, block)
+        self.index.add(label, block)
         self._parents[block] = parent
         if parent != ROOT:
             self._children[parent] += 1
 
-    def _unlist(self, block: int) -> None:
+    def _uncache(self, block: int, replaced: bool = False) -> None:
+        self._protect(block)
+        label = self.index.remove(block)
         if self.changes is not None:
-            self.changes.append(BlockChange(self._index[block], cached=False))
-        self._withdraw(block)
-        self._index.remove(block)
+            self.changes.append(BlockChange(label, cached=False))
         self._policy.gone(block)
-        if block not in self._users:
-            self._discard(block)
+        for group in self._groups:
+            group.uncached(block, label, replaced)
+        if block not in self._refs:
+            self._free_block(block)
         if (parent := self._parents[block]) != ROOT:
             self._children[parent] -= 1
-            self._offer_if_leaf(parent)
+            self._expose_if_leaf(parent)
 
-    def _let_go(self, blocks: Iterable[int]) -> None:
+    def _release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if others := self._users.pop(block) - 1:
-                self._users[block] = others
-            elif block not in self._index:
-                self._discard(block)
+            if others := self._refs.pop(block) - 1:
+                self._refs[block] = others
+            elif block not in self.index:
+                self._free_block(block)
             elif not self._children[block]:
-                self._offer_if_leaf(block)
+                self._expose_if_leaf(block)
 
-    def _offer_if_leaf(self, block: int) -> None:
-        label = self._index.label(block)
-        if label is None or self._children[block] or block in self._users:
+    def _free_block(self, block: int) -> None:
+        self._free.append(block)
+        self.free_bytes += self._block_bytes
+        self.slots.remove_block(block)
+        for group in self._groups:
+            group.freed(block)
+
+    def _expose_if_leaf(self, block: int) -> None:
+        """Make it a candidate for eviction, if it is idle and has no children."""
+        label = self.index.label(block)
+        if label is None or self._children[block] or block in self._refs:
             return
-        if label in self._pins:
+        if label in self.pins:
             self._pinned_leaves[block] = None
         else:
             self._leaves.add(block)
             self._policy.offer(block)
 
-    def _withdraw(self, block: int) -> None:
+    def _protect(self, block: int) -> None:
+        """Take it off the candidates for eviction, if it is one."""
         if block in self._leaves:
             self._leaves.remove(block)
             self._policy.withdraw(block)

@@ -1,235 +1,237 @@
-"""Recurrent layers. Their state cannot be wound back, so a hit ends where one was saved."""
+"""Recurrent layers. Their state cannot be wound back, so a hit must end at a saved one."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, MutableSequence, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from reprise.cache.chain import Chain
 from reprise.cache.changes import StateChange
-from reprise.cache.eviction import Policy
-from reprise.cache.hybrid import HybridPool
+from reprise.cache.group import LayerGroup
 from reprise.cache.labels import key_of, parent_of, prefixes_of
-from reprise.cache.layout import Layout
-from reprise.cache.lease import Hit, Lease, Route, Worth
+from reprise.cache.resume import StateRule
+from reprise.cache.sequence import BaseSequence, Hit, RetentionPriority
+from reprise.cache.slots import Slot
+
+if TYPE_CHECKING:
+    from reprise.cache.pool import BlockPool
+
+
+class StatePlan(NamedTuple):
+    """Which state a span starts from, if any, and at which positions it saves new ones."""
+
+    source: int | None
+    saves: tuple[tuple[int, int], ...]  # (position, slot), in order. The last ends the span.
 
 
 @dataclass(slots=True)
-class _Saved:
-    # The key of the whole blocks before it, and the tokens after them.
-    name: bytes
-    pin_label: bytes | None  # Of the block that it ends, if it ends one.
-    worth: Worth
+class _Checkpoint:
+    """A state that any sequence with this prefix can resume from."""
+
+    name: bytes  # The key of the whole blocks before it, and the tokens after them.
+    block_label: bytes | None  # Of the block that it ends, if it ends one.
+    priority: RetentionPriority
     hits: int = 0
 
 
-class StatePool(HybridPool):
-    """An extra is a slot that holds a state. A saved one lasts no longer than its tokens' keys."""
+@dataclass(slots=True)
+class _Running:
+    state: int  # The sequence's own, which each span overwrites.
+    resumed_from: int | None  # A checkpoint, which it holds until its first span is done.
+    prompt_length: int
+    span: range = range(0)  # The last that was planned. Its own state is at the end of that.
+    # The checkpoints that this span will write, by position.
+    planned: dict[int, tuple[int, RetentionPriority]] = field(default_factory=dict)
+    last_in_reply: int = 0  # The position of its latest checkpoint after the prompt.
 
-    can_rewind = False
 
-    def __init__(
-        self, capacity: int, policy: Policy | None, layout: Layout, block_size: int, tiered: bool
-    ) -> None:
-        """Tiers take only states that end a block."""
-        super().__init__(capacity, policy, layout)
-        self.tiered = tiered
-        self.pin_overhead = -(-2 * layout.state // layout.whole)
-        self._size = block_size
-        self._free_slots: list[int] = []
-        self._slot_of: dict[bytes, int] = {}
-        self._saved: dict[int, _Saved] = {}
+class StateGroup(LayerGroup):
+    """An entry is one state. A checkpoint lasts no longer than the blocks of its tokens."""
+
+    def __init__(self, pool: "BlockPool", block_size: int, tiered: bool) -> None:
+        """Tiers store only the checkpoints that end a block, so if `tiered` it adds such ones."""
+        super().__init__(pool, len(pool.layout.slots(pool.capacity)) - 1, pool.layout.state)
+        self.sequence_bytes = self.entry_bytes
+        self._pinned_ends: Counter[bytes] = Counter()  # The labels of each pin's last two blocks.
+        self._rule = StateRule(block_size)
+        self._tiered = tiered
+        self._ids = itertools.count()
+        self._by_name: dict[bytes, int] = {}
+        self._checkpoints: dict[int, _Checkpoint] = {}
         self._after: Counter[bytes] = Counter()  # How many names start with each key.
-        self._pin_ends: Counter[bytes] = Counter()
+        self._running: dict[BaseSequence, _Running] = {}
 
-    def saved(self, chain: Chain, limit: int) -> Iterator[tuple[int, int]]:
-        """The position and slot of each state in the chain's first `limit` tokens, last first."""
-        size = self._size
-        for depth in range(limit // size, -1, -1):
-            if chain.key(depth) in self._after:
-                for position in range(min(limit, (depth + 1) * size - 1), depth * size - 1, -1):
-                    if (slot := self.slot_at(chain, position)) is not None:
-                        yield position, slot
+    def last_resumable(self, chain: Chain, hit: Hit) -> int:
+        return next(self._checkpoints_within(chain, hit.tokens), (0,))[0]
 
-    def slot_at(self, chain: Chain, position: int) -> int | None:
-        return self._slot_of.get(chain.label(position // self._size, position))
+    def needs(self, chain: Chain, hit: Hit) -> Sequence[int]:
+        return [] if (state := self._at(chain, hit.tokens)) is None else [state]
 
-    def block_states(self, chain: Chain, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        for blocks in range(stop, start - 1, -1):
-            if (slot := self._slot_of.get(chain.key(blocks))) is not None:
-                yield blocks, slot
-
-    def match(self, chain: Chain, limit: int) -> Hit:
-        reach = super().match(chain, limit).tokens
-        position, slot = next(self.saved(chain, reach), (0, None))
-        hit = super().match(chain, position)
-        return Hit(hit.tokens, hit.blocks, hit.donor, reach, slot)
-
-    def claim(self, hit: Hit, blocks: int, tenant: str) -> list[int] | None:
-        unheld = hit.state is not None and hit.state not in self._holds
-        if not self._fits(hit, blocks, 1 + unheld):  # The sequence needs a state of its own too.
-            return None
-        if hit.state is not None:
-            self.hold(hit.state)
-            saved = self._saved[hit.state]
-            saved.worth, saved.hits = Worth.LASTING, saved.hits + 1
-        return self._take(hit, blocks, tenant)
-
-    def lease(
-        self,
-        chain: Chain,
-        table: MutableSequence[int],
-        hit: Hit,
-        resume_points: Mapping[int, Worth],
-    ) -> "StateLease":
+    def start(self, sequence: BaseSequence, held: Sequence[int]) -> None:
+        if held and (checkpoint := self._checkpoints.get(held[0])):
+            checkpoint.priority, checkpoint.hits = RetentionPriority.HIGH, checkpoint.hits + 1
         # Those that it has passed were for its earlier turns, unless many have resumed there.
-        passed = (slot for _, slot in self.saved(chain, hit.tokens - 1))
-        self.demote(slot for slot in passed if self._saved[slot].hits < 2)
-        return StateLease(self, chain, table, hit, resume_points)
+        passed = self._checkpoints_within(sequence.chain, sequence.computed - 1)
+        self._demote(state for _, state in passed if self._checkpoints[state].hits < 2)
+        source = held[0] if held else None
+        self._running[sequence] = _Running(self._new_state(), source, len(sequence.chain.tokens))
+
+    def plan(self, sequence: BaseSequence, start: int, stop: int) -> None:
+        """Find room, where there is any, for the checkpoints that a span should write."""
+        running = self._running[sequence]
+        running.span = range(start, stop)
+        for position, priority in sorted(self._wanted(sequence, start, stop).items()):
+            is_new = position and self._at(sequence.chain, position) is None
+            if is_new and self._pool.available_bytes >= self.entry_bytes:
+                running.planned[position] = self._new_state(), priority
+
+    def state_plan(self, sequence: BaseSequence) -> StatePlan:
+        running = self._running[sequence]
+        source = running.state if running.resumed_from is None else running.resumed_from
+        saves = [(position, state) for position, (state, _) in running.planned.items()]
+        saves.append((running.span.stop, running.state))
+        return StatePlan(
+            self._slot(source).number if running.span.start else None,
+            tuple((position, self._slot(state).number) for position, state in saves),
+        )
+
+    def own_slot(self, sequence: BaseSequence) -> Slot:
+        return self._slot(self._running[sequence].state)
+
+    def at_block_ends(self, chain: Chain, first: int, last: int) -> Iterator[tuple[int, Slot]]:
+        for blocks in range(last, first - 1, -1):
+            if (state := self._by_name.get(chain.key(blocks))) is not None:
+                yield blocks, self._slot(state)
+
+    def advance(self, sequence: BaseSequence, restored: bool) -> None:
+        running, stop = self._running[sequence], sequence.computed
+        self._release_source(running)
+        if restored:  # The tier's state went into the sequence's own, so save it in the pool too.
+            running.span, sequence.kept_points[stop] = range(stop), RetentionPriority.HIGH
+        # A checkpoint is of use only if its tokens can be found, even in a block that is not full.
+        last = max(running.planned, default=0)
+        if sequence.writes_cache and last > stop - stop % self._rule.block_size:
+            self._pool.publish(sequence, last - 1, stop)
+        while running.planned:
+            position, (state, priority) = running.planned.popitem()
+            self._save(state, sequence, position, priority)
+            self._let_go(state)
+            if position > running.prompt_length:
+                self._supersede(sequence.chain, running.last_in_reply)
+                running.last_in_reply = position
+
+    def finish(self, sequence: BaseSequence) -> None:
+        running = self._running.pop(sequence)
+        self._release_source(running)
+        # A span that failed has moved the state past what counts as computed.
+        if sequence.computed == running.span.stop > 0:
+            self._save(running.state, sequence, sequence.computed, RetentionPriority.HIGH)
+        for state in (running.state, *(state for state, _ in running.planned.values())):
+            self._let_go(state)
+
+    def uncached(self, block: int, label: bytes, replaced: bool) -> None:
+        """Forget the checkpoints at its end, and those within it that no sibling shares."""
+        names = [key_of(label)]
+        if not replaced and parent_of(label) in self._after:
+            within = (name for name in prefixes_of(label) if name in self._by_name)
+            names += (name for name in within if self._pool.index.relatives(name)[0] is None)
+        for name in names:
+            if name in self._by_name:
+                self._forget(self._by_name[name])
 
     def pin(self, labels: Sequence[bytes], change: int) -> None:
-        """A pin keeps the states at the ends of its last two blocks."""
-        super().pin(labels, change)
-        for label in labels[-2:]:
-            self._pin_ends[label] += change
-        self._pin_ends = +self._pin_ends
+        self._pinned_ends += Counter(dict.fromkeys(labels[-2:], change))
 
-    def new_slot(self) -> int | None:
-        """An empty one, held, if there is room."""
-        if self._unheld < self.layout.state:
-            return None
-        self._make_room(self.layout.state)
-        self._add(slot := self._free_slots.pop() if self._free_slots else self._extras)
-        return slot
+    def is_pinned(self, entry: int) -> bool:
+        return self._checkpoints[entry].block_label in self._pinned_ends
 
-    def save(self, slot: int, chain: Chain, position: int, worth: Worth) -> None:
-        """Let others resume from a held slot. The tokens before it must be published."""
-        depth, offset = divmod(position, self._size)
-        name = chain.label(depth, position)
-        if name not in self._slot_of:
-            self._slot_of[name] = slot
-            self._saved[slot] = _Saved(name, None if offset else chain.label(depth - 1), worth)
+    def drop(self, entry: int) -> None:
+        super().drop(entry)
+        self._unname(entry)
+
+    def _at(self, chain: Chain, position: int) -> int | None:
+        return self._by_name.get(chain.label(position // chain.block_size, position))
+
+    def _slot(self, state: int) -> Slot:
+        return self._pool.slots.find(self.number, state)
+
+    def _checkpoints_within(self, chain: Chain, limit: int) -> Iterator[tuple[int, int]]:
+        """The position and state of each in the chain's first `limit` tokens, last first."""
+
+        def has(depth: int) -> bool:
+            return chain.key(depth + 1) in self._after
+
+        while limit > 0:
+            position = self._rule.last_resumable(limit, has)
+            if (state := self._at(chain, position)) is not None:
+                yield position, state
+            limit = position - 1
+
+    def _wanted(
+        self, sequence: BaseSequence, start: int, stop: int
+    ) -> dict[int, RetentionPriority]:
+        size, points, medium = self._rule.block_size, sequence.kept_points, RetentionPriority.MEDIUM
+        prompt_length = self._running[sequence].prompt_length
+        if not sequence.writes_cache:
+            return {}
+        if start > prompt_length:  # The tiers get the end of the reply's last whole block.
+            return {stop: medium} if self._tiered and not stop % size else {}
+        if self._tiered:
+            high = (point for point, priority in points.items() if priority > medium)
+            points = {point - point % size: medium for point in high} | points
+            points.setdefault(stop - stop % size if stop >= prompt_length else 0, medium)
+        return {point: priority for point, priority in points.items() if start <= point <= stop}
+
+    def _new_state(self) -> int:
+        self._pool.make_room(self.entry_bytes)
+        self._add(state := next(self._ids))
+        self._pool.slots.add(self.number, state)
+        return state
+
+    def _save(
+        self, state: int, sequence: BaseSequence, position: int, priority: RetentionPriority
+    ) -> None:
+        """Make a held state a checkpoint. The tokens before it must be published."""
+        chain = sequence.chain
+        depth, offset = divmod(position, chain.block_size)
+        if sequence.writes_cache and (name := chain.label(depth, position)) not in self._by_name:
+            self._by_name[name] = state
+            block_label = None if offset else chain.label(depth - 1)
+            self._checkpoints[state] = _Checkpoint(name, block_label, priority)
             self._count(parent_of(name), +1)
 
-    def let_go(self, slot: int) -> None:
-        self.unhold(slot, self._saved[slot].worth if slot in self._saved else Worth.SPARE)
-        if slot not in self._saved and slot not in self._holds:
-            self._drop(slot)
+    def _release_source(self, running: _Running) -> None:
+        if running.resumed_from is not None:
+            self._let_go(running.resumed_from)
+        running.resumed_from = None
 
-    def retract(self, chain: Chain, position: int) -> None:
-        """Drop a state that a later one has made needless, unless somebody has used it."""
-        slot = self.slot_at(chain, position)
-        if slot is not None and not self._saved[slot].hits and not self._is_pinned(slot):
-            self._lose(slot)
+    def _let_go(self, state: int) -> None:
+        checkpoint = self._checkpoints.get(state)
+        self._release(state, checkpoint.priority if checkpoint else RetentionPriority.LOW)
+        if not checkpoint and state not in self.refs:
+            self.drop(state)
 
-    def _lose_block(self, block: int) -> None:
-        label = self._index[block]
-        super()._lose_block(block)
-        names = [key_of(label)]
-        if parent_of(label) in self._after:
-            starts = (name for name in prefixes_of(label) if name in self._slot_of)
-            names += (name for name in starts if self._index.relatives(name)[0] is None)
-        for name in names:
-            if name in self._slot_of:
-                self._lose(self._slot_of[name])
+    def _supersede(self, chain: Chain, position: int) -> None:
+        """Forget a checkpoint that a later one has made needless, unless somebody has used it."""
+        state = self._at(chain, position)
+        if state is not None and not self._checkpoints[state].hits and not self.is_pinned(state):
+            self._forget(state)
 
-    def _lose(self, slot: int) -> None:
-        if slot in self._holds:
-            self._forget_name(slot)
+    def _forget(self, state: int) -> None:
+        if state in self.refs:
+            self._unname(state)
         else:
-            self._drop(slot)
+            self.drop(state)
 
-    def _drop(self, extra: int) -> None:
-        super()._drop(extra)
-        self._forget_name(extra)
-        self._free_slots.append(extra)
-
-    def _forget_name(self, slot: int) -> None:
-        if saved := self._saved.pop(slot, None):
-            del self._slot_of[saved.name]
-            self._count(parent_of(saved.name), -1)
+    def _unname(self, state: int) -> None:
+        if checkpoint := self._checkpoints.pop(state, None):
+            del self._by_name[checkpoint.name]
+            self._count(parent_of(checkpoint.name), -1)
 
     def _count(self, key: bytes, change: int) -> None:
         before = self._after.pop(key, 0)
         if before + change:
             self._after[key] = before + change
         if not before or not before + change:
-            self._note(StateChange(key, saved=not before))
-
-    def _is_pinned(self, extra: int) -> bool:
-        return self._saved[extra].pin_label in self._pin_ends
-
-
-class StateLease(Lease):
-    """Has a slot of its own. It holds the one that it resumes from until its first span is done."""
-
-    slot: int
-
-    def __init__(
-        self,
-        pool: StatePool,
-        chain: Chain,
-        table: MutableSequence[int],
-        hit: Hit,
-        resume_points: Mapping[int, Worth],
-    ) -> None:
-        super().__init__(chain, table, hit, resume_points)
-        own = pool.new_slot()
-        assert own is not None
-        self.slot, self._source = own, hit.state
-        self._pool = pool
-        self._position = 0  # Of its own state, once the planned span is done.
-        self._planned: dict[int, tuple[int, Worth]] = {}  # Slots to be saved, by position.
-        self._prompt, self._rolling = len(chain.tokens), 0
-
-    def route(self, start: int, stop: int, writes_cache: bool) -> Route:
-        for position, worth in sorted(self._wanted(start, stop).items()) if writes_cache else ():
-            is_new = position and self._pool.slot_at(self.chain, position) is None
-            if is_new and (slot := self._pool.new_slot()) is not None:
-                self._planned[position] = slot, worth
-        source = self.slot if self._position else self._source
-        self._position = stop
-        legs = ((position, slot) for position, (slot, _) in self._planned.items())
-        return Route(source, (*legs, (stop, self.slot)))
-
-    def restored(self, stop: int) -> None:
-        """Its own slot has the state."""
-        self._position, self.resume_points[stop] = stop, Worth.LASTING
-        self._leave_source()
-
-    def computed(self, start: int, stop: int, writes_cache: bool) -> None:
-        pool, size = self._pool, self.chain.block_size
-        self._leave_source()
-        if writes_cache and (last := max(self._planned, default=0)) > stop - stop % size:
-            pool.publish(self.chain, self.table, last - 1, stop)
-        while self._planned:
-            position, (slot, worth) = self._planned.popitem()
-            if writes_cache:
-                pool.save(slot, self.chain, position, worth)
-            pool.let_go(slot)
-            if position > self._prompt:
-                pool.retract(self.chain, self._rolling)
-                self._rolling = position
-
-    def end(self, computed: int, writes_cache: bool) -> None:
-        self._leave_source()
-        # A span that failed has moved the state past what counts as computed.
-        if writes_cache and computed == self._position > 0:
-            self._pool.save(self.slot, self.chain, computed, Worth.LASTING)
-        for slot in (self.slot, *(slot for slot, _ in self._planned.values())):
-            self._pool.let_go(slot)
-
-    def _wanted(self, start: int, stop: int) -> dict[int, Worth]:
-        size, points = self.chain.block_size, self.resume_points
-        if start > self._prompt:
-            # The tiers get the end of the reply's last whole block.
-            return {stop: Worth.LIKELY} if self._pool.tiered and not stop % size else {}
-        if self._pool.tiered:
-            lasting = (position for position, worth in points.items() if worth is Worth.LASTING)
-            points = {position - position % size: Worth.LIKELY for position in lasting} | points
-            points.setdefault(stop - stop % size if stop >= self._prompt else 0, Worth.LIKELY)
-        return {position: worth for position, worth in points.items() if start <= position <= stop}
-
-    def _leave_source(self) -> None:
-        if self._source is not None:
-            self._pool.let_go(self._source)
-        self._source = None
+            self._pool.record(StateChange(key, saved=not before))

@@ -1,144 +1,89 @@
-"""Sliding-window layers. A block's keys for them are its extra, which has the block's own id."""
+"""Sliding-window layers. An entry is one block's keys and values, and has that block's id."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, MutableSequence, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from reprise.cache.chain import Chain
 from reprise.cache.changes import WindowChange
-from reprise.cache.eviction import Policy
-from reprise.cache.hybrid import HybridPool
+from reprise.cache.group import LayerGroup
 from reprise.cache.labels import key_of
-from reprise.cache.layout import Layout
-from reprise.cache.lease import Hit, Lease, Worth
+from reprise.cache.resume import WindowRule
+from reprise.cache.sequence import BaseSequence, Hit, RetentionPriority
+
+if TYPE_CHECKING:
+    from reprise.cache.pool import BlockPool
 
 
-class WindowPool(HybridPool):
-    """A hit can end at any token, if no block of the window before it is *bare*."""
+class WindowGroup(LayerGroup):
+    """A running sequence holds the entries of its table from its window's first block on."""
 
-    def __init__(
-        self, capacity: int, policy: Policy | None, layout: Layout, block_size: int
-    ) -> None:
-        super().__init__(capacity, policy, layout)
-        self.bare: set[int] = set()
-        self._size = block_size
+    def __init__(self, pool: "BlockPool", block_size: int) -> None:
+        layout = pool.layout
+        super().__init__(pool, 1 if layout.block else 0, layout.whole - layout.least)
+        self._rule = WindowRule(layout.window, block_size)
+        self._dropped: set[int] = set()  # Blocks that have lost their entry.
+        self._first_held: dict[BaseSequence, int] = {}
 
-    def first_seen(self, position: int) -> int:
-        """The first block that any token of this position's block attends to.
+    def last_resumable(self, chain: Chain, hit: Hit) -> int:
+        blocks = *hit.blocks, hit.partial_block
+        return self._rule.last_resumable(hit.tokens, lambda n: blocks[n] not in self._dropped)
 
-        So a hit whose donor is bare falls back to that block's start, and no further.
-        """
-        return max(0, position - position % self._size - self.layout.window + 1) // self._size
+    def needs(self, chain: Chain, hit: Hit) -> Sequence[int]:
+        return hit.blocks[self._rule.needs(hit.tokens).start :]
 
-    def match(self, chain: Chain, limit: int) -> Hit:
-        hit = super().match(chain, limit)
-        if not self.bare:
-            return hit
-        blocks, tokens = [*hit.blocks, hit.donor], hit.tokens
-        for depth in reversed(range(len(blocks))):
-            if depth < self.first_seen(tokens):
-                break
-            if blocks[depth] in self.bare:
-                tokens = depth * self._size
-        if tokens == hit.tokens:
-            return hit
-        return Hit(tokens, hit.blocks[: tokens // self._size], None, hit.reach)
+    def start(self, sequence: BaseSequence, held: Sequence[int]) -> None:
+        sequence.kept_points.setdefault(sequence.computed, RetentionPriority.MEDIUM)
+        first = self._first_held[sequence] = self._rule.needs(sequence.computed).start
+        self._demote(sequence.table[:first])
 
-    def claim(self, hit: Hit, blocks: int, tenant: str) -> list[int] | None:
-        window = hit.blocks[self.first_seen(hit.tokens) :]
-        if not self._fits(hit, blocks, sum(block not in self._holds for block in window)):
-            return None
-        for block in window:
-            self.hold(block)
-        return self._take(hit, blocks, tenant)
+    def advance(self, sequence: BaseSequence, restored: bool) -> None:
+        """Release the entries that have slid out of the window."""
+        passed = range(self._first_held[sequence], self._rule.needs(sequence.computed).start)
+        points = sorted(sequence.kept_points) if passed and sequence.writes_cache else []
+        for depth in passed:
+            # It is kept for the best resume point that needs it.
+            priority = RetentionPriority.LOW
+            for point in points[bisect_left(points, depth * self._rule.block_size + 1) :]:
+                if self._rule.needs(point).start > depth:
+                    break
+                priority = max(priority, sequence.kept_points[point])
+            self._release(sequence.table[depth], priority)
+        self._first_held[sequence] += len(passed)
 
-    def lease(
-        self,
-        chain: Chain,
-        table: MutableSequence[int],
-        hit: Hit,
-        resume_points: Mapping[int, Worth],
-    ) -> "WindowLease":
-        return WindowLease(self, chain, table, hit, resume_points)
+    def finish(self, sequence: BaseSequence) -> None:
+        for block in sequence.table[self._first_held.pop(sequence) :]:
+            self._release(block, RetentionPriority.HIGH)
 
-    def allocate(self, tenant: str) -> int:
-        self._add(block := super().allocate(tenant))
-        return block
+    def allocated(self, block: int) -> None:
+        self._add(block)
 
-    def _merge(self, own: int, twin: int, whole: bool) -> bool:
-        if twin not in self.bare:
-            self.hold(twin)
-        elif whole:  # Computed again for the sake of its window, which now moves over.
-            self._copies.append((own, twin))
-            self._mark(twin, bare=False)
-            self._add(twin)
-        else:
-            return False
-        return super()._merge(own, twin, whole)
+    def freed(self, block: int) -> None:
+        if block not in self._dropped:
+            super().drop(block)
+        self._dropped.discard(block)
 
-    def _unlist(self, block: int) -> None:
-        if block in self.bare:
-            self._note(WindowChange(key_of(self._index[block]), dropped=False))
-        super()._unlist(block)
+    def uncached(self, block: int, label: bytes, replaced: bool) -> None:
+        if block in self._dropped:
+            self._pool.record(WindowChange(key_of(label), dropped=False))
 
-    def _discard(self, block: int) -> None:
-        super()._discard(block)
-        if block not in self.bare:
-            super()._drop(block)
-        self.bare.discard(block)
+    def merge(self, own: int, cached: int, full: bool) -> bool:
+        if cached not in self._dropped:
+            self.hold(cached)
+        elif full:  # It was computed again for the sake of its window, which the cached one gets.
+            self._pool.slots.hand_over(self.number, own, cached)
+            self._set_dropped(cached, False)
+            self._add(cached)
+        return cached not in self._dropped
 
-    def _drop(self, extra: int) -> None:
-        super()._drop(extra)
-        self._mark(extra, bare=True)
+    def is_pinned(self, entry: int) -> bool:
+        return self._pool.index.label(entry) in self._pool.pins
 
-    def _mark(self, block: int, bare: bool) -> None:
-        (self.bare.add if bare else self.bare.discard)(block)
-        if block in self._index:
-            self._note(WindowChange(key_of(self._index[block]), dropped=bare))
+    def drop(self, entry: int) -> None:
+        super().drop(entry)
+        self._set_dropped(entry, True)
 
-    def _is_pinned(self, extra: int) -> bool:
-        return self._index.label(extra) in self._pins
-
-
-class WindowLease(Lease):
-    """Holds the extras of its table from the window's first block on."""
-
-    def __init__(
-        self,
-        pool: WindowPool,
-        chain: Chain,
-        table: MutableSequence[int],
-        hit: Hit,
-        resume_points: Mapping[int, Worth],
-    ) -> None:
-        super().__init__(chain, table, hit, resume_points)
-        self.resume_points.setdefault(hit.tokens, Worth.LIKELY)
-        self._pool = pool
-        self._first = pool.first_seen(hit.tokens)
-        pool.demote(table[: self._first])
-
-    def restored(self, stop: int) -> None:
-        self._slide(self._pool.first_seen(stop), True)
-
-    def computed(self, start: int, stop: int, writes_cache: bool) -> None:
-        self._slide(self._pool.first_seen(stop), writes_cache)
-
-    def end(self, computed: int, writes_cache: bool) -> None:
-        for block in self.table[self._first :]:
-            self._pool.unhold(block, Worth.LASTING)
-
-    def _slide(self, first: int, writes_cache: bool) -> None:
-        if first <= self._first:
-            return
-        points = sorted(self.resume_points) if writes_cache else []
-        for depth in range(self._first, first):
-            self._pool.unhold(self.table[depth], self._worth(depth, points))
-        self._first = first
-
-    def _worth(self, depth: int, points: Sequence[int]) -> Worth:
-        """That of the best resume point whose window it is in."""
-        worth = Worth.SPARE
-        for point in points[bisect_left(points, depth * self.chain.block_size + 1) :]:
-            if self._pool.first_seen(point) > depth:
-                break
-            worth = max(worth, self.resume_points[point])
-        return worth
+    def _set_dropped(self, block: int, dropped: bool) -> None:
+        (self._dropped.add if dropped else self._dropped.discard)(block)
+        if label := self._pool.index.label(block):
+            self._pool.record(WindowChange(key_of(label), dropped))

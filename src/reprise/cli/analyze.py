@@ -127,7 +127,7 @@ def analyze(
     }
     block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
     layout = _layout(shape, setup, block_size)
-    hybrid = bool(layout and layout.is_hybrid and not whole_blocks)
+    hybrid = bool(layout and not layout.resumes_anywhere and not whole_blocks)
     processor = _processor(files, files.tokenizer(chat_template), setup, positions, chosen, hybrid)
     blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
     if size:

@@ -2,9 +2,11 @@
 
 import time
 from collections import Counter, abc
+from contextlib import nullcontext
 
 from reprise.backends.base import Floats, Runner
 from reprise.cache.pool import BlockPool
+from reprise.cache.slots import Copy
 from reprise.config import EngineConfig
 from reprise.engine.branch import Branch, RequestState
 from reprise.engine.counts import DraftCounts, TokenCounts
@@ -33,7 +35,7 @@ class Engine:
     ) -> None:
         self.config = config
         self.counts = TokenCounts()
-        self._speculation = config.speculation if pool.can_rewind else None
+        self._speculation = config.speculation if pool.layout.can_rewind else None
         longest = self._speculation.num_speculative_tokens if self._speculation else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
         self.scheduler = Scheduler(pool, config.max_num_seqs, runner.step_tokens)
@@ -115,7 +117,7 @@ class Engine:
     def _launch(self) -> PendingStep | None:
         # Sequences that share blocks become neighbours, so attention reads those blocks once.
         spans = sorted(self._plan().spans, key=lambda span: span.sequence.table)
-        return launch(self.runner, spans, self._branches) if spans else None
+        return launch(self.runner, self.scheduler.pool, spans, self._branches) if spans else None
 
     def _launch_ahead(self, pending: PendingStep) -> PendingStep | None:
         """Queue the next step behind this one, so that a GPU never waits for Python."""
@@ -125,8 +127,11 @@ class Engine:
         if not all(branch.can_run_ahead for branch in branches):
             return None
         ending = {branch.sequence for branch in branches if branch.is_at_last_token}
-        spans = self.scheduler.plan_ahead(pending.spans, ending)
-        return launch(self.runner, spans, self._branches, pending) if spans else None
+        plan = self.scheduler.plan_ahead(pending.spans, ending)
+        if not plan.spans:
+            return None
+        self._copy(plan.copies)
+        return launch(self.runner, self.scheduler.pool, list(plan.spans), self._branches, pending)
 
     def _complete(self, pending: PendingStep) -> list[Delta]:
         logits, drawn = pending.wait()
@@ -157,7 +162,6 @@ class Engine:
         self.scheduler.commit(span)
         is_first = not state.first_token_time and bool(deltas)
         if self._offload:
-            self._copy(self.scheduler.pool.take_copies())  # Their targets may be exported now.
             self._offload.save(state.request, span.sequence, now=is_first)
         if speculated:
             self._report_draft(drafted, len(deltas) - 1)
@@ -183,16 +187,15 @@ class Engine:
             for sequence in plan.preempted:
                 offload.cancel(sequence)
         self._copy(plan.copies)
-        if self.runner.extras:
-            self.runner.extras.discard(*plan.vacancies)
         for sequence in plan.fetches:
             assert offload
             offload.fetch(self._branches[sequence].request, sequence)
         return plan
 
-    def _copy(self, copies: abc.Iterable[tuple[int, int]]) -> None:
-        for source, target in copies:
-            self.runner.copy(source, target)
+    def _copy(self, copies: abc.Sequence[Copy]) -> None:
+        with self._offload.paused() if self._offload and copies else nullcontext():
+            for source, target in copies:
+                self.runner.copy(source, target)
 
     def _admit(self, branch: Branch, restored: Counter[str]) -> None:
         if branch.index == 0:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from reprise.cache.boundaries import Boundaries
 from reprise.cache.chain import Chain
-from reprise.cache.lease import Worth
+from reprise.cache.sequence import RetentionPriority
 from reprise.config import EngineConfig
 from reprise.engine.request import Request, RequestOptions
 from reprise.errors import InvalidValue
@@ -185,12 +185,12 @@ class InputProcessor:
         pins = [(len(tokens), options.retention)]
         return request.with_pins(pins) if options.retention else request
 
-    def _resume_points(self, chain: Chain, found: Found) -> dict[int, Worth]:
+    def _resume_points(self, chain: Chain, found: Found) -> dict[int, RetentionPriority]:
         if not self.boundaries:
             return {}
         points = self.boundaries.resume_points(chain.tokens)
         if found.unbroken_blocks > found.blocks:  # It leaves a stored prompt here. Others may too.
-            points[found.unbroken_blocks * chain.block_size] = Worth.LASTING
+            points[found.unbroken_blocks * chain.block_size] = RetentionPriority.HIGH
         return points
 
     def _check(self, params: SamplingParams, options: RequestOptions) -> None:

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reprise.backends.base import Backend
-from reprise.cache.factory import new_pool
 from reprise.cache.layout import Layout
+from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
 from reprise.engine.device import choose_device, open_backend
 from reprise.engine.engine import Engine
@@ -69,9 +69,15 @@ def load(
     if layout.state:
         _report_states(config, layout, blocks)
     processor = InputProcessor(
-        config, tokenizer, defaults, spec.vocab_size, max_model_len, tiers, layout.is_hybrid
+        config,
+        tokenizer,
+        defaults,
+        spec.vocab_size,
+        max_model_len,
+        tiers,
+        not layout.resumes_anywhere,
     )
-    pool = new_pool(config.eviction_policy, blocks, layout, config.block_size, bool(tiers))
+    pool = BlockPool(blocks, config.eviction_policy, layout, config.block_size, bool(tiers))
     engine = Engine(config, runner, pool, tokenizer, tiers)
     if settings := config.kv_events:
         from reprise.engine.events.source import EventSource
@@ -81,7 +87,7 @@ def load(
 
 
 def _report_states(config: EngineConfig, layout: Layout, blocks: int) -> None:
-    states = layout.slots(blocks)[1]
+    states = len(layout.slots(blocks)[-1])
     log.log(
         logging.WARNING if states < _FEW_STATES else logging.INFO,
         "Each running request and each place to resume from takes a recurrent state of %.1f MiB, "
@@ -104,7 +110,7 @@ def _open_tiers(
     elif not host:
         return None
     space = Space(model, backend.arithmetic, config.block_size)
-    tiers = Tiers(config, space, source.name, backend.backlog_bytes, host, layout.state > 0)
+    tiers = Tiers(config, space, source.name, backend.backlog_bytes, host, not layout.can_rewind)
     tiers.report()
     return tiers
 

@@ -3,12 +3,14 @@
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from reprise.backends.base import Bytes, Export, Runner
 from reprise.cache.pool import BlockPool
+from reprise.cache.slots import Slot
 from reprise.engine.keeper import Keeper
 from reprise.engine.request import Request
 from reprise.engine.sequence import Sequence
@@ -16,69 +18,69 @@ from reprise.tiers.stack import Tiers
 from reprise.tiers.store import state_of
 from reprise.tiers.tier import READ_BLOCKS, Offer, Tier
 
-PATIENCE_SECONDS = 5  # With a fetch that makes no progress.
+STALL_SECONDS = 5  # A fetch that makes no progress for so long is given up.
 _SAVE_BLOCKS = 16
 
 
 class Fetch:
-    """Reads blocks straight into an admitted sequence's table."""
+    """Reads blocks straight into an admitted sequence's slots, and then any state after them."""
 
     def __init__(self, request: Request, sequence: Sequence, runner: Runner) -> None:
-        size = sequence.chain.block_size
-        self.first = self.stop = sequence.computed // size
+        self.first = self.stop = sequence.computed // sequence.chain.block_size
+        self.end = sequence.tier_tokens // sequence.chain.block_size
         self.sources: list[str] = []  # The tier of each block that has arrived.
-        self.deadline = time.monotonic() + PATIENCE_SECONDS
-        self._request = request
-        self._table = sequence.table[: sequence.tier_tokens // size]
-        # With recurrent layers, blocks are of no use until the state after them has come too.
-        self.awaited_slot = sequence.lease.slot if sequence.lease else None
+        self.deadline = time.monotonic() + STALL_SECONDS
+        self.has_state = False
+        # The engine's thread changes the next three, under the lock.
+        self.lock = threading.Lock()
+        self.cancelled = False
+        self.block_slots: dict[int, tuple[Slot, ...]] = {}  # By depth.
+        self.state_slots: list[Slot] = []
+        self._request, self._realm = request, request.options.namespace.realm
         self._runner = runner
-        self._writing = threading.Lock()
-        self._cancelled = False
 
-    def cancel(self) -> None:
-        """From now on, no block is written."""
-        with self._writing:
-            self._cancelled = True
+    def locate(self, sequence: Sequence, pool: BlockPool) -> None:
+        depths = range(self.stop, self.end)
+        self.block_slots = {depth: pool.slots.of_block(sequence.table[depth]) for depth in depths}
+        self.state_slots = pool.own_slots(sequence)
 
     def run(self) -> None:
         self._read_blocks()
-        if self.awaited_slot is not None and self.stop == len(self._table):
-            self._read_state(self.awaited_slot)
+        if self.state_slots and self.stop == self.end:
+            self._read_state()
 
-    def _read_state(self, slot: int) -> None:
-        request, extras = self._request, self._runner.extras
-        key, label = state_of(request.chain.key(self.stop))
-        for tier in (tier for tier, held in request.found.keys.items() if key in held):
-            for state in tier.read(request.options.namespace.realm, [key], [label]):
-                with self._writing:
-                    if extras and not self._cancelled:
-                        extras.restore_state(slot, state)
-                        self.awaited_slot = None
+    def _read_state(self) -> None:
+        found = self._request.found.keys
+        key, label = state_of(self._request.chain.key(self.stop))
+        for tier in (tier for tier, held in found.items() if key in held):
+            for state in tier.read(self._realm, [key], [label]):
+                with self.lock:
+                    if not self.cancelled:
+                        self._runner.restore(self.state_slots, state)
+                        self.has_state = True
                 return
-            request.found.keys[tier].discard(key)
+            found[tier].discard(key)
 
     def _read_blocks(self) -> None:
-        request, end = self._request, len(self._table)
-        keys, labels = request.chain.keys(end), request.chain.labels(end)
-        realm = request.options.namespace.realm
-        while self.stop < end and not self._cancelled:
-            start, stop = self.stop, self.stop + READ_BLOCKS
-            tier = next((t for t, held in request.found.keys.items() if keys[start] in held), None)
+        chain, found = self._request.chain, self._request.found.keys
+        keys, labels = chain.keys(self.end), chain.labels(self.end)
+        while self.stop < self.end and not self.cancelled:
+            start = self.stop
+            tier = next((tier for tier, held in found.items() if keys[start] in held), None)
             if tier is None:
                 return
-            with closing(tier.read(realm, keys[start:], labels[start:])) as blocks:
+            with closing(tier.read(self._realm, keys[start:], labels[start:])) as blocks:
                 for kv in blocks:
-                    with self._writing:
-                        if self._cancelled:
+                    with self.lock:
+                        if self.cancelled:
                             return
-                        self._runner.restore(self._table[self.stop], kv)
+                        self._runner.restore(self.block_slots[self.stop], kv)
                         self.sources.append(tier.name)
                         self.stop += 1
-            if self.stop < min(stop, end):
-                # The tier has failed here. What it is not trusted for is stored again.
-                request.found.keys[tier].difference_update(keys[self.stop :])
-            self.deadline = time.monotonic() + PATIENCE_SECONDS
+            if self.stop < min(start + READ_BLOCKS, self.end):
+                # The tier has failed here, so the rest no longer counts as stored in it.
+                found[tier].difference_update(keys[self.stop :])
+            self.deadline = time.monotonic() + STALL_SECONDS
 
 
 class Offload:
@@ -92,11 +94,24 @@ class Offload:
 
     def fetch(self, request: Request, sequence: Sequence) -> None:
         fetch = Fetch(request, sequence, self._runner)
+        fetch.locate(sequence, self._pool)
         self._fetches[sequence] = fetch, self._readers.submit(fetch.run)
 
     def cancel(self, sequence: Sequence) -> None:
+        """From now on, nothing is written to the sequence's slots."""
         if sequence in self._fetches:
-            self._fetches.pop(sequence)[0].cancel()
+            fetch, _ = self._fetches.pop(sequence)
+            with fetch.lock:
+                fetch.cancelled = True
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hold the fetches still during copies, which may move what they are filling."""
+        with ExitStack() as locks:
+            for sequence, (fetch, _) in self._fetches.items():
+                locks.enter_context(fetch.lock)
+                fetch.locate(sequence, self._pool)
+            yield
 
     def arrivals(self) -> list[tuple[Sequence, int, Counter[str]]]:
         """The fetches that are over: how far each sequence has got, and its new tokens by tier."""
@@ -105,7 +120,8 @@ class Offload:
             if future.done() or now > fetch.deadline:
                 self.cancel(sequence)
                 reached, tokens = sequence.computed, Counter[str]()
-                sources = fetch.sources if fetch.awaited_slot is None else ()
+                # Blocks are of no use without the state after them, where there is one.
+                sources = fetch.sources if fetch.has_state or not fetch.state_slots else ()
                 for block, source in enumerate(sources, start=fetch.first + 1):
                     tokens[source] += block * sequence.chain.block_size - reached
                     reached = block * sequence.chain.block_size
@@ -123,7 +139,7 @@ class Offload:
         size, before = sequence.chain.block_size, sequence.offloaded_blocks
         blocks, hit = sequence.computed // size, (sequence.cached_tokens or 0) // size
         # A long prompt has more states than the pool or a backlog holds, so each goes as it comes.
-        eager = not self._pool.can_rewind and sequence.computed < len(request.chain.tokens)
+        eager = not self._pool.layout.can_rewind and sequence.computed < len(request.chain.tokens)
         if blocks - before >= (1 if now or eager else _SAVE_BLOCKS):
             save_to = partial(self._save_to, request, sequence, blocks)
             sequence.offloaded_blocks = min(map(save_to, self._tiers))
@@ -132,20 +148,18 @@ class Offload:
             self._save_states(request, sequence, first, min(blocks, sequence.offloaded_blocks))
 
     def _save_states(self, request: Request, sequence: Sequence, first: int, last: int) -> None:
-        chain, extras = sequence.chain, self._runner.extras
-        for blocks, slot in self._pool.block_states(chain, first, last):
-            assert extras
+        for blocks, slot in self._pool.checkpoints(sequence.chain, first, last):
             for tier in self._tiers.stored:
                 offer = _offer(request, sequence, tier, range(blocks))
-                if tier.save_state(offer, partial(extras.export_state, slot)):
-                    self._keeper.protect(tier, chain, range(blocks - 1, blocks + 1))
+                if tier.save_state(offer, partial(self._runner.export, [slot])):
+                    self._keeper.protect(tier, sequence.chain, range(blocks - 1, blocks + 1))
 
     def _save_to(self, request: Request, sequence: Sequence, blocks: int, tier: Tier) -> int:
         """Returns how far it got."""
 
         def export(depth: int, into: Bytes | None) -> Export | None:
-            block = sequence.table[depth]
-            return None if block in self._pool.bare else self._runner.export(block, into)
+            slots = self._pool.slots.of_block(sequence.table[depth])
+            return self._runner.export(slots, into) if slots else None
 
         offer = _offer(request, sequence, tier, range(sequence.offloaded_blocks, blocks))
         reached, first_new = tier.save(offer, export)

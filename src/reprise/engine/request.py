@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
-from reprise.cache.lease import Worth
+from reprise.cache.sequence import RetentionPriority
 from reprise.sampling_params import SamplingParams
 from reprise.text.formats.reply import ReplyFormat
 from reprise.tiers.stack import Found
@@ -51,7 +51,9 @@ class Request:
     grammar: "GrammarMatcher | None"  # In its initial state. Each branch takes a copy.
     options: RequestOptions
     found: Found  # What the tiers had on arrival. A failed fetch removes keys from it.
-    resume_points: Mapping[int, Worth]  # Where later prompts may resume, if the model is a hybrid.
+    resume_points: Mapping[
+        int, RetentionPriority
+    ]  # Where later prompts may resume, if the model is a hybrid.
     pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to pin, as (tokens, seconds).
     # For each branch, the tokens that a replica generated before it failed.
     prior_tokens: tuple[tuple[int, ...], ...] = ()
@@ -63,7 +65,8 @@ class Request:
         """Ask that a later prompt can resume after the last whole block of each prefix."""
         ends = (tokens - tokens % self.chain.block_size for tokens in prefixes)
         return replace(
-            self, resume_points={**self.resume_points, **dict.fromkeys(ends, Worth.LASTING)}
+            self,
+            resume_points={**self.resume_points, **dict.fromkeys(ends, RetentionPriority.HIGH)},
         )
 
     @property

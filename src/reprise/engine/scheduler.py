@@ -4,52 +4,49 @@ import itertools
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from reprise.cache.forest import Forest
-from reprise.cache.lease import Hit, Route
-from reprise.cache.pool import BlockPool, Vacancies
-from reprise.engine.queue import PATIENCE, WINDOW, WaitingQueue
+from reprise.cache.pool import BlockPool
+from reprise.cache.sequence import Hit
+from reprise.cache.slots import Copy
+from reprise.engine.queue import LOOKAHEAD, MAX_OVERTAKES, WaitingQueue, candidates, new_queue, take
 from reprise.engine.sequence import Sequence
 
 # A row of logits is as wide as the vocabulary, so a prompt that wants all goes in small chunks.
 MAX_SCORED = 64
 
 
-@dataclass(slots=True)
-class Span:
+class Span(NamedTuple):
     """Positions to compute, the last `scored` of them with logits. It may end in draft tokens."""
 
     sequence: Sequence
     start: int
     stop: int
     scored: int
-    route: Route | None = None  # For recurrent layers.
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
-    copies: tuple[tuple[int, int], ...]  # (from, to) blocks, to copy first and in this order.
-    vacancies: Vacancies  # To give back after the copies.
-    spans: tuple[Span, ...]
-    admitted: tuple[Sequence, ...]  # For the first time.
-    fetches: tuple[Sequence, ...]  # To fill from the tiers, after the copies. See `restore`.
-    preempted: tuple[Sequence, ...]  # Their fetches must stop before the copies.
+class Plan(NamedTuple):
+    spans: tuple[Span, ...] = ()
+    copies: tuple[Copy, ...] = ()  # To make first, and in this order.
+    admitted: tuple[Sequence, ...] = ()  # For the first time.
+    fetches: tuple[Sequence, ...] = ()  # To fill from the tiers, after the copies. See `restore`.
+    preempted: tuple[Sequence, ...] = ()  # Their fetches must stop before the copies.
 
 
 @dataclass(slots=True)
 class _Planning:
-    """A plan in the making."""
+    """The step that is being planned."""
 
     budget: int
     grants: dict[Sequence, int] = field(default_factory=dict)
-    copies: list[tuple[int, int]] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     fetches: list[Sequence] = field(default_factory=list)
 
     def grant(self, sequence: Sequence, reserve: int) -> None:
-        """Give the sequence what it owes, but leave `reserve` tokens of the budget."""
+        """Schedule the sequence's pending tokens, but leave `reserve` tokens of the budget."""
         granted = self.grants.get(sequence, 0)
-        wanted = min(sequence.owed, sequence.unscored + MAX_SCORED - sequence.computed) - granted
+        wanted = min(sequence.pending, sequence.unscored + MAX_SCORED - sequence.computed) - granted
         if (tokens := min(wanted, self.budget - reserve)) > 0 and not sequence.fetching:
             self.grants[sequence] = granted + tokens
             self.budget -= tokens
@@ -58,7 +55,7 @@ class _Planning:
 class Scheduler:
     """Each step is a `plan`, then a `commit` of each of its spans once they are computed.
 
-    A sequence must fit the pool on its own. Then the most senior one always makes progress.
+    A sequence must fit the pool on its own. Then the one of the lowest rank always makes progress.
     """
 
     def __init__(self, pool: BlockPool, max_sequences: int, step_tokens: int) -> None:
@@ -70,12 +67,12 @@ class Scheduler:
         self._max_sequences = min(max_sequences, step_tokens)
         self._step_tokens = step_tokens
         self._arrivals = itertools.count()
-        self._shares: Counter[str] = Counter()  # Running sequences by tenant.
+        self._running_by_tenant: Counter[str] = Counter()
         self._prefilling: list[Sequence] = []
         self._preempted: list[Sequence] = []  # Since the last plan.
         self._need_block: list[Sequence] = []  # For their newest token.
         self._refused: str | None = None  # The tenant for whom the last plan had no room.
-        self._stuck = False  # Whether those who wait still would, were a step planned now.
+        self._blocked = False  # Whether the waiting sequences would be refused again.
 
     @property
     def num_waiting(self) -> int:
@@ -85,9 +82,9 @@ class Scheduler:
     def add(self, sequence: Sequence, *, sibling: Sequence | None = None) -> None:
         """Queue a sequence, at the back or, for a branch, in its sibling's place."""
         self.paused.discard(sequence)
-        self._stuck = False
+        self._blocked = False
         sequence.arrival = sibling.arrival if sibling else next(self._arrivals)
-        self._waiting.setdefault(sequence.tenant, WaitingQueue()).add(sequence)
+        self._waiting.setdefault(sequence.tenant, new_queue()).add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence, finished or not. What it has computed stays cached."""
@@ -97,12 +94,12 @@ class Scheduler:
             self.paused.remove(sequence)
         else:
             self._waiting[sequence.tenant].remove(sequence)
-        self._stuck = False
+        self._blocked = False
 
     def plan(self) -> Plan:
         self._even_out_tenants()
-        self._grow()
-        # Sequences that owe one token always get it, so streams flow beside any prefill.
+        self._append_blocks()
+        # A sequence with one pending token always runs, so no prefill holds up a stream.
         spans = []
         self._prefilling = []
         for sequence in self.running:
@@ -113,54 +110,46 @@ class Scheduler:
                 self._prefilling.append(sequence)
         planning = _Planning(self._step_tokens - len(spans))
         self._share_budget(planning)
-        if self.pool.is_hybrid:
-            self._foresee_forks(planning.admitted)
-        self._add_drafts(spans, planning.budget)
+        self._keep_forks(planning.admitted)
+        if self.pool.layout.can_rewind:
+            self._add_drafts(spans, planning.budget)
         for sequence, tokens in planning.grants.items():
             stop = sequence.computed + tokens
             spans.append(Span(sequence, sequence.computed, stop, max(0, stop - sequence.unscored)))
-        for span in spans:
-            if lease := span.sequence.lease:
-                span.route = lease.route(span.start, span.stop, span.sequence.writes_cache)
-        self._stuck = self._refused is not None and not self._is_uneven(self._refused)
+        self.pool.plan(spans)
+        self._blocked = self._refused is not None and not self._is_uneven(self._refused)
         preempted, self._preempted = tuple(self._preempted), []
-        return Plan(
-            copies=(*self.pool.take_copies(), *planning.copies),
-            vacancies=self.pool.take_vacancies(),
-            spans=tuple(spans),
-            admitted=tuple(planning.admitted),
-            fetches=tuple(planning.fetches),
-            preempted=preempted,
-        )
+        admitted, fetches = tuple(planning.admitted), tuple(planning.fetches)
+        return Plan(tuple(spans), self.pool.take_copies(), admitted, fetches, preempted)
 
-    def plan_ahead(self, spans: list[Span], ending: Container[Sequence]) -> list[Span]:
-        """The step after these spans, which are not yet committed, if it is certain.
+    def plan_ahead(self, spans: list[Span], ending: Container[Sequence]) -> Plan:
+        """The step after these spans, which are not yet committed, or no spans if it is uncertain.
 
-        It is when each sequence is about to get one token, and so to owe one. A span is simply not
-        committed if its sequence has stopped running by then.
+        It is certain when each sequence is about to get one token, and so to have one pending. If a
+        sequence has stopped by then, its span is not committed, so it must be able to rewind.
         """
         spans = [span for span in spans if span.sequence in self.running]
-        if len(spans) < len(self.running) or (self.num_waiting and not self._stuck):
-            return []
+        if len(spans) < len(self.running) or (self.num_waiting and not self._blocked):
+            return Plan()
         if any(span.stop != len(span.sequence.chain.tokens) for span in spans):
-            return []
+            return Plan()
         going = [span.sequence for span in spans if span.sequence not in ending]
         short = [s for s in going if len(s.chain.tokens) == len(s.table) * s.chain.block_size]
-        if len(short) > self.pool.available:
-            return []
+        if len(short) > self.pool.available or not self.pool.layout.can_rewind:
+            return Plan()
         for sequence in short:
-            sequence.table.append(self.pool.allocate(sequence.tenant))
-        return [Span(s, len(s.chain.tokens), len(s.chain.tokens) + 1, 1) for s in going]
+            self.pool.append_block(sequence)
+        ahead = (Span(s, len(s.chain.tokens), len(s.chain.tokens) + 1, 1) for s in going)
+        return Plan(tuple(ahead), self.pool.take_copies())
 
     def restore(self, sequence: Sequence, stop: int) -> None:
         """End a fetch that has reached `stop`. That completes the sequence's admission."""
-        if stop > sequence.computed:
+        start, sequence.computed = sequence.computed, stop
+        sequence.cached_tokens, sequence.fetching = stop, False
+        if stop > start:
             if sequence.writes_cache:
-                self.pool.publish(sequence.chain, sequence.table, sequence.computed, stop)
-            if sequence.lease:
-                sequence.lease.restored(stop)
-        sequence.computed = sequence.cached_tokens = stop
-        sequence.fetching = False
+                self.pool.publish(sequence, start, stop)
+            self.pool.advance(sequence, restored=True)
 
     def commit(self, span: Span) -> None:
         """Record a computed span, after the tokens drawn from it have joined its chain.
@@ -173,27 +162,26 @@ class Scheduler:
             sequence.unscored = computed
         if computed == len(sequence.table) * chain.block_size:
             self._need_block.append(sequence)
-        # A prompt's last tokens are worth finding at once. An answer's can wait for a full block.
+        # A prompt's last tokens are published at once. An answer's wait until a block is full.
         at_once = span.scored and computed - start != 1
         visible = computed if at_once else computed - computed % chain.block_size
         if visible > start and sequence.writes_cache:
-            self.pool.publish(chain, sequence.table, start, visible)
-        if sequence.lease:
-            sequence.lease.computed(start, computed, sequence.writes_cache)
+            self.pool.publish(sequence, start, visible)
+        self.pool.advance(sequence)
 
     def reset(self, tenant: str | None = None, *, force: bool = False) -> bool:
         """Empty one tenant's cache, or all. Unless forced, not while its sequences hold blocks."""
         if not force and any(tenant in (None, sequence.tenant) for sequence in self.running):
             return False
         # Work that began before the reset must not put its prefix back.
-        for sequence in self._everybody():
+        for sequence in self._all_sequences():
             sequence.writes_cache &= tenant not in (None, sequence.tenant)
         self.pool.forget(self.pool.labels(tenant))
         return True
 
     def drop(self, keys: Container[bytes]) -> None:
         """Forget these blocks, and all that continue them."""
-        for sequence in self._everybody():
+        for sequence in self._all_sequences():
             chain = sequence.chain
             whole = chain.keys(len(chain.tokens) // chain.block_size)
             sequence.writes_cache &= not any(key in keys for key in whole)
@@ -205,17 +193,17 @@ class Scheduler:
         self.remove(sequence)
         self.paused.add(sequence)
 
-    def _everybody(self) -> Iterator[Sequence]:
+    def _all_sequences(self) -> Iterator[Sequence]:
         return itertools.chain(self.running, self.paused, *self._waiting.values())
 
-    def _grow(self) -> None:
+    def _append_blocks(self) -> None:
         """Find a block for each sequence whose newest token needs one, preempting if need be."""
         short, self._need_block = self._need_block, []
         for sequence in short:
             while sequence in self.running and not self.pool.available:
                 self._preempt(self._victim())
             if sequence in self.running:
-                sequence.table.append(self.pool.allocate(sequence.tenant))
+                self.pool.append_block(sequence)
 
     def _even_out_tenants(self) -> None:
         """Make room for a tenant that was refused while another runs much more."""
@@ -224,17 +212,19 @@ class Scheduler:
             self._preempt(self._victim())
 
     def _is_uneven(self, tenant: str) -> bool:
-        return max(self._shares.values(), default=0) > self._shares[tenant] + 1
+        return (
+            max(self._running_by_tenant.values(), default=0) > self._running_by_tenant[tenant] + 1
+        )
 
     def _victim(self) -> Sequence:
-        return max(self.running, key=lambda s: (self._shares[s.tenant], s.seniority))
+        return max(self.running, key=lambda s: (self._running_by_tenant[s.tenant], s.rank))
 
     def _share_budget(self, planning: _Planning) -> None:
         """Give every tenant an equal share, then offer each what the others left."""
         self._waiting = {tenant: queue for tenant, queue in self._waiting.items() if queue}
-        heads = {tenant: next(iter(queue)).arrival for tenant, queue in self._waiting.items()}
+        heads = {tenant: queue[0].arrival for tenant, queue in self._waiting.items()}
         heads |= {s.tenant: s.arrival for s in self._prefilling if s.tenant not in heads}
-        tenants = sorted(heads, key=lambda tenant: (self._shares[tenant], heads[tenant]))
+        tenants = sorted(heads, key=lambda tenant: (self._running_by_tenant[tenant], heads[tenant]))
         for served, tenant in enumerate(tenants):
             later = len(tenants) - served - 1
             self._serve(tenant, planning, reserve=planning.budget * later // (later + 1))
@@ -245,30 +235,28 @@ class Scheduler:
         """Spend the budget, down to `reserve`, on one tenant's prompts."""
         begun = [sequence for sequence in self._prefilling if sequence.tenant == tenant]
         if begun:
-            # Up to half may go to requests that it answers outright, so that a hit need not sit
-            # out somebody's long prefill.
-            self._admit(tenant, planning, (planning.budget + reserve + 1) // 2, outright=True)
+            # Up to half goes first to prompts that fit in it whole, so that a hit need not wait
+            # for somebody's long prefill.
+            self._admit(tenant, planning, (planning.budget + reserve + 1) // 2, short_only=True)
         for sequence in begun:
             planning.grant(sequence, reserve)
-        self._admit(tenant, planning, reserve, outright=False)
+        self._admit(tenant, planning, reserve, short_only=False)
 
-    def _admit(self, tenant: str, planning: _Planning, reserve: int, outright: bool) -> None:
+    def _admit(self, tenant: str, planning: _Planning, reserve: int, short_only: bool) -> None:
         queue = self._waiting.get(tenant)
         if not queue or not self._may_admit(tenant, planning, reserve):
             return
-        for sequence in queue.candidates(lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
-            chain = sequence.chain
+        for sequence in candidates(queue, lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
             if (hit := self._hit_unless_waiting(sequence)) is None:
                 continue
-            if outright and len(chain.tokens) - hit.tokens > planning.budget - reserve:
+            if short_only and len(sequence.chain.tokens) - hit.tokens > planning.budget - reserve:
                 continue
             # The whole prompt gets its blocks now, so a prefill never stalls half done.
-            table = self.pool.claim(hit, -(-len(chain.tokens) // chain.block_size), tenant)
-            if table is None:
+            if not self.pool.allocate(sequence, hit):
                 self._refused = tenant
                 return
-            queue.take(sequence)
-            self._start(sequence, hit, table, planning)
+            take(queue, sequence)
+            self._start(sequence, hit, planning)
             planning.grant(sequence, reserve)
             if not queue or not self._may_admit(tenant, planning, reserve):
                 return
@@ -280,13 +268,10 @@ class Scheduler:
         return self._refused is None and planning.budget > reserve
 
     def _hit_unless_waiting(self, sequence: Sequence) -> Hit | None:
-        """None while a running prompt computes what would make the hit longer.
-
-        Most models can resume from any block. A hybrid must be told to keep the place of the fork.
-        """
-        if self.pool.is_hybrid:
+        """None while a running prompt computes what would make the hit longer."""
+        if not self.pool.layout.resumes_anywhere:
             hit = self.pool.match(sequence.chain, sequence.reusable)
-            return None if self._arrange_fork(sequence, hit) else hit
+            return None if self._keep_fork(sequence, hit) else hit
         if self._is_being_computed(sequence):
             return None
         return self.pool.match(sequence.chain, sequence.reusable)
@@ -303,30 +288,26 @@ class Scheduler:
             for other in self._prefilling
         )
 
-    def _arrange_fork(self, sequence: Sequence, hit: Hit) -> bool:
-        """Tell a running prompt where this one parts from it, if it has yet to get there."""
+    def _keep_fork(self, sequence: Sequence, hit: Hit) -> bool:
+        """Have a running prompt stay resumable where this one forks, if it has yet to get there."""
         for other in self._prefilling:
-            if other.lease and other.writes_cache:
+            if other.writes_cache:
                 fork = sequence.chain.common(other.chain, sequence.reusable)
                 if fork > other.computed and fork >= hit.tokens + sequence.chain.block_size:
-                    other.lease.fork(fork)
+                    other.keep_fork(fork)
                     return True
         return False
 
-    def _foresee_forks(self, admitted: list[Sequence]) -> None:
+    def _keep_forks(self, admitted: list[Sequence]) -> None:
         """A prompt that has just taken the whole budget may pass a fork in this very step."""
+        if self.pool.layout.resumes_anywhere:
+            return
         for tenant in dict.fromkeys(sequence.tenant for sequence in admitted):
-            for sequence in itertools.islice(self._waiting[tenant], WINDOW):
-                self._arrange_fork(sequence, self.pool.match(sequence.chain, sequence.reusable))
+            for sequence in itertools.islice(self._waiting[tenant], LOOKAHEAD):
+                self._keep_fork(sequence, self.pool.match(sequence.chain, sequence.reusable))
 
-    def _start(self, sequence: Sequence, hit: Hit, table: list[int], planning: _Planning) -> None:
-        sequence.table.extend(table)
-        sequence.computed, sequence.reach = hit.tokens, hit.reach
-        sequence.lease = self.pool.lease(
-            sequence.chain, sequence.table, hit, sequence.resume_points
-        )
-        if hit.donor is not None:
-            planning.copies.append((hit.donor, table[len(hit.blocks)]))
+    def _start(self, sequence: Sequence, hit: Hit, planning: _Planning) -> None:
+        sequence.cached_length = hit.cached_length
         if sequence.cached_tokens is None and sequence.tier_tokens > hit.tokens:
             sequence.fetching = True
             planning.fetches.append(sequence)
@@ -334,37 +315,33 @@ class Scheduler:
             sequence.cached_tokens = hit.tokens
             planning.admitted.append(sequence)
         self.running[sequence] = None
-        self._shares[sequence.tenant] += 1
+        self._running_by_tenant[sequence.tenant] += 1
         self._prefilling.append(sequence)
 
     def _add_drafts(self, spans: list[Span], budget: int) -> None:
         """Lengthen decode spans by their drafts, with whatever budget and blocks are spare."""
-        if not self.pool.can_rewind:
-            return
-        for span in [span for span in spans if span.sequence.draft]:
-            sequence, start, stop = span.sequence, span.start, span.stop
-            size, table = sequence.chain.block_size, sequence.table
-            end = stop + min(len(sequence.draft), budget)
-            while len(table) * size < end and self.pool.available:
-                table.append(self.pool.allocate(sequence.tenant))
-            end = min(end, len(table) * size)
-            span.stop, span.scored = end, end - start
-            budget -= end - stop
+        for number, (sequence, start, stop, _) in enumerate(spans):
+            if sequence.draft:
+                size, table = sequence.chain.block_size, sequence.table
+                end = stop + min(len(sequence.draft), budget)
+                while len(table) * size < end and self.pool.available:
+                    self.pool.append_block(sequence)
+                end = min(end, len(table) * size)
+                spans[number] = Span(sequence, start, end, end - start)
+                budget -= end - stop
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         self.preemptions += 1
         self._preempted.append(sequence)
-        sequence.passed_over = PATIENCE
-        self._waiting.setdefault(sequence.tenant, WaitingQueue()).add(sequence)
+        sequence.times_overtaken = MAX_OVERTAKES
+        self._waiting.setdefault(sequence.tenant, new_queue()).add(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         stop = sequence.computed
         if sequence.writes_cache and stop % sequence.chain.block_size:
-            self.pool.publish(sequence.chain, sequence.table, stop - 1, stop, last=True)
-        if sequence.lease:
-            sequence.lease.end(stop, sequence.writes_cache)
-        self.pool.release(sequence.table)
-        del sequence.table[:], self.running[sequence]
-        sequence.computed, sequence.fetching, sequence.lease = 0, False, None
-        self._shares[sequence.tenant] -= 1
+            self.pool.publish(sequence, stop - 1, stop, last=True)
+        self.pool.free(sequence)
+        del self.running[sequence]
+        sequence.fetching = False
+        self._running_by_tenant[sequence.tenant] -= 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from reprise.backends.base import Batch, Outcome, Runner
+from reprise.cache.pool import BlockPool
 from reprise.engine.branch import Branch
 from reprise.engine.scheduler import Span
 from reprise.engine.sequence import Sequence
@@ -23,6 +24,7 @@ class PendingStep:
 
 def launch(
     runner: Runner,
+    pool: BlockPool,
     spans: list[Span],
     branches: Mapping[Sequence, Branch],
     after: PendingStep | None = None,
@@ -48,8 +50,8 @@ def launch(
         counts=[span.stop - span.start for span in spans],
         scored=[span.scored for span in spans],
         table_sizes=[len(span.sequence.table) for span in spans],
-        tables=tables,
-        routes=[span.route for span in spans if span.route],
+        tables=pool.slots.tables(tables),
+        state_plans=pool.state_plans(span.sequence for span in spans),
         draws=[
             branches[span.sequence].draw(position)
             for span in drawing

@@ -1,35 +1,45 @@
-"""Where a replica of a hybrid model can resume, to the block, by the flags on its marks."""
+"""Where a replica can resume a prompt, to the block, as far as a gateway can tell.
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+Besides its blocks, a replica reports a *flag* for each that has lost its window or has a state.
+"""
+
+from collections.abc import Container, Iterable, Sequence
+from functools import partial
 
 from reprise.cache.layout import Layout
+from reprise.cache.resume import Rule, StateRule, WindowRule, resume_rules
 
 
-def flag(mark: int) -> int:
-    """Stands for a state within the next block or, with sliding layers, for a lost window."""
-    return ~mark
+def flag(mark: int, kind: type[Rule]) -> int:
+    """Flags are negative, so they can share a set with the blocks' marks."""
+    return ~(2 * mark + (kind is StateRule))
 
 
-@dataclass(frozen=True)
 class Resumption:
-    layout: Layout
-    block_size: int
+    def __init__(self, layout: Layout | None, block_size: int) -> None:
+        self._rules = resume_rules(layout, block_size) if layout else []
+        self._size = block_size
 
     def blocks(self, marks: Sequence[int], held: Container[int], promised: Container[int]) -> int:
-        """How many of these cached blocks a hit can have. A promised flag is no obstacle."""
-        blocks = len(marks)
-        for depth in reversed(range(blocks)):
-            if depth not in self.needs(blocks * self.block_size):
-                break
-            own = flag(marks[depth])
-            lacking = own not in held if self.layout.state else own in held
-            if lacking and own not in promised:
-                blocks = depth
-        return blocks
+        """How many of these cached blocks a hit can have. What is promised counts as there."""
 
-    def needs(self, position: int) -> range:
-        """The blocks whose flags decide whether a hit can end here."""
-        size, blocks = self.block_size, position // self.block_size
-        first = blocks - 1 if self.layout.state else (position - self.layout.window + 1) // size
-        return range(max(0, first), blocks)
+        def has(kind: type[Rule], depth: int) -> bool:
+            own = flag(marks[depth], kind)
+            return own in promised or (own not in held if kind is WindowRule else own in held)
+
+        blocks = len(marks)
+        while True:
+            end = blocks * self._size
+            ends = (rule.last_resumable(end, partial(has, type(rule))) for rule in self._rules)
+            if (resumable := min(ends, default=end)) == end:
+                return blocks
+            blocks = resumable // self._size
+
+    def flags(self, marks: Sequence[int]) -> list[int]:
+        """Those to promise for a hit to be able to end after any of these blocks."""
+        return [flag(mark, type(rule)) for rule in self._rules for mark in marks]
+
+    def flags_at(self, marks: Sequence[int], points: Iterable[int]) -> set[int]:
+        """Those to promise for a hit to be able to end at these positions."""
+        needs = ((rule, rule.needs(point)) for point in points for rule in self._rules)
+        return {flag(marks[depth], type(rule)) for rule, depths in needs for depth in depths}

@@ -9,6 +9,7 @@ from reprise.cache.chain import Chain
 from reprise.cache.changes import BlockChange, Change, StateChange, WindowChange
 from reprise.cache.labels import key_of, length_of
 from reprise.cache.layout import Layout
+from reprise.cache.resume import StateRule, WindowRule
 from reprise.fleet.resumption import Resumption, flag
 from reprise.fleet.rule import ReplicaLoad, Routing, choose
 
@@ -27,8 +28,10 @@ def changed_marks(changes: Iterable[Change], block_size: int) -> list[tuple[int,
         match change:
             case BlockChange(label, cached) if length_of(label) == block_size:
                 marks.append((_mark(key_of(label)), cached))
-            case StateChange(key, flagged) | WindowChange(key, flagged):
-                marks.append((flag(_mark(key)), flagged))
+            case StateChange(key, saved):
+                marks.append((flag(_mark(key), StateRule), saved))
+            case WindowChange(key, dropped):
+                marks.append((flag(_mark(key), WindowRule), dropped))
     return marks
 
 
@@ -92,7 +95,7 @@ class Ticket:
 class Router:
     def __init__(self, routing: Routing, block_size: int, layout: Layout | None = None) -> None:
         self._routing: Routing = routing
-        self._hybrid = Resumption(layout, block_size) if layout and layout.is_hybrid else None
+        self._resumption = Resumption(layout, block_size)
         self._block_size = block_size
         self._routed = 0
         self._recent: deque[tuple[Member, int]] = deque()  # With the mark where each one parted.
@@ -100,10 +103,7 @@ class Router:
 
     def matched(self, marks: Sequence[int], member: Member) -> int:
         """The blocks after which the replica can resume."""
-        blocks = member.matched(marks)
-        if self._hybrid:
-            return self._hybrid.blocks(marks[:blocks], member.held, member.promised)
-        return blocks
+        return self._resumption.blocks(marks[: member.matched(marks)], member.held, member.promised)
 
     def route(
         self,
@@ -121,14 +121,11 @@ class Router:
         index = choose(self._routing, prompt, self._crowds[fork] if fork else 0, loads)
         name = list(members)[index]
         self._remember(members[name], fork, _RECENT * len(members))
-        hit, passing = loads[index].matched, []
-        if self._hybrid:
-            # A prompt that is still being computed stays resumable wherever another parts from it.
-            passing = list(map(flag, marks[matches[index] :]))
-            later = (point for point in resume_points if point >= hit)
-            kept = {depth for point in later for depth in self._hybrid.needs(point)}
-            marks = [*marks, *(flag(marks[depth]) for depth in kept)]
-        return Ticket(name, members[name], marks, prompt - hit, passing)
+        hit = loads[index].matched
+        # A prompt that is still being computed stays resumable wherever another parts from it.
+        passing = self._resumption.flags(marks[matches[index] :])
+        kept = self._resumption.flags_at(marks, (point for point in resume_points if point >= hit))
+        return Ticket(name, members[name], [*marks, *kept], prompt - hit, passing)
 
     def _remember(self, member: Member, fork: int, window: int) -> None:
         member.chosen = self._routed = self._routed + 1

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from reprise.cache.factory import new_pool
+from reprise.cache.pool import BlockPool
 from reprise.fleet.router import Member, Router, changed_marks, marks_of
 from reprise.fleet.rule import Routing
 from reprise.insight.replay.simulation import serve
@@ -26,7 +26,7 @@ def replay_fleet(
     """A replica prefills one prompt at a time, and caches its blocks as soon as it arrives."""
     router, speed = Router(routing, trace.block_size), _prefill_speed(trace) / replicas
     members = {str(number): Member() for number in range(replicas)}
-    pools = {name: new_pool(policy, (capacity + int(name)) // replicas) for name in members}
+    pools = {name: BlockPool((capacity + int(name)) // replicas, policy) for name in members}
     for pool in pools.values():
         pool.changes = []
     free_at, computed = dict.fromkeys(members, 0.0), Counter[str]()

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from reprise.cache.chain import Chain
 from reprise.cache.labels import ids_of, length_of
 from reprise.cache.pool import ROOT, BlockPool
+from reprise.cache.sequence import BaseSequence
 
 # A pool matches to the token whatever its blocks' size, and large ones cost less to keep.
 BLOCK = 128
@@ -40,18 +41,18 @@ class _TextPool(BlockPool):
         start, chain = len(chain.tokens), chain.copy(len(chain.tokens))
         while len(chain.tokens) < start + count:
             label = chain.label(len(chain.tokens) // chain.block_size)
-            block, _ = self._index.relatives(label)
-            if block is None or not (more := ids_of(self._index[block])[length_of(label) :]):
+            block, _ = self.index.relatives(label)
+            if block is None or not (more := ids_of(self.index[block])[length_of(label) :]):
                 break
             chain.tokens += more
         return chain.tokens[start : start + count]
 
     def spelling(self, label: bytes) -> "array[int]":
         """The tokens of a cached prefix that reaches this label's end, if there is one."""
-        block, _ = self._index.relatives(label)
+        block, _ = self.index.relatives(label)
         parts = []
         while block is not None and block != ROOT:
-            parts.append(ids_of(self._index[block]))
+            parts.append(ids_of(self.index[block]))
             block = self._parents[block]
         return array("I", b"".join(reversed(parts)))
 
@@ -78,7 +79,7 @@ class History:
         """Recall the tokens, with landmarks up to `asked`, then remember the first `kept`."""
         pool, chain = self._pool, Chain(root, tokens, BLOCK)
         hit = pool.match(chain, len(tokens))
-        last = hit.blocks[-1] if hit.blocks and hit.donor is None else hit.donor
+        last = hit.blocks[-1] if hit.blocks and hit.partial_block is None else hit.partial_block
         neighbour = None if last is None else self._publishers[last]
         marks = _landmarks(root, chain.tokens[hit.tokens : asked])
         votes = Counter(map(self._landmarks.get, marks))
@@ -88,13 +89,12 @@ class History:
         kept = min(kept, pool.capacity * BLOCK)
         if kept:
             held = hit if kept == len(tokens) else pool.match(chain, kept)
-            table = pool.claim(held, -(-kept // BLOCK), "")
-            assert table is not None
-            self._publishers.update(dict.fromkeys(table[len(held.blocks) :], number))
-            pool.publish(chain, table, held.tokens, kept, last=True)
-            pool.release(table)
+            pool.allocate(sequence := BaseSequence(chain), held, kept)
+            self._publishers.update(dict.fromkeys(sequence.table[len(held.blocks) :], number))
+            pool.publish(sequence, held.tokens, kept, last=True)
+            pool.free(sequence)
             marks += _landmarks(root, chain.tokens[max(asked, hit.tokens) : kept])
-            self._note(marks, Run(number, chain.label(len(table) - 1, kept)))
+            self._note(marks, Run(number, chain.label((kept - 1) // BLOCK, kept)))
         return Recollection(hit.tokens, neighbour, votes.total() * _SPACING, sources)
 
     def continuation(self, root: bytes, tokens: Sequence[int], count: int) -> "array[int]":

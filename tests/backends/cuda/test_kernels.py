@@ -81,7 +81,7 @@ def huge(*shape):
 
 def launcher(cache, token, table, start=0):
     step = Step(DEVICE, 4, len(table), 16, [SITE.group])
-    step.load(Batch([token] * 4, [start], [4], [1], [len(table)], table))
+    step.load(Batch([token] * 4, [start], [4], [1], [len(table)], [table]))
     ops = Launcher(DEVICE, step, Cache(cache.flatten(1), [SITE.group], 16))
     ops.room = dict.fromkeys(ops.room, 4)
     return ops, step

@@ -12,7 +12,6 @@ from reprise.backends.base import (
     Bytes,
     CacheShape,
     Export,
-    Extras,
     Floats,
     Ops,
     Outcome,
@@ -25,7 +24,8 @@ from reprise.backends.cpu.recorder import Matrix, Recorder
 from reprise.backends.cpu.storage import Storage, measure
 from reprise.backends.weights import Weight
 from reprise.cache.layout import Layout
-from reprise.cache.lease import Route
+from reprise.cache.slots import Slot
+from reprise.cache.states import StatePlan
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.validation import require_choice, require_integer
@@ -121,37 +121,35 @@ class CpuRunner:
         self.arithmetic = arithmetic
         self.program = program
         self.layout = storage.layout
-        self.extras: Extras | None = storage if storage.layout.is_hybrid else None
         self.step_tokens = len(output)
         self._storage = storage
         self._output = output
 
-    def copy(self, source: int, target: int) -> None:
+    def copy(self, source: Slot | None, target: Slot) -> None:
         self._storage.copy(source, target)
 
-    def export(self, block: int, into: Bytes | None = None) -> Export:
-        return self._storage.export(block)
+    def export(self, slots: Sequence[Slot], into: Bytes | None = None) -> Export:
+        return self._storage.export(slots)
 
-    def restore(self, block: int, kv: memoryview) -> None:
-        self._storage.restore(block, kv)
+    def restore(self, slots: Sequence[Slot], data: memoryview) -> None:
+        self._storage.restore(slots, data)
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         return partial(Outcome, self.run(batch))
 
     def run(self, batch: Batch) -> Floats:
         lists = batch.tokens, batch.starts, batch.counts, batch.scored, batch.table_sizes
-        routes = [number for route in batch.routes for number in _spelled(route)]
-        tables = [batch.tables] * len(self._storage.caches)
-        self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, tables, routes)))
+        plans = [number for plan in batch.state_plans for number in _flatten(plan)]
+        self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables, plans)))
         return self._output[: sum(batch.scored)]
 
     def release_memory(self) -> None:
         self._storage.clear()
 
 
-def _spelled(route: Route) -> Iterator[int]:
+def _flatten(plan: StatePlan) -> Iterator[int]:
     """As csrc/program.h reads it."""
-    yield -1 if route.source is None else route.source
-    yield len(route.legs)
-    for leg in route.legs:
-        yield from leg
+    yield -1 if plan.source is None else plan.source
+    yield len(plan.saves)
+    for save in plan.saves:
+        yield from save

@@ -30,7 +30,6 @@ class Pages:
                 ("scales", "<f4", (2, pages, _PAGE)),
             ]
         )
-        self.stored_bytes = self._stored.itemsize
         pool = blocks.view(page)
         self._views = {
             "keys": pool["keys"][:, :, : dim // group].swapaxes(2, 3),
@@ -41,10 +40,12 @@ class Pages:
     def export(self, block: int) -> list[memoryview]:
         return [np.ascontiguousarray(view[block]).data for view in self._views.values()]
 
-    def restore(self, block: int, kv: memoryview) -> None:
-        stored = np.frombuffer(kv, self._stored)
+    def restore(self, block: int, kv: memoryview) -> memoryview:
+        """Fill a block from the start of `kv`, and return the rest."""
+        stored = np.frombuffer(kv, self._stored, count=1)
         self._views["keys"][block] = stored["keys"][0]
         self._views["scales"][block] = stored["scales"][0]
         # One token of each group at a time, or NumPy's innermost loop would be the group.
         for member, values in enumerate(np.moveaxis(stored["values"][0], 2, 0)):
             self._views["values"][block, :, :, member] = values
+        return kv[self._stored.itemsize :]

@@ -1,20 +1,21 @@
 """Running steps on the GPU without waiting for them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
 
-from reprise.backends.base import Batch, Bytes, Export, Extras, Floats, Ops, Outcome
+from reprise.backends.base import Batch, Bytes, Export, Floats, Ops, Outcome
 from reprise.backends.cuda.blocks import Blocks
 from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Launcher, Tensor
 from reprise.backends.cuda.step import Step
 from reprise.cache.layout import Layout
+from reprise.cache.slots import Slot
 
 # A step of up to so many rows is one graph launch. Longer ones outlast their kernels' launches.
 GRAPH_ROWS = (16, 64, 128, 192, 256)
@@ -22,7 +23,6 @@ GRAPH_ROWS = (16, 64, 128, 192, 256)
 
 class CudaRunner:
     draws = True
-    extras: Extras | None = None
 
     def __init__(
         self,
@@ -70,14 +70,15 @@ class CudaRunner:
 
         return outcome
 
-    def copy(self, source: int, target: int) -> None:
-        self._blocks.copy(source, target)
+    def copy(self, source: Slot | None, target: Slot) -> None:
+        assert source  # All layers are in one group here, so no slot changes hands.
+        self._blocks.copy(source.number, target.number)
 
-    def export(self, block: int, into: Bytes | None = None) -> Export:
-        return self._blocks.export(block, into)
+    def export(self, slots: Sequence[Slot], into: Bytes | None = None) -> Export:
+        return self._blocks.export(slots[0].number, into)
 
-    def restore(self, block: int, kv: memoryview) -> None:
-        self._blocks.restore(block, kv)
+    def restore(self, slots: Sequence[Slot], data: memoryview) -> None:
+        self._blocks.restore(slots[0].number, data)
 
     def release_memory(self) -> None:
         """The pool stays, since graphs hold its address."""
@@ -107,7 +108,8 @@ class CudaRunner:
     def _written(self, batch: Batch) -> Iterator[int]:
         size, tables = self._block_size, accumulate(batch.table_sizes, initial=0)
         for table, start, count in zip(tables, batch.starts, batch.counts, strict=False):
-            yield from batch.tables[table + start // size : table + (start + count - 1) // size + 1]
+            first, last = start // size, (start + count - 1) // size
+            yield from batch.tables[0][table + first : table + last + 1]
 
 
 def _replay(graph: torch.cuda.CUDAGraph, logits: torch.Tensor) -> torch.Tensor:

@@ -76,7 +76,7 @@ class Step:
 
     def load(self, batch: Batch) -> None:
         upload = self._device.upload
-        lists = batch.starts, batch.counts, batch.scored, batch.table_sizes, batch.tables
+        lists = batch.starts, batch.counts, batch.scored, batch.table_sizes, batch.tables[0]
         starts, counts, scored, sizes, tables = map(np.asarray, lists)
 
         def divided(last: Indices) -> tuple[Rows, list[Division]]:

@@ -34,7 +34,7 @@ def notes_on(replay: LogReplay, models: Counter[str], context: int) -> Iterator[
 
 def _of_a_hybrid(replay: LogReplay) -> Iterator[str]:
     cache = replay.cache
-    if not (cache.layout and cache.layout.is_hybrid):
+    if not (cache.layout and not cache.layout.resumes_anywhere):
         return
     if not cache.boundaries:
         yield "With --whole-blocks, the model is replayed as if a hit could end after any block."

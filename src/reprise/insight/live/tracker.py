@@ -48,7 +48,7 @@ class MissTracker(Observer):
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
         request, sequence = state.request, state.branches[0].sequence
         chain, hit, now = request.chain, state.cached_tokens, time.time()
-        diagnosis = self.explain(request, hit, sequence.reach, state.reads_cache)
+        diagnosis = self.explain(request, hit, sequence.cached_length, state.reads_cache)
         self.missed.update(diagnosis.missed)
         traffic = self.traffic[request.options.tenant]
         traffic.count(now, "received", {"requests": 1, "tokens": len(chain.tokens)})

@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 
 from reprise.cache.boundaries import Boundaries
 from reprise.cache.chain import Chain
-from reprise.cache.factory import new_pool
-from reprise.cache.hybrid import HybridPool
 from reprise.cache.labels import Namespace
 from reprise.cache.layout import Layout
-from reprise.cache.lease import Worth
 from reprise.cache.pool import BlockPool
+from reprise.cache.sequence import BaseSequence, RetentionPriority
 from reprise.insight.history import History
 from reprise.insight.replay.entries import Entry, Spool
 from reprise.insight.replay.loop import Rehearsal
@@ -52,7 +50,7 @@ class CacheSettings:
             return None
         layout = self.layout if self.boundaries else self.layout and Layout(self.layout.whole)
         policy = self.eviction_policy if self.blocks else "lru"
-        return new_pool(policy, self.blocks or _ENDLESS, layout, self.block_size, self.tiered)
+        return BlockPool(self.blocks or _ENDLESS, policy, layout, self.block_size, self.tiered)
 
 
 class LogReplay:
@@ -156,7 +154,7 @@ class LogReplay:
         self._rehearsals = [
             Rehearsal(pool, cache.step_tokens, self._stored[blocks] if cache.tiered else None)
             for blocks, pool in pools.items()
-            if isinstance(pool, HybridPool)
+            if pool and not pool.layout.resumes_anywhere
         ]
 
     def _forget(self, entry: Entry) -> None:
@@ -174,7 +172,7 @@ class LogReplay:
         assert prompt is not None
         assert boundaries
         resume_points = boundaries.resume_points(prompt) | dict.fromkeys(
-            entry.resume_points, Worth.LASTING
+            entry.resume_points, RetentionPriority.HIGH
         )
         return [
             rehearsal.serve(
@@ -197,15 +195,14 @@ class LogReplay:
         prompt, stop = min(prompt, room), min(stop, room)
         stop -= stop % size if self.cache.whole_blocks else 0
         hit = pool.match(chain, min(reusable, room))
-        table = pool.claim(hit, -(-prompt // size), tenant)
-        assert table is not None
+        pool.allocate(sequence := BaseSequence(chain, tenant=tenant), hit, prompt)
         if min(prompt, stop) > hit.tokens:
-            pool.publish(chain, table, hit.tokens, min(prompt, stop))
+            pool.publish(sequence, hit.tokens, min(prompt, stop))
         # A reply takes its blocks even if they are not kept.
         for start in range(prompt - prompt % size, min(len(chain.tokens), room), size):
-            if start == len(table) * size:
-                table.append(pool.allocate(tenant))
+            if start == len(sequence.table) * size:
+                pool.append_block(sequence)
             if start < stop:
-                pool.publish(chain, table, start, min(start + size, stop), last=True)
-        pool.release(table)
+                pool.publish(sequence, start, min(start + size, stop), last=True)
+        pool.free(sequence)
         return hit.tokens

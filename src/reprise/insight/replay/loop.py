@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Mapping
 
 from reprise.cache.chain import Chain
-from reprise.cache.hybrid import HybridPool
-from reprise.cache.lease import Worth
+from reprise.cache.pool import BlockPool
+from reprise.cache.sequence import RetentionPriority
 from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
 
@@ -13,7 +13,7 @@ from reprise.engine.sequence import Sequence
 class Rehearsal:
     """Sequences run alone. A tier, if there is one, never evicts."""
 
-    def __init__(self, pool: HybridPool, step_tokens: int, stored: set[bytes] | None) -> None:
+    def __init__(self, pool: BlockPool, step_tokens: int, stored: set[bytes] | None) -> None:
         """`stored` has the keys of the blocks after which a tier holds a state."""
         self.pool = pool
         self._scheduler = Scheduler(pool, 1, step_tokens)
@@ -23,7 +23,7 @@ class Rehearsal:
         self,
         chain: Chain,
         prompt: int,
-        resume_points: Mapping[int, Worth],
+        resume_points: Mapping[int, RetentionPriority],
         *,
         tenant: str,
         reads: bool,
@@ -35,7 +35,9 @@ class Rehearsal:
         end = min(len(chain.tokens), self.pool.layout.longest(self.pool.capacity) * size)
         if (prompt := min(prompt, end)) <= 0:
             return 0
-        sequence = Sequence(chain.copy(prompt), prompt - 1, tenant, resume_points=resume_points)
+        sequence = Sequence(
+            chain.copy(prompt), prompt - 1, tenant=tenant, resume_points=resume_points
+        )
         sequence.reads_cache, sequence.writes_cache = reads, kept > 0
         sequence.tier_tokens = self._in_tier(chain, min(seen, sequence.reusable) // size) * size
         scheduler.add(sequence)
@@ -61,7 +63,7 @@ class Rehearsal:
     def _in_tier(self, chain: Chain, blocks: int) -> int:
         if self._stored is None:
             return 0
-        while blocks and self.pool.layout.state and chain.key(blocks) not in self._stored:
+        while blocks and not self.pool.layout.can_rewind and chain.key(blocks) not in self._stored:
             blocks -= 1
         return blocks
 
@@ -70,7 +72,7 @@ class Rehearsal:
         if self._stored is None or not sequence.writes_cache:
             return
         chain, size = sequence.chain, sequence.chain.block_size
-        states = self.pool.block_states(chain, start // size, sequence.computed // size)
+        states = self.pool.checkpoints(chain, start // size, sequence.computed // size)
         self._stored.update(chain.key(blocks) for blocks, _ in states)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from reprise.cache.chain import Chain
 from reprise.cache.eviction import LeastRecent
-from reprise.cache.factory import new_pool
 from reprise.cache.pool import BlockPool
+from reprise.cache.sequence import BaseSequence
 from reprise.insight.replay.trace import Trace
 
 
@@ -26,8 +26,7 @@ class Belady(LeastRecent):
 
 def hit_tokens(trace: Trace, capacity: int, policy_name: str) -> int:
     """Requests are served one at a time, and their answers take no room."""
-    optimal = policy_name == "belady"
-    pool = BlockPool(capacity, Belady(trace)) if optimal else new_pool(policy_name, capacity)
+    pool = BlockPool(capacity, Belady(trace) if policy_name == "belady" else policy_name)
     return sum(serve(pool, chain) for chain in trace.chains) * trace.block_size
 
 
@@ -35,8 +34,7 @@ def serve(pool: BlockPool, chain: Chain) -> int:
     """The blocks that hit."""
     blocks = min(len(chain.tokens), pool.capacity)
     hit = pool.match(chain, blocks)
-    table = pool.claim(hit, blocks, "")
-    assert table is not None
-    pool.publish(chain, table, hit.tokens, blocks)
-    pool.release(table)
+    pool.allocate(sequence := BaseSequence(chain), hit, blocks)
+    pool.publish(sequence, hit.tokens, blocks)
+    pool.free(sequence)
     return hit.tokens

@@ -30,7 +30,7 @@ async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
         chain = request.chain
         hit = engine.scheduler.pool.match(chain, len(chain.tokens) - 1 if reads else 0)
         tiers = _sources(request, hit.tokens) if reads else Counter()
-        return tiers, service.miss_tracker.explain(request, tiers.total(), hit.reach, reads)
+        return tiers, service.miss_tracker.explain(request, tiers.total(), hit.cached_length, reads)
 
     tiers, diagnosis = await service.client.call(look)
     tokenizer = service.miss_tracker.tokenizer

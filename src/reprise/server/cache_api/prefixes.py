@@ -64,7 +64,7 @@ class PrefixBody(ChatFields, ModelBody):
         params = SamplingParams(max_tokens=1, detokenize=False)
         request = service.processor.request(prompt, params, options)
         tokens, size = request.chain.tokens, request.chain.block_size
-        if self.ttl is not None and service.engine.runner.layout.is_hybrid:
+        if self.ttl is not None and not service.engine.runner.layout.resumes_anywhere:
             # A hit beyond the pin's last block would leave no window or state to pin there.
             request = service.processor.request(
                 tokens[: len(tokens) // size * size + 1], params, options

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field
 
 from reprise.cache.layout import Layout
-from reprise.cache.lease import Worth
+from reprise.cache.sequence import RetentionPriority
 from reprise.config import MAX_BLOCK_SIZE, EvictionPolicy, ReasoningParser, ToolParser
 from reprise.engine.branch import RequestState
 from reprise.engine.engine import Engine
@@ -90,7 +90,8 @@ class RequestLog(Observer):
             "cached_tokens": state.cached_tokens,
         }
         # Those of a pin or a warmed prefix end a block, and the body may not show them.
-        lasting = (stop for stop, worth in request.resume_points.items() if worth is Worth.LASTING)
+        points = request.resume_points
+        lasting = (stop for stop in points if points[stop] is RetentionPriority.HIGH)
         if resume_points := sorted(stop for stop in lasting if not stop % request.chain.block_size):
             self._lines[state]["resume_points"] = resume_points
 

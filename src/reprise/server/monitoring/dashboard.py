@@ -100,8 +100,9 @@ class _Snapshot:
         alone = service.owner is None or len(service.settings.api_key) < 2
         blocks = pool.cached if alone else len(pool.labels(service.owner))
         self._pool = {"tokens": blocks * size}
-        if alone or not pool.is_hybrid:  # A hybrid's extras are not counted by tenant.
-            filled = pool.filled if pool.is_hybrid else blocks
+        only_blocks = pool.layout.resumes_anywhere  # Windows and states are not counted by tenant.
+        if alone or only_blocks:
+            filled = blocks if only_blocks else pool.filled
             self._pool |= {"filled": filled * size, "capacity": pool.capacity * size}
 
     def figures(self) -> Figures:
