@@ -79,9 +79,8 @@ def test_a_folder_with_no_room_for_a_copy_migrates_whole_for_every_key(start):
     pin(old, prompts[""])
 
     def cached(llm, key):
-        request = llm._processor.request(
-            [*prompts[key], 5], greedy(1), RequestOptions(tenant=key, realm=key)
-        )
+        options = RequestOptions(tenant=key, namespace=Namespace(key))
+        request = llm._processor.request([*prompts[key], 5], greedy(1), options)
         (delta,) = llm._engine.run([request])
         return delta.prefill.cached_tokens
 
