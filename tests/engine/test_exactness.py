@@ -31,7 +31,9 @@ def expected(load, tiny):
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "llama"])
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "precision", ["16", *(pytest.param(bits, marks=pytest.mark.slow) for bits in ("32", "8"))]
+)
 def test_every_arrangement_of_each_family(tiny_family, family, precision, monkeypatch):
     load = partial(LLM, tiny_family(family), **PRECISIONS[precision])
     expected = answers(one_by_one(load(enable_prefix_caching=False)))

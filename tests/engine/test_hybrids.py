@@ -1,5 +1,7 @@
 """Where models with a sliding window or a recurrent state resume, and what that costs."""
 
+from functools import cache
+
 import pytest
 
 from reprise import LLM, InvalidValue
@@ -11,11 +13,16 @@ RECURRENT, WINDOWED = "qwen3_5_text", "gemma3_text"
 either = pytest.mark.parametrize("family", [RECURRENT, WINDOWED])
 
 
+@cache
+def uncached(folder):
+    return LLM(folder, enable_prefix_caching=False)
+
+
 class Checked:
     """A model whose every answer is compared with a cold one."""
 
     def __init__(self, folder, **options):
-        self.llm, self._cold = LLM(folder, **options), LLM(folder, enable_prefix_caching=False)
+        self.llm, self._cold = LLM(folder, **options), uncached(folder)
         self.pool = self.llm._engine.scheduler.pool
 
     def reused(self, *prompts, length=4):
