@@ -1,7 +1,9 @@
 // Checks the kernels without Python, so that they can be run under an emulator.
 //
 // Prints a line for each instruction set, precision and kernel: its relative error against a plain
-// loop in double precision, and whether rows computed one by one equal those computed together.
+// loop in double precision, whether rows computed one by one equal those computed together, and a
+// digest of its bits.
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -19,10 +21,12 @@ namespace {
 using Vector = std::vector<float>;
 
 Vector normal(size_t count) {
+  // The standard fixes the engine's numbers but not the distributions', and digests need both.
   static std::mt19937 engine;
-  std::normal_distribution<float> draw;
-  Vector values(count);
-  for (float& value : values) value = draw(engine);
+  Vector values(count, -6);
+  for (float& value : values) {
+    for (int i = 0; i < 12; ++i) value += float(engine() >> 16) / 65536;
+  }
   return values;
 }
 
@@ -44,8 +48,10 @@ void report(const std::string& name, const Vector& together, const Vector& alone
     error += std::pow(together[i] - exact[i], 2);
     size += std::pow(exact[i], 2);
   }
-  std::printf("%s %g %s\n", name.c_str(), std::sqrt(error / size),
-              together == alone ? "equal" : "different");
+  uint32_t digest = 0;
+  for (const float value : together) digest = digest * 0x01000193 + std::bit_cast<uint32_t>(value);
+  std::printf("%s %g %s %08x\n", name.c_str(), std::sqrt(error / size),
+              together == alone ? "equal" : "different", digest);
 }
 
 void check_linear(const std::string& name, const MatrixKernels& kernels, ThreadPool& pool) {

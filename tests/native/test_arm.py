@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from reprise.backends.cpu.backend import KERNEL_VERSION
+from tests.backends.test_kernel_version import DIGESTS
 from tests.backends.test_kernels import TOLERANCES
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -26,13 +28,24 @@ def program():
     return BUILD / "check"
 
 
+def results(program, processor):
+    command = [EMULATOR, "-L", "/usr/aarch64-linux-gnu", "-cpu", processor, program]
+    return [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
+
+
 @pytest.mark.parametrize(
     ("processor", "expected"), [("neoverse-n1", {"neon", "portable"}), ("cortex-a53", {"portable"})]
 )
 def test_kernels_are_right_and_rows_are_independent(program, processor, expected):
-    command = [EMULATOR, "-L", "/usr/aarch64-linux-gnu", "-cpu", processor, program]
-    lines = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
+    lines = results(program, processor)
     assert {line[0] for line in lines} == expected
-    for _, precision, kernel, error, rows in lines:
+    for _, precision, kernel, error, rows, _ in lines:
         assert float(error) < TOLERANCES[precision], (precision, kernel)
         assert rows == "equal", (precision, kernel)
+
+
+def test_neon_gives_the_bits_that_it_always_gave(program):
+    """See tests/backends/test_kernel_version.py."""
+    for name, precision, kernel, _, _, digest in results(program, "neoverse-n1"):
+        if name == "neon":
+            assert digest == DIGESTS[f"cpu{KERNEL_VERSION}-neon-{precision}-{kernel}"]

@@ -8,6 +8,7 @@ import triton
 from numpy.typing import NDArray
 
 from reprise.backends.cpu.machine import memory_bytes
+from reprise.backends.cuda.kernels import linear
 
 
 def find_obstacle(float32: bool) -> str | None:
@@ -47,6 +48,13 @@ class Device:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return total, free, torch.cuda.memory_reserved()
+
+    def linear_tile(self, rows: int, gated: bool) -> linear.Tile:
+        if self.is_real:
+            return linear.choose_tile(rows, gated, self.dtype.itemsize, self.shared_bytes)
+        # The interpreter takes bfloat16's tiles, so that its tests cross from one to another. The
+        # widest is larger than its tensors may be.
+        return linear.choose_tile(min(rows, 1024), gated, 2, self.shared_bytes)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.place)

@@ -71,7 +71,7 @@ class Launcher:
             x = self.combine(x, norm=norm, out=self._new(x.rows, x.width))
         gated = gate is not None
         out = self._new(x.rows, len(weights) // (1 + gated), None if gated else torch.float32)
-        tile = linear.choose_tile(len(x.data), gated, device.dtype.itemsize, device.shared_bytes)
+        tile = device.linear_tile(len(x.data), gated)
         launch(
             linear.linear,
             (cdiv(len(x.data), tile.rows), cdiv(out.width, tile.outputs)),

@@ -1,8 +1,8 @@
 """Paged attention.
 
 Keys are cut into segments at fixed positions. Each segment gets a softmax of its own, and the
-segments are folded together from first to last. One program may do all that for a tile of prefill
-rows. Or each segment of a long decode has a program, and `gather` does the folding. Either way the
+segments are merged from first to last. One program may do all that for a tile of prefill
+rows. Or each segment of a long decode has a program, and `gather` does the merging. Either way the
 same code does the same sums, and a key that a row may not see adds an exact zero. So the tiles and
 segments before a window can be skipped.
 """
@@ -36,23 +36,27 @@ def choose_tile(group: int, padded_dim: int, width: int, shared_bytes: int) -> T
 
 @triton.jit
 def _empty(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A softmax is its peak, its mass and its blend of values."""
-    mass = tl.zeros((ROWS,), tl.float32)
-    return mass + _NOTHING, mass, tl.zeros((ROWS, PADDED_DIM), tl.float32)
+    """A softmax is its highest score, the total of its weights, and its weighted sum of values."""
+    total = tl.zeros((ROWS,), tl.float32)
+    return total + _NOTHING, total, tl.zeros((ROWS, PADDED_DIM), tl.float32)
 
 
 @triton.jit
-def _fold(
+def _merge(
     peak: tl.tensor,
-    mass: tl.tensor,
-    blend: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
     next_peak: tl.tensor,
-    next_mass: tl.tensor,
-    next_blend: tl.tensor,
+    next_total: tl.tensor,
+    next_weighted: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     highest = tl.maximum(peak, next_peak)
     old, new = tl.exp2(peak - highest), tl.exp2(next_peak - highest)
-    return highest, mass * old + next_mass * new, blend * old[:, None] + next_blend * new[:, None]
+    return (
+        highest,
+        total * old + next_total * new,
+        weighted * old[:, None] + next_weighted * new[:, None],
+    )
 
 
 @triton.jit
@@ -75,7 +79,7 @@ def attend(
     window: int,
     scale: float,
     part_sums: tl.tensor,
-    part_blends: tl.tensor,
+    part_weighteds: tl.tensor,
     out: tl.tensor,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -103,9 +107,9 @@ def attend(
             begin = tl.maximum(begin, segment * SEGMENT)
             end = tl.minimum(end, (segment + 1) * SEGMENT)
 
-        peak, mass, blend = _empty(QUERIES, PADDED_DIM)
+        peak, total, weighted = _empty(QUERIES, PADDED_DIM)
         for base in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
-            own_peak, own_mass, own_blend = _empty(QUERIES, PADDED_DIM)
+            segment_peak, segment_total, segment_weighted = _empty(QUERIES, PADDED_DIM)
             for start in range(tl.maximum(base, begin), tl.minimum(base + SEGMENT, end), KEYS):
                 # Slots past the end hold anything, so the last key stands in for them.
                 key = start + tl.arange(0, KEYS)
@@ -118,22 +122,26 @@ def attend(
                 )
                 age = last[:, None] - key[None, :]
                 scores = tl.where((age >= 0) & (age < window), scores * scale, -float("inf"))
-                highest = tl.maximum(own_peak, tl.max(scores, 1))
-                weights, decay = tl.exp2(scores - highest[:, None]), tl.exp2(own_peak - highest)
-                own_peak, own_mass = highest, own_mass * decay + tl.sum(weights, 1)
+                highest = tl.maximum(segment_peak, tl.max(scores, 1))
+                weights, decay = tl.exp2(scores - highest[:, None]), tl.exp2(segment_peak - highest)
+                segment_peak, segment_total = highest, segment_total * decay + tl.sum(weights, 1)
                 seen = tl.load(values + page, inside, 0)
-                own_blend = dot(weights.to(seen.dtype), seen, own_blend * decay[:, None])
-            peak, mass, blend = _fold(peak, mass, blend, own_peak, own_mass, own_blend)
+                segment_weighted = dot(
+                    weights.to(seen.dtype), seen, segment_weighted * decay[:, None]
+                )
+            peak, total, weighted = _merge(
+                peak, total, weighted, segment_peak, segment_total, segment_weighted
+            )
 
         if segment < 0:
-            tl.store(out + at, blend / mass[:, None], real[:, None] & inside)
+            tl.store(out + at, weighted / total[:, None], real[:, None] & inside)
         else:
             nth = segment - _earliest(last, window) // SEGMENT
             part = (tl.load(first_parts + row) + nth) * HEADS * GROUP + query_head
             tl.store(part_sums + 2 * part, peak, real)
-            tl.store(part_sums + 2 * part + 1, mass, real)
+            tl.store(part_sums + 2 * part + 1, total, real)
             where = part.to(tl.int64)[:, None] * DIM + column[None, :]
-            tl.store(part_blends + where, blend, real[:, None] & inside)
+            tl.store(part_weighteds + where, weighted, real[:, None] & inside)
 
 
 @triton.jit
@@ -143,7 +151,7 @@ def gather(
     first_parts: tl.tensor,
     window: int,
     part_sums: tl.tensor,
-    part_blends: tl.tensor,
+    part_weighteds: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -152,19 +160,26 @@ def gather(
     PADDED_DIM: tl.constexpr,
     SEGMENT: tl.constexpr,
 ) -> None:
-    """Fold the segments of each row that was split."""
+    """Merge the segments of each row that was split."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     first = tl.load(first_parts + row, row < tl.load(count), -1)
     if first >= 0:
         member, column = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM)[None, :]
         query_head = head * GROUP + tl.minimum(member, GROUP - 1)
-        peak, mass, blend = _empty(PADDED_GROUP, PADDED_DIM)
+        peak, total, weighted = _empty(PADDED_GROUP, PADDED_DIM)
         position = tl.load(positions + row)
         segments = position // SEGMENT + 1 - _earliest(position, window) // SEGMENT
         for nth in tl.range(segments, num_stages=4):
             part = (first + nth).to(tl.int64) * HEADS * GROUP + query_head
-            own_peak, own_mass = tl.load(part_sums + 2 * part), tl.load(part_sums + 2 * part + 1)
-            own_blend = tl.load(part_blends + part[:, None] * DIM + column, column < DIM, 0)
-            peak, mass, blend = _fold(peak, mass, blend, own_peak, own_mass, own_blend)
+            segment_peak, segment_total = (
+                tl.load(part_sums + 2 * part),
+                tl.load(part_sums + 2 * part + 1),
+            )
+            segment_weighted = tl.load(
+                part_weighteds + part[:, None] * DIM + column, column < DIM, 0
+            )
+            peak, total, weighted = _merge(
+                peak, total, weighted, segment_peak, segment_total, segment_weighted
+            )
         at = (row * HEADS * GROUP + query_head)[:, None] * DIM + column
-        tl.store(out + at, blend / mass[:, None], (member < GROUP)[:, None] & (column < DIM))
+        tl.store(out + at, weighted / total[:, None], (member < GROUP)[:, None] & (column < DIM))

@@ -15,14 +15,14 @@ def _mass(
     row: tl.tensor,
     floor: float,
     peak: float,
-    sharpness: float,
+    inverse_temperature: float,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
     masses = tl.zeros((CHUNK,), tl.float32)
     for start in range(0, WIDTH, CHUNK):
         x = _chunk(row, start, WIDTH, CHUNK)
-        masses += tl.where(x >= floor, tl.exp((x - peak) * sharpness), 0)
+        masses += tl.where(x >= floor, tl.exp((x - peak) * inverse_temperature), 0)
     return tl.sum(masses)
 
 
@@ -31,13 +31,14 @@ def _raise_floor(
     row: tl.tensor,
     floor: float,
     peak: float,
-    sharpness: float,
+    inverse_temperature: float,
     goal: float,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest logit from which on the mass is still `goal`. At no sharpness, mass is a count.
+    """The highest logit from which on the mass is still `goal`.
 
+    With an inverse temperature of 0, the mass is the number of tokens.
     It bisects, and moves each bound on to a logit that exists, so few rounds are needed.
     """
     ceiling = peak
@@ -48,7 +49,9 @@ def _raise_floor(
         above, below = masses + ceiling, masses + floor
         for start in range(0, WIDTH, CHUNK):
             x = _chunk(row, start, WIDTH, CHUNK)
-            masses += tl.where(x > middle, tl.exp((tl.maximum(x, middle) - peak) * sharpness), 0)
+            masses += tl.where(
+                x > middle, tl.exp((tl.maximum(x, middle) - peak) * inverse_temperature), 0
+            )
             above = tl.where(x > middle, tl.minimum(above, x), above)
             below = tl.where(x > middle, below, tl.maximum(below, x))
         if tl.sum(masses) >= goal:
@@ -81,19 +84,19 @@ def draw(
         if tl.abs(peak) == float("inf"):
             token = -1
         elif temperature > 0:
-            sharpness, floor = 1 / temperature, peak - tl.load(rule + 1)
+            inverse_temperature, floor = 1 / temperature, peak - tl.load(rule + 1)
             top_k, top_p = tl.load(rule + 2), tl.load(rule + 3)
             if top_k > 0:
                 floor = _raise_floor(row, floor, peak, 0.0, top_k, WIDTH, CHUNK)
             if top_p < 1:
-                goal = top_p * _mass(row, floor, peak, sharpness, WIDTH, CHUNK)
-                floor = _raise_floor(row, floor, peak, sharpness, goal, WIDTH, CHUNK)
-            left = tl.load(rule + 4) * _mass(row, floor, peak, sharpness, WIDTH, CHUNK)
+                goal = top_p * _mass(row, floor, peak, inverse_temperature, WIDTH, CHUNK)
+                floor = _raise_floor(row, floor, peak, inverse_temperature, goal, WIDTH, CHUNK)
+            left = tl.load(rule + 4) * _mass(row, floor, peak, inverse_temperature, WIDTH, CHUNK)
             # The last token whose share begins before the chance.
             for start in range(0, WIDTH, CHUNK):
                 if left >= 0:
                     x = _chunk(row, start, WIDTH, CHUNK)
-                    weights = tl.where(x >= floor, tl.exp((x - peak) * sharpness), 0)
+                    weights = tl.where(x >= floor, tl.exp((x - peak) * inverse_temperature), 0)
                     begun = (x >= floor) & (tl.cumsum(weights) - weights <= left)
                     last = tl.max(tl.where(begun, start + lane, -1))
                     token = tl.where(last < 0, token, last)

@@ -1,4 +1,4 @@
-"""Turning heads, and caching them. A layer's share of a block is [head][token][dim]."""
+"""Rotating heads, and caching them. A layer's share of a block is [head][token][dim]."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ def _rotated(
     pair: tl.tensor,
     HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The two halves of each head, normed and turned."""
+    """The two halves of each head, normed and rotated."""
     x, y = tl.load(heads + pair, real, 0), tl.load(heads + HALF + pair, real, 0)
     if gain is not None:
         factor = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + epsilon)
@@ -91,8 +91,8 @@ def store(
         if value_gain is not None:
             value *= tl.rsqrt(tl.sum(value * value) / DIM + epsilon)
             value *= tl.load(value_gain + column, column < DIM, 0)
-        # Earlier rows multiply this value by zero, so it must be finite. The key takes the blame
-        # instead, and spoils only the rows that really attend to it.
+        # Earlier rows multiply this value by zero, so it must be finite. The key becomes NaN
+        # instead, which spoils only the rows that really attend to it.
         finite = tl.sum(value * value) < float("inf")
         tl.store(values + slot + column, tl.where(finite, value, 0), column < DIM)
         key = own + (HEADS * GROUP + head) * DIM
