@@ -43,7 +43,7 @@ class FakeRunner:
         pass
 
     def launch(self, batch):
-        return lambda: Outcome(np.zeros((sum(batch.scored), 2), np.float32))
+        return lambda: Outcome(np.zeros((sum(batch.num_logits), 2), np.float32))
 
 
 def make_engine(tokenizer, blocks, step_tokens):
@@ -126,7 +126,7 @@ class SchedulerLoad(EngineLoad):
         self.fill(blocks, waiting)
 
     def submit(self, prompt, answer):
-        sequence = Sequence(Chain(bytes(32), random_tokens(prompt), 16), unscored=prompt - 1)
+        sequence = Sequence(Chain(bytes(32), random_tokens(prompt), 16), logits_from=prompt - 1)
         sequence.chain.key(prompt // 16)
         self.lengths[sequence] = prompt + answer
         self.scheduler.add(sequence)

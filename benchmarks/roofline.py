@@ -49,14 +49,14 @@ def make_batch(sequences, count, shared, own, vocab_size):
         tokens=np.random.default_rng(0).integers(vocab_size, size=sequences * count),
         starts=[start] * sequences,
         counts=[count] * sequences,
-        scored=[1] * sequences,
+        num_logits=[1] * sequences,
         table_sizes=[len(table) for table in tables],
         tables=[[block for table in tables for block in table]],
     )
 
 
 def multiply_adds(spec, sequences, count, shared, own):
-    """In weights and in attention. Only scored rows go through the last layer and the head."""
+    """In weights and in attention. Only rows with logits go through the last layer and the head."""
     (shape,) = spec.cache.groups
     keys = shape.heads * shape.head_dim
     queries, layers, context = shape.group * keys, shape.layers, shared + own + (count + 1) / 2

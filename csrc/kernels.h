@@ -108,8 +108,8 @@ struct DeltaShape {
   int key_heads, value_heads, key_dim, value_dim, taps;
 };
 
-// A row is the queries, keys and values, a gate for each value, and then for each value head how
-// strongly to write and how far to step.
+// A row is the queries, keys and values, a gate for each value, and then each value head's beta
+// (the strength of the update) and time step.
 struct Recurrence {
   DeltaShape shape;
   const float* filter;  // [tap][channel]

@@ -80,7 +80,7 @@ class CacheShape:
         )
 
 
-class Site(NamedTuple):
+class KvLayer(NamedTuple):
     """Where one layer's keys and values are."""
 
     group: KvShape
@@ -116,48 +116,51 @@ class Draw(NamedTuple):
     """How to choose a token from logits, as engine/sampling.py does. By default, the best."""
 
     temperature: float = 0
-    reach: float = 0  # How far below the best logit the token's may be.
+    cutoff: float = 0  # How far below the best logit the token's may be.
     top_k: int = 0
     top_p: float = 1
-    chance: float = 0
-    shown: bool = False  # Whether the engine needs the logits too.
+    chance: float = 0  # The uniform random number that picks among the tokens.
+    needs_logits: bool = False  # Whether the engine wants them as well as the token.
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
     """One step's work. Sequence i brings `counts[i]` tokens from position `starts[i]` on.
 
-    It wants logits for the last `scored[i]` of them. `tokens` and `tables` hold every sequence's
-    tokens and block table, end to end. To a runner that draws, the token `~row` is the one that the
-    step before draws for that scored row.
+    It wants logits for the last `num_logits[i]` of them. `tokens` and `tables` hold all sequences'
+    tokens and block tables, end to end. To a runner that draws, the token `~row` is the one that
+    the step before draws from that row of its logits.
     """
 
     tokens: Sequence[int]
     starts: Sequence[int]
     counts: Sequence[int]
-    scored: Sequence[int]
+    num_logits: Sequence[int]
     table_sizes: Sequence[int]
     tables: Sequence[Sequence[int]]  # Of slots, with a row for each group of attention layers.
-    draws: Sequence[Draw] = ()  # For each scored row, if the runner draws.
+    draws: Sequence[Draw] = ()  # For each row of logits, if the runner draws.
     state_plans: Sequence[StatePlan] = ()  # For each sequence, if there are recurrent layers.
 
 
 class Outcome(NamedTuple):
-    """For each scored row. A runner that draws fills in only the logits that are to be shown."""
+    """For each row of logits. A runner that draws fills in only those that the engine needs."""
 
     logits: Floats
     tokens: Sequence[int] = ()  # Negative where the logits are not finite.
 
 
 class Export(NamedTuple):
-    """A block on its way out. The block itself may be written again at once."""
+    """A block that is being copied off the device. It may be written again at once."""
 
     size: int  # Of the memory that it holds.
-    arrived: Callable[[], bytes | memoryview]  # Waits for it.
+    arrived: Callable[[], bytes | memoryview]  # Waits until the copy is done, and returns it.
 
 
 class Ops(Protocol):
-    """Every operation computes each row from that row and the cache alone, bit for bit."""
+    """Every operation computes each row from that row and the cache alone, bit for bit.
+
+    The CUDA backend lacks those of experts and recurrent layers.
+    """
 
     def embed(self, table: Matrix) -> Tensor:
         """The table's row for each token."""
@@ -186,13 +189,13 @@ class Ops(Protocol):
         A gate is as wide as x, or one value.
         """
 
-    def store(self, qkv: Tensor, angles: Tensor, site: Site, norms: HeadNorms) -> Tensor:
+    def store(self, qkv: Tensor, angles: Tensor, kv_layer: KvLayer, norms: HeadNorms) -> Tensor:
         """Norm and rotate queries and keys, cache the keys and values, and return the queries."""
 
     def rotate(self, queries: Tensor, angles: Tensor, norm: Norm | None) -> Tensor:
         """As `store` does, for a layer that reads another's keys and values."""
 
-    def attend(self, queries: Tensor, site: Site) -> Tensor:
+    def attend(self, queries: Tensor, kv_layer: KvLayer) -> Tensor:
         """Causal attention over the cache, or over its group's window."""
 
     def top_k(self, scores: Tensor, count: int) -> Tensor:
@@ -215,13 +218,13 @@ class Ops(Protocol):
         """The weighted sum of each row's chosen experts of norm(x), + plus."""
 
     def recur(self, x: Tensor, layer: int, weights: Recurrence) -> Tensor:
-        """Take each sequence's state along its route, and return the normed and gated answers.
+        """The gated delta rule, which loads and saves states as the step's state plans say.
 
-        A row is queries, keys and values, a gate for each value, and then for each value head how
-        strongly to write and how far to step.
+        A row of x is queries, keys and values, a gate for each value, and then each value head's
+        beta (the strength of the update) and time step. The outputs are normed and gated.
         """
 
-    def scored(self, x: Tensor) -> Tensor:
+    def logit_rows(self, x: Tensor) -> Tensor:
         """The rows that need logits. It may have only those already."""
 
 
@@ -234,7 +237,7 @@ class Runner(Protocol):
     draws: bool  # Whether it chooses tokens itself, so that a step can follow one under way.
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
-        """Returns what waits for the outcome, which lasts until the next is waited for."""
+        """Start a step. The function waits for its outcome, which the next step overwrites."""
 
     def copy(self, source: Slot | None, target: Slot) -> None:
         """Without a source, fill the target with zeros."""
@@ -251,7 +254,7 @@ class Runner(Protocol):
 
 class Backend(Protocol):
     device_name: str  # As --device has it.
-    backlog_bytes: int  # The most that may wait for a slow store, which a fast device outruns.
+    backlog_bytes: int  # The most that may be queued for writing to the disk or Valkey.
 
     @property
     def arithmetic(self) -> str:
@@ -263,7 +266,7 @@ class Backend(Protocol):
         """Stack the weights' rows. With a gate, it yields gate(first half) * second half."""
 
     def layout(self, shape: CacheShape) -> Layout:
-        """A window that this backend cannot give back on its own counts as part of the block."""
+        """The cache's sizes. A backend may keep all its groups of layers in one block."""
 
     def cache_budget(self, utilization: float | None, share: float) -> int:
         """Bytes for the KV cache, given the part of memory for it and the weights together.

@@ -9,7 +9,7 @@ from reprise.config import SpeculativeConfig
 from reprise.engine.delta import Delta, Prefill
 from reprise.engine.request import Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
-from reprise.engine.scheduler import MAX_SCORED
+from reprise.engine.scheduler import MAX_LOGIT_ROWS
 from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import Drafter
 from reprise.errors import GenerationError
@@ -41,7 +41,7 @@ class Branch:
         self.prompt_logprobs: list[Scores | None] | None = [None] if scores_prompt else None
         self.sequence = Sequence(
             request.chain.copy(len(prompt)),
-            unscored=0 if scores_prompt else len(prompt) - 1,
+            logits_from=0 if scores_prompt else len(prompt) - 1,
             tenant=request.options.tenant,
             priority=request.options.priority,
             resume_points=request.resume_points,
@@ -81,8 +81,10 @@ class Branch:
         """What a runner that draws should do with this position's logits."""
         generated = position + 1 - len(self.request.chain.tokens)
         if generated < 0:
-            return Draw(shown=True)
-        return self._sampler.draw_rule(generated, shown=self.request.params.logprobs is not None)
+            return Draw(needs_logits=True)
+        return self._sampler.draw_rule(
+            generated, needs_logits=self.request.params.logprobs is not None
+        )
 
     def advance(
         self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
@@ -114,7 +116,7 @@ class Branch:
         if self._drafter and not self.is_replaying:
             return self._drafter.propose(self.sequence.chain.tokens, room)
         # Generation is deterministic, so the prior tokens are a draft that is always right.
-        return list(self._prior_tokens[done : done + min(room, MAX_SCORED)])
+        return list(self._prior_tokens[done : done + min(room, MAX_LOGIT_ROWS)])
 
     def _generate(self, logits: Row, drawn: int | None, now: float) -> Delta:
         token, count = self._sampler.sample(logits, drawn), self.request.params.logprobs

@@ -138,7 +138,7 @@ class Engine:
         deltas: list[Delta] = []
         row, now = 0, time.monotonic()
         for span in pending.spans:
-            rows = slice(row, row := row + span.scored)
+            rows = slice(row, row := row + span.num_logits)
             # It may have stopped since the launch, or a sibling may have failed in this loop.
             if span.sequence in self.scheduler.running:
                 deltas += self._commit(span, logits[rows], drawn[rows], now)
@@ -155,7 +155,7 @@ class Engine:
         state = self._requests[branch.request]
         drafted = span.stop - len(span.sequence.chain.tokens)
         speculated = drafted > 0 and not branch.is_replaying
-        deltas = branch.advance(span.stop - span.scored, logits, drawn, now)
+        deltas = branch.advance(span.stop - span.num_logits, logits, drawn, now)
         if deltas and deltas[-1].error:
             self._finish(state, "error")
             return deltas

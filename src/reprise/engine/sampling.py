@@ -104,14 +104,14 @@ class Sampler:
             or request.grammar
         )
 
-    def draw_rule(self, position: int, shown: bool) -> Draw:
+    def draw_rule(self, position: int, needs_logits: bool) -> Draw:
         """How a runner should draw the answer's token at this position."""
         params = self._request.params
         if self.modifies_logits or params.temperature < _GREEDY_BELOW:
-            return Draw(shown=shown or self.modifies_logits)
+            return Draw(needs_logits=needs_logits or self.modifies_logits)
         chance = uniform(self._request.seed, self._branch, position)
         top_k = min(params.top_k, 2**31)
-        return Draw(params.temperature, _cutoff(params), top_k, params.top_p, chance, shown)
+        return Draw(params.temperature, _cutoff(params), top_k, params.top_p, chance, needs_logits)
 
     def sample(self, logits: Row, drawn: int | None = None) -> int:
         """The answer's next token. `drawn` is the runner's choice, if it makes one."""

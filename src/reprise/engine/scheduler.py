@@ -14,16 +14,16 @@ from reprise.engine.queue import LOOKAHEAD, MAX_OVERTAKES, WaitingQueue, candida
 from reprise.engine.sequence import Sequence
 
 # A row of logits is as wide as the vocabulary, so a prompt that wants all goes in small chunks.
-MAX_SCORED = 64
+MAX_LOGIT_ROWS = 64
 
 
 class Span(NamedTuple):
-    """Positions to compute, the last `scored` of them with logits. It may end in draft tokens."""
+    """Positions to compute, the last `num_logits` of them with logits. It may end in a draft."""
 
     sequence: Sequence
     start: int
     stop: int
-    scored: int
+    num_logits: int
 
 
 class Plan(NamedTuple):
@@ -46,7 +46,10 @@ class _Planning:
     def grant(self, sequence: Sequence, reserve: int) -> None:
         """Schedule the sequence's pending tokens, but leave `reserve` tokens of the budget."""
         granted = self.grants.get(sequence, 0)
-        wanted = min(sequence.pending, sequence.unscored + MAX_SCORED - sequence.computed) - granted
+        wanted = (
+            min(sequence.pending, sequence.logits_from + MAX_LOGIT_ROWS - sequence.computed)
+            - granted
+        )
         if (tokens := min(wanted, self.budget - reserve)) > 0 and not sequence.fetching:
             self.grants[sequence] = granted + tokens
             self.budget -= tokens
@@ -115,7 +118,9 @@ class Scheduler:
             self._add_drafts(spans, planning.budget)
         for sequence, tokens in planning.grants.items():
             stop = sequence.computed + tokens
-            spans.append(Span(sequence, sequence.computed, stop, max(0, stop - sequence.unscored)))
+            spans.append(
+                Span(sequence, sequence.computed, stop, max(0, stop - sequence.logits_from))
+            )
         self.pool.plan(spans)
         self._blocked = self._refused is not None and not self._is_uneven(self._refused)
         preempted, self._preempted = tuple(self._preempted), []
@@ -158,12 +163,12 @@ class Scheduler:
         """
         sequence, start, chain = span.sequence, span.start, span.sequence.chain
         computed = sequence.computed = min(span.stop, len(chain.tokens) - 1)
-        if span.scored:
-            sequence.unscored = computed
+        if span.num_logits:
+            sequence.logits_from = computed
         if computed == len(sequence.table) * chain.block_size:
             self._need_block.append(sequence)
         # A prompt's last tokens are published at once. An answer's wait until a block is full.
-        at_once = span.scored and computed - start != 1
+        at_once = span.num_logits and computed - start != 1
         visible = computed if at_once else computed - computed % chain.block_size
         if visible > start and sequence.writes_cache:
             self.pool.publish(sequence, start, visible)

@@ -9,7 +9,7 @@ from reprise.cache.sequence import BaseSequence
 class Sequence(BaseSequence):
     """Tokens to compute. There is no prefill or decode phase: some tokens are simply pending."""
 
-    unscored: int  # The first position whose logits are still wanted. A hit must end there.
+    logits_from: int  # The first position whose logits are still wanted. A hit must end there.
     _: KW_ONLY
     priority: int = 0
     reads_cache: bool = True
@@ -30,7 +30,7 @@ class Sequence(BaseSequence):
 
     @property
     def reusable(self) -> int:
-        return self.unscored if self.reads_cache else 0
+        return self.logits_from if self.reads_cache else 0
 
     @property
     def rank(self) -> tuple[int, int]:

@@ -32,7 +32,7 @@ def launch(
     """With `after`, each span is one token: the one that `after` has yet to draw."""
     tokens, tables = array("i"), array("i")
     if after:
-        ends = accumulate(span.scored for span in after.spans)
+        ends = accumulate(span.num_logits for span in after.spans)
         last = {span.sequence: end - 1 for span, end in zip(after.spans, ends, strict=True)}
         tokens.extend(~last[span.sequence] for span in spans)
     else:
@@ -48,14 +48,14 @@ def launch(
         tokens=tokens,
         starts=[span.start for span in spans],
         counts=[span.stop - span.start for span in spans],
-        scored=[span.scored for span in spans],
+        num_logits=[span.num_logits for span in spans],
         table_sizes=[len(span.sequence.table) for span in spans],
         tables=pool.slots.tables(tables),
         state_plans=pool.state_plans(span.sequence for span in spans),
         draws=[
             branches[span.sequence].draw(position)
             for span in drawing
-            for position in range(span.stop - span.scored, span.stop)
+            for position in range(span.stop - span.num_logits, span.stop)
         ],
     )
     return PendingStep(spans, time.monotonic(), runner.launch(batch))

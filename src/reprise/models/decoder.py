@@ -8,12 +8,12 @@ from reprise.backends.base import (
     ExpertWeights,
     Floats,
     HeadNorms,
+    KvLayer,
     KvShape,
     Matrix,
     Norm,
     Ops,
     Recurrence,
-    Site,
     Tensor,
 )
 
@@ -30,7 +30,7 @@ class Step:
 
     def kept(self, x: Tensor) -> Tensor:
         """The rows of x that are still needed."""
-        return self.ops.scored(x) if self.drops_rows else x
+        return self.ops.logit_rows(x) if self.drops_rows else x
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,19 +51,19 @@ class Attention:
     norm: Norm
     qkv: Matrix  # Just the queries, if it shares keys and values.
     head_norms: HeadNorms
-    site: Site
+    kv_layer: KvLayer
     shares_kv: bool  # Whether it reads an earlier layer's keys and values, and writes none.
     gate: Matrix | None
     output: Output
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
-        ops, angles = step.ops, step.angles[self.site.group]
+        ops, angles = step.ops, step.angles[self.kv_layer.group]
         qkv = ops.linear(x, self.qkv, norm=self.norm)
         if self.shares_kv:
             queries = ops.rotate(qkv, step.kept(angles), self.head_norms.query)
         else:
-            queries = step.kept(ops.store(qkv, angles, self.site, self.head_norms))
-        x, y = step.kept(x), ops.attend(queries, self.site)
+            queries = step.kept(ops.store(qkv, angles, self.kv_layer, self.head_norms))
+        x, y = step.kept(x), ops.attend(queries, self.kv_layer)
         if self.gate:
             y = ops.combine(y, gate=ops.linear(x, self.gate, norm=self.norm))
         return self.output(ops, y, x)

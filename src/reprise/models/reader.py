@@ -13,10 +13,10 @@ from reprise.backends.base import (
     ExpertWeights,
     Floats,
     HeadNorms,
+    KvLayer,
     Matrix,
     Norm,
     Recurrence,
-    Site,
 )
 from reprise.backends.weights import Weight
 from reprise.models.decoder import (
@@ -109,7 +109,7 @@ class _Reader:
             norm=self._norm(at + names.mixer_norm),
             qkv=self._stack(*parts),
             head_norms=norms,
-            site=Site(self.spec.kv_groups[spec], index),
+            kv_layer=KvLayer(self.spec.kv_groups[spec], index),
             shares_kv=shares_kv,
             gate=gate,
             output=Output(output, self._optional_norm(at, names.mixer_post_norm)),

@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from reprise import SamplingParams
-from reprise.backends.base import Batch, Draw, HeadNorms, KvShape, Site
+from reprise.backends.base import Batch, Draw, HeadNorms, KvLayer, KvShape
 from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.kernels import draw
 from reprise.backends.cuda.ops import Launcher, Matrix, Tensor, launch
 from reprise.backends.cuda.step import Step
-from reprise.backends.cuda.tasks import Divider, last_rows
+from reprise.backends.cuda.tasks import TaskSplitter, last_rows
 from reprise.engine import sampling
 
 DEVICE = Device(float32=True)
-SITE = Site(KvShape(1, 1, 16, group=2, window=100), 0)
+SITE = KvLayer(KvShape(1, 1, 16, group=2, window=100), 0)
 
 
 def drawn(logits, rules):
@@ -61,11 +61,11 @@ def test_the_best_token_is_the_first_of_its_equals_and_must_be_finite():
 
 def test_sequences_that_share_a_segment_share_its_task():
     tables = np.array([[0, 1, 2], [0, 1, 3], [0, 4, 5]]).ravel()
-    divider = Divider(block_size=16, segment=16, window=99, task_rows=8, parts=99)
+    splitter = TaskSplitter(block_size=16, segment=16, window=99, task_rows=8, parts=99)
     rows = last_rows(np.full(3, 40), np.ones(3, int), np.array([0, 3, 6]))
     shared, own = [[0, 3, 0], [0, 2, 1]], [[2, 1, 1], [0, 1, 2], [1, 1, 2], [2, 1, 2]]
-    assert divider.divide(rows, tables).tasks[::-1].tolist() == shared + own
-    assert replace(divider, window=24).divide(rows, tables).tasks[::-1].tolist() == shared[1:] + own
+    assert splitter.split(rows, tables).tasks[::-1].tolist() == shared + own
+    assert replace(splitter, window=24).split(rows, tables).tasks[::-1].tolist() == shared[1:] + own
 
 
 def huge(*shape):
@@ -83,7 +83,7 @@ def launcher(cache, token, table, start=0):
     step = Step(DEVICE, 4, len(table), 16, [SITE.group])
     step.load(Batch([token] * 4, [start], [4], [1], [len(table)], [table]))
     ops = Launcher(DEVICE, step, Cache(cache.flatten(1), [SITE.group], 16))
-    ops.room = dict.fromkeys(ops.room, 4)
+    ops.max_rows = dict.fromkeys(ops.max_rows, 4)
     return ops, step
 
 

@@ -138,10 +138,10 @@ class CpuRunner:
         return partial(Outcome, self.run(batch))
 
     def run(self, batch: Batch) -> Floats:
-        lists = batch.tokens, batch.starts, batch.counts, batch.scored, batch.table_sizes
+        lists = batch.tokens, batch.starts, batch.counts, batch.num_logits, batch.table_sizes
         plans = [number for plan in batch.state_plans for number in _flatten(plan)]
         self.program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables, plans)))
-        return self._output[: sum(batch.scored)]
+        return self._output[: sum(batch.num_logits)]
 
     def release_memory(self) -> None:
         self._storage.clear()

@@ -13,9 +13,9 @@ from reprise.backends.base import (
     ExpertWeights,
     Floats,
     HeadNorms,
+    KvLayer,
     Norm,
     Recurrence,
-    Site,
 )
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.memory import Arena
@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 @dataclass(eq=False)
 class Tensor:
     width: int
-    scored: bool = False  # Whether it has just the rows that need logits.
+    logit_rows: bool = False  # Whether it has just the rows that need logits.
     buffer: Floats = field(init=False)  # Assigned once the whole recording is known.
 
 
@@ -65,10 +65,16 @@ class Recorder:
     ) -> Tensor:
         def emit(out: Floats) -> None:
             self._program.linear(
-                matrix.packed, x.buffer, *_parts(norm), _buffer(plus), out, x.scored, matrix.gate
+                matrix.packed,
+                x.buffer,
+                *_parts(norm),
+                _buffer(plus),
+                out,
+                x.logit_rows,
+                matrix.gate,
             )
 
-        return self._record(Tensor(matrix.packed.outputs, x.scored), emit, x, plus)
+        return self._record(Tensor(matrix.packed.outputs, x.logit_rows), emit, x, plus)
 
     def combine(
         self,
@@ -84,47 +90,54 @@ class Recorder:
         def emit(out: Floats) -> None:
             gating = _buffer(gate), _native.Activation[activation]
             self._program.combine(
-                x.buffer, *_parts(norm), *gating, _buffer(plus), scale, cap, out, x.scored
+                x.buffer, *_parts(norm), *gating, _buffer(plus), scale, cap, out, x.logit_rows
             )
 
-        return self._record(Tensor(x.width, x.scored), emit, x, gate, plus)
+        return self._record(Tensor(x.width, x.logit_rows), emit, x, gate, plus)
 
-    def store(self, qkv: Tensor, angles: Tensor, site: Site, norms: HeadNorms) -> Tensor:
+    def store(self, qkv: Tensor, angles: Tensor, kv_layer: KvLayer, norms: HeadNorms) -> Tensor:
         def emit(out: Floats) -> None:
             (query, epsilon), (key, _), (value, _) = map(_parts, norms)
-            place = self._storage.caches[site.group], site.layer
+            place = self._storage.caches[kv_layer.group], kv_layer.layer
             self._program.store(*place, qkv.buffer, angles.buffer, query, key, epsilon, out, value)
 
-        width = qkv.width - 2 * site.group.heads * site.group.head_dim
+        width = qkv.width - 2 * kv_layer.group.heads * kv_layer.group.head_dim
         return self._record(Tensor(width), emit, qkv, angles)
 
     def rotate(self, queries: Tensor, angles: Tensor, norm: Norm | None) -> Tensor:
         def emit(out: Floats) -> None:
-            self._program.rotate(queries.buffer, angles.buffer, *_parts(norm), out, queries.scored)
+            self._program.rotate(
+                queries.buffer, angles.buffer, *_parts(norm), out, queries.logit_rows
+            )
 
-        return self._record(Tensor(queries.width, queries.scored), emit, queries, angles)
+        return self._record(Tensor(queries.width, queries.logit_rows), emit, queries, angles)
 
-    def attend(self, queries: Tensor, site: Site) -> Tensor:
+    def attend(self, queries: Tensor, kv_layer: KvLayer) -> Tensor:
         def emit(out: Floats) -> None:
-            cache, reach = self._storage.caches[site.group], site.group.window or _NO_WINDOW
-            self._program.attend(cache, site.layer, reach, queries.buffer, out, queries.scored)
+            cache, window = (
+                self._storage.caches[kv_layer.group],
+                kv_layer.group.window or _NO_WINDOW,
+            )
+            self._program.attend(
+                cache, kv_layer.layer, window, queries.buffer, out, queries.logit_rows
+            )
 
-        return self._record(Tensor(queries.width, queries.scored), emit, queries)
+        return self._record(Tensor(queries.width, queries.logit_rows), emit, queries)
 
     def top_k(self, scores: Tensor, count: int) -> Tensor:
         def emit(out: Floats) -> None:
-            self._program.top_k(scores.buffer, out, scores.scored)
+            self._program.top_k(scores.buffer, out, scores.logit_rows)
 
-        return self._record(Tensor(count, scores.scored), emit, scores)
+        return self._record(Tensor(count, scores.logit_rows), emit, scores)
 
     def softmax(
         self, scores: Tensor, columns: Tensor, among: Tensor | None, scales: Floats
     ) -> Tensor:
         def emit(out: Floats) -> None:
             buffers = scores.buffer, columns.buffer, _buffer(among)
-            self._program.softmax(*buffers, scales, out, scores.scored)
+            self._program.softmax(*buffers, scales, out, scores.logit_rows)
 
-        return self._record(Tensor(columns.width, scores.scored), emit, scores, columns, among)
+        return self._record(Tensor(columns.width, scores.logit_rows), emit, scores, columns, among)
 
     def experts(
         self,
@@ -139,9 +152,9 @@ class Recorder:
             gate_ups, downs = ([matrix.packed for matrix in part] for part in matrices)
             inputs = x.buffer, *_parts(norm), chosen.buffer, weights.buffer, _buffer(plus)
             gate = matrices.gate_ups[0].gate
-            self._program.experts(gate_ups, downs, gate, *inputs, out, x.scored)
+            self._program.experts(gate_ups, downs, gate, *inputs, out, x.logit_rows)
 
-        return self._record(Tensor(x.width, x.scored), emit, x, chosen, weights, plus)
+        return self._record(Tensor(x.width, x.logit_rows), emit, x, chosen, weights, plus)
 
     def recur(self, x: Tensor, layer: int, weights: Recurrence) -> Tensor:
         def emit(out: Floats) -> None:
@@ -152,10 +165,10 @@ class Recorder:
         assert self._shape.delta
         return self._record(Tensor(self._shape.delta.values), emit, x)
 
-    def scored(self, x: Tensor) -> Tensor:
-        if x.scored:
+    def logit_rows(self, x: Tensor) -> Tensor:
+        if x.logit_rows:
             return x
-        selection = Tensor(x.width, scored=True)
+        selection = Tensor(x.width, logit_rows=True)
         return self._record(selection, lambda out: self._program.select(x.buffer, out), x)
 
     def finish(self, max_rows: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from reprise.backends.base import KvShape, Site
+from reprise.backends.base import KvLayer, KvShape
 
 
 def block_numbers(groups: Sequence[KvShape], block_size: int) -> list[int]:
@@ -23,6 +23,6 @@ class Cache:
             for group, share in zip(groups, shares, strict=True)
         }
 
-    def at(self, site: Site) -> tuple[torch.Tensor, ...]:
+    def at(self, kv_layer: KvLayer) -> tuple[torch.Tensor, ...]:
         """A layer's keys and values in the first block, from which kernels find the others."""
-        return tuple(self._first[site.group][:, site.layer])
+        return tuple(self._first[kv_layer.group][:, kv_layer.layer])

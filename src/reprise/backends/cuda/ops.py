@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from triton import cdiv, next_power_of_2
 
-from reprise.backends.base import Activation, Floats, HeadNorms, KvShape, Norm, Site
+from reprise.backends.base import Activation, Floats, HeadNorms, KvLayer, KvShape, Norm
 from reprise.backends.cuda import step as steps
 from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.kernels import attention, draw, linear, rows, store
-from reprise.backends.cuda.step import DeviceRows, Step, padded, reach
+from reprise.backends.cuda.step import DeviceRows, Step, padded, window_of
 
 _CHUNK = 8192  # The most of a vocabulary-wide row that a program holds at once.
 # Left to itself, the compiler fuses a multiply and an add in one kernel and not in another.
@@ -41,7 +41,7 @@ class Launcher:
     """The GPU's `Ops`. Sums and residuals are float32, and a product's inputs are narrowed."""
 
     def __init__(self, device: Device, step: Step, cache: Cache) -> None:
-        self.room = {step.all: 0, step.scored: 0}  # The rows that the next launches allow for.
+        self.max_rows = {step.all: 0, step.with_logits: 0}
         self._device, self._step, self._cache = device, step, cache
         self._vectors: dict[int, tuple[Floats, torch.Tensor]] = {}
         self._paging = {"BLOCK_STRIDE": cache.blocks.stride(0), "BLOCK_SIZE": cache.block_size}
@@ -107,14 +107,14 @@ class Launcher:
         )
         return out
 
-    def store(self, qkv: Tensor, angles: Tensor, site: Site, norms: HeadNorms) -> Tensor:
-        every, shape = qkv.rows, site.group
+    def store(self, qkv: Tensor, angles: Tensor, kv_layer: KvLayer, norms: HeadNorms) -> Tensor:
+        every, shape = qkv.rows, kv_layer.group
         queries = self._new(every, shape.heads * shape.group * shape.head_dim)
         launch(
             store.store,
             (len(qkv.data), shape.heads),
             *(every.count, every.positions, every.table_starts, self._step.tables),
-            *(qkv.data, angles.data, *self._norms(*norms), queries.data, *self._cache.at(site)),
+            *(qkv.data, angles.data, *self._norms(*norms), queries.data, *self._cache.at(kv_layer)),
             **self._paging | _heads(shape),
             PADDED_GROUP=next_power_of_2(shape.group),
             num_warps=2,
@@ -132,18 +132,23 @@ class Launcher:
         )
         return out
 
-    def attend(self, queries: Tensor, site: Site) -> Tensor:
-        own, shape, out = queries.rows, site.group, self._new(queries.rows, queries.width)
-        division, tile = own.divisions[shape], self._step.tiles[shape]
+    def attend(self, queries: Tensor, kv_layer: KvLayer) -> Tensor:
+        own, shape, out = queries.rows, kv_layer.group, self._new(queries.rows, queries.width)
+        split, tile = own.splits[shape], self._step.tiles[shape]
         # Each program takes tasks in turn, so the grid need not know how many there are.
         tasks = cdiv(len(out.data), tile.queries // shape.group)
         programs = max(tasks, self._device.multiprocessors // shape.heads)
         launch(
             attention.attend,
             (programs, shape.heads),
-            *(division.count, division.tasks, own.positions, own.table_starts),
-            *(division.first_parts, self._step.tables, queries.data, *self._cache.at(site)),
-            *(reach(shape), math.log2(math.e) / math.sqrt(shape.head_dim), *self._parts, out.data),
+            *(split.count, split.tasks, own.positions, own.table_starts),
+            *(split.first_parts, self._step.tables, queries.data, *self._cache.at(kv_layer)),
+            *(
+                window_of(shape),
+                math.log2(math.e) / math.sqrt(shape.head_dim),
+                *self._parts,
+                out.data,
+            ),
             **self._paging | _heads(shape),
             SEGMENT=steps.SEGMENT,
             QUERIES=tile.queries,
@@ -154,7 +159,14 @@ class Launcher:
         launch(
             attention.gather,
             (len(out.data), shape.heads),
-            *(own.count, own.positions, division.first_parts, reach(shape), *self._parts, out.data),
+            *(
+                own.count,
+                own.positions,
+                split.first_parts,
+                window_of(shape),
+                *self._parts,
+                out.data,
+            ),
             **_heads(shape),
             PADDED_GROUP=next_power_of_2(shape.group),
             SEGMENT=steps.SEGMENT,
@@ -166,11 +178,11 @@ class Launcher:
 
     top_k = softmax = recur = experts
 
-    def scored(self, x: Tensor) -> Tensor:
-        if x.rows is self._step.scored:
+    def logit_rows(self, x: Tensor) -> Tensor:
+        if x.rows is self._step.with_logits:
             return x
-        out = self._new(self._step.scored, x.width, x.data.dtype)
-        self._by_row(rows.select, out, self._step.scored_rows, x.data)
+        out = self._new(self._step.with_logits, x.width, x.data.dtype)
+        self._by_row(rows.select, out, self._step.logit_row_numbers, x.data)
         return out
 
     def draw(self, logits: Tensor) -> None:
@@ -180,7 +192,7 @@ class Launcher:
         launch(draw.draw, (len(logits.data),), *inputs, logits.width, chunk, num_warps=16)
 
     def _new(self, own: DeviceRows, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return Tensor(self._device.empty(self.room[own], width, dtype=dtype), own)
+        return Tensor(self._device.empty(self.max_rows[own], width, dtype=dtype), own)
 
     def _by_row(self, kernel: Any, out: Tensor, *inputs: object) -> None:
         sizes = out.width, padded(out.width)

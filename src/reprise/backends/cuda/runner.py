@@ -50,23 +50,23 @@ class CudaRunner:
             self._compute(rows, rows)
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
-        device, scored = self._device, sum(batch.scored)
+        device, num_logits = self._device, sum(batch.num_logits)
         self._blocks.await_exports(self._written(batch))
         self._step.load(batch)
         if (fitting := bisect_left(GRAPH_ROWS, len(batch.tokens))) < len(GRAPH_ROWS):
             logits = self._graphs[GRAPH_ROWS[fitting]]()
         else:
-            logits = self._compute(len(batch.tokens), max(1, scored))
+            logits = self._compute(len(batch.tokens), max(1, num_logits))
 
-        tokens = device.pinned(scored, dtype=torch.int32)
-        tokens.copy_(self._step.drawn[:scored], non_blocking=True)
-        shown = self._download(logits, [draw.shown for draw in batch.draws])
+        tokens = device.pinned(num_logits, dtype=torch.int32)
+        tokens.copy_(self._step.drawn[:num_logits], non_blocking=True)
+        wanted = self._download(logits, [draw.needs_logits for draw in batch.draws])
         done = device.api.Event()
         done.record()
 
         def outcome() -> Outcome:
             done.synchronize()
-            return Outcome(shown, tokens.tolist())
+            return Outcome(wanted, tokens.tolist())
 
         return outcome
 
@@ -83,8 +83,8 @@ class CudaRunner:
     def release_memory(self) -> None:
         """The pool stays, since graphs hold its address."""
 
-    def _compute(self, rows: int, scored: int) -> torch.Tensor:
-        self._launcher.room = {self._step.all: rows, self._step.scored: scored}
+    def _compute(self, rows: int, num_logits: int) -> torch.Tensor:
+        self._launcher.max_rows = {self._step.all: rows, self._step.with_logits: num_logits}
         logits = self._forward(self._launcher)
         self._launcher.draw(logits)
         return logits.data

@@ -9,15 +9,15 @@ from triton import next_power_of_2
 from reprise.backends.base import Batch, KvShape
 from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.kernels.attention import choose_tile
-from reprise.backends.cuda.tasks import Divider, Division, Indices, Rows, last_rows, runs
+from reprise.backends.cuda.tasks import Indices, Rows, TaskSplit, TaskSplitter, last_rows, runs
 
 SEGMENT = 512  # Keys. It is part of the arithmetic, as the size of attention's tile is.
 PARTS = 4096
 _NO_WINDOW = 2**30
 
 
-class DeviceDivision:
-    """A `tasks.Division`, and its number of tasks."""
+class DeviceTaskSplit:
+    """A `tasks.TaskSplit`, and its number of tasks."""
 
     def __init__(self, device: Device, limit: int, count: torch.Tensor) -> None:
         self.count = count
@@ -34,17 +34,17 @@ class DeviceRows:
         self.count, *task_counts = self._counts.view(-1, 4)  # Aligned alike.
         self.positions = device.empty(limit, dtype=torch.int32)
         self.table_starts = device.empty(limit, dtype=torch.int32)
-        self.divisions = {
-            group: DeviceDivision(device, limit, count)
+        self.splits = {
+            group: DeviceTaskSplit(device, limit, count)
             for group, count in zip(groups, task_counts, strict=True)
         }
 
-    def load(self, rows: Rows, divisions: Sequence[Division]) -> None:
-        upload, task_counts = self._device.upload, [len(own.tasks) for own in divisions]
+    def load(self, rows: Rows, splits: Sequence[TaskSplit]) -> None:
+        upload, task_counts = self._device.upload, [len(own.tasks) for own in splits]
         upload(np.repeat([len(rows.positions), *task_counts], 4), self._counts)
         upload(rows.positions, self.positions)
         upload(rows.table_starts, self.table_starts)
-        for source, target in zip(divisions, self.divisions.values(), strict=True):
+        for source, target in zip(splits, self.splits.values(), strict=True):
             upload(source.first_parts, target.first_parts)
             upload(source.tasks, target.tasks)
 
@@ -64,34 +64,39 @@ class Step:
             shape: choose_tile(shape.group, padded(shape.head_dim), width, device.shared_bytes)
             for shape in groups
         }
-        self._dividers = [
-            Divider(block_size, SEGMENT, reach(shape), tile.queries // shape.group, PARTS)
+        self._splitters = [
+            TaskSplitter(block_size, SEGMENT, window_of(shape), tile.queries // shape.group, PARTS)
             for shape, tile in self.tiles.items()
         ]
-        self.all, self.scored = DeviceRows(device, limit, groups), DeviceRows(device, limit, groups)
-        self.tokens, self.scored_rows, self.drawn, self.tables = (
+        self.all, self.with_logits = (
+            DeviceRows(device, limit, groups),
+            DeviceRows(device, limit, groups),
+        )
+        self.tokens, self.logit_row_numbers, self.drawn, self.tables = (
             device.empty(size, dtype=torch.int32) for size in (limit, limit, limit, table_entries)
         )
         self.rules = device.empty(5 * limit, dtype=torch.float32)
 
     def load(self, batch: Batch) -> None:
         upload = self._device.upload
-        lists = batch.starts, batch.counts, batch.scored, batch.table_sizes, batch.tables[0]
-        starts, counts, scored, sizes, tables = map(np.asarray, lists)
+        lists = batch.starts, batch.counts, batch.num_logits, batch.table_sizes, batch.tables[0]
+        starts, counts, num_logits, sizes, tables = map(np.asarray, lists)
 
-        def divided(last: Indices) -> tuple[Rows, list[Division]]:
+        def divided(last: Indices) -> tuple[Rows, list[TaskSplit]]:
             rows = last_rows(starts + counts, last, np.cumsum(sizes) - sizes)
-            return rows, [divider.divide(rows, tables) for divider in self._dividers]
+            return rows, [splitter.split(rows, tables) for splitter in self._splitters]
 
         self.all.load(*(every := divided(counts)))
-        self.scored.load(*(every if np.array_equal(counts, scored) else divided(scored)))
+        self.with_logits.load(
+            *(every if np.array_equal(counts, num_logits) else divided(num_logits))
+        )
         upload(np.asarray(batch.tokens), self.tokens)
         upload(tables, self.tables)
-        upload(runs(np.cumsum(counts) - scored, scored), self.scored_rows)
+        upload(runs(np.cumsum(counts) - num_logits, num_logits), self.logit_row_numbers)
         upload(np.array([draw[:5] for draw in batch.draws], np.float32), self.rules)
 
 
-def reach(shape: KvShape) -> int:
+def window_of(shape: KvShape) -> int:
     """The most keys that a row attends to."""
     return shape.window or _NO_WINDOW
 

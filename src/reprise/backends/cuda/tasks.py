@@ -1,4 +1,4 @@
-"""Dividing a step's attention into tasks. No division changes a bit: see kernels/attention.py."""
+"""Splitting a step's attention into tasks. No split changes a bit: see kernels/attention.py."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,14 +12,14 @@ _FEW_ROWS = 128
 
 
 class Rows(NamedTuple):
-    """A step's rows, or just its scored ones."""
+    """A step's rows, or just those with logits."""
 
     sequences: Indices
     positions: Indices
     table_starts: Indices
 
 
-class Division(NamedTuple):
+class TaskSplit(NamedTuple):
     first_parts: Indices  # Where the results of a row's segments go, or -1 if it is not split.
     tasks: Indices  # As the kernel takes them.
 
@@ -31,14 +31,14 @@ def last_rows(stops: Indices, counts: Indices, table_starts: Indices) -> Rows:
 
 
 @dataclass(frozen=True)
-class Divider:
+class TaskSplitter:
     block_size: int
     segment: int  # Keys.
     window: int
     task_rows: int
     parts: int  # How many segments' results there is room for.
 
-    def divide(self, rows: Rows, tables: Indices) -> Division:
+    def split(self, rows: Rows, tables: Indices) -> TaskSplit:
         sequences, positions, table_starts = rows
         earliest = np.maximum(positions - self.window + 1, 0) // self.segment
         segments = positions // self.segment + 1 - earliest
@@ -65,7 +65,7 @@ class Divider:
         first = np.flatnonzero(within % self.task_rows == 0)
         tasks = np.stack([row[first], np.diff(first, append=len(row)), segment[first]], axis=1)
         # A prompt's last rows take longest, so they start first.
-        return Division(np.where(split, ends - segments, -1), tasks[::-1])
+        return TaskSplit(np.where(split, ends - segments, -1), tasks[::-1])
 
 
 def runs(starts: Indices, counts: Indices) -> Indices:
