@@ -8,6 +8,7 @@ FUZZ_SECONDS ?= 180
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
+STUB := src/reprise/backends/cpu/_native.pyi
 PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile --durations=10
 BUILD_REQUIRES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
@@ -49,7 +50,7 @@ fuzz: | $(BIN)/pytest
 			-max_len=128 -len_control=0 -artifact_prefix=build/fuzz/$$name- $(FLAGS) || exit; \
 	done
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev $(STUB)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -62,9 +63,13 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(CPP)
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) build dist $(STUB)
 
 lint format: CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+# The extension's types, for mypy.
+$(STUB): $(VENV)/.built
+	$(BIN)/python -m nanobind.stubgen --quiet --module reprise.backends.cpu._native --output-file $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-// The Python bindings. _native.pyi declares them for type checkers.
+// The Python bindings. `make lint` writes their types out as _native.pyi.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
