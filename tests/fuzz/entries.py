@@ -14,15 +14,15 @@ from reprise.cache.labels import Namespace
 from reprise.cache.pins import Pin
 from reprise.tiers import catalog
 from reprise.tiers.disk import DiskStore
-from reprise.tiers.shared import ValkeyStore
 from reprise.tiers.store import Entry, Space, StoreError, state_of
+from reprise.tiers.valkey import ValkeyStore
 from tests.fuzz.choices import Choices
 
 SPACE, REALM, KV = Space("model", "cpu", 2), "realm", b"keys and values"
 CHAIN = Chain(Namespace("tenant").root, range(6), 2)
 PIN = Pin("tenant", REALM, CHAIN, time.time() + 86400, explicit=True)
 NAMED = [*zip(CHAIN.keys(3), CHAIN.labels(3), strict=True), state_of(CHAIN.key(3))]
-ENTRIES = [Entry(n, key, label, SPACE.seal(label, KV)) for n, (key, label) in enumerate(NAMED)]
+ENTRIES = [Entry(n, key, label, SPACE.encode(label, KV)) for n, (key, label) in enumerate(NAMED)]
 KEYS = [entry.key for entry in ENTRIES]
 COLUMNS = {
     "spaces": "id model arithmetic block_size name",
@@ -85,14 +85,14 @@ def damage_pages(path, choices):
 def read(store):
     assert store.find(REALM, KEYS) <= set(KEYS)
     for entry, sealed in zip(ENTRIES, store.read(REALM, KEYS), strict=True):
-        assert SPACE.unseal(entry.label, sealed) in (None, KV)
+        assert SPACE.decode(entry.label, sealed) in (None, KV)
 
 
-def list_shelves(store):
-    for shelf in catalog.shelves(store.database):
-        assert shelf.space == SPACE
-        assert type(shelf.model_name) is type(shelf.realm) is str
-        labels = set(catalog.labels_on(store.database, shelf))
+def list_partitions(store):
+    for partition in catalog.partitions(store.database):
+        assert partition.space == SPACE
+        assert type(partition.model_name) is type(partition.realm) is str
+        labels = set(catalog.block_labels(store.database, partition))
         assert labels <= set(CHAIN.labels(3))
 
 
@@ -110,14 +110,14 @@ def change(store):
     store.delete(REALM, KEYS[2:])
 
 
-USES = [list_shelves, list_pins, read, change]
+USES = [list_partitions, list_pins, read, change]
 
 
 def in_valkey(choices):
     """A dictionary stands in for the server."""
     store, replies = ValkeyStore("valkey://127.0.0.1:1", SPACE), []
     values = {
-        name.encode(): choices.spliced(choices.pick([entry, *ENTRIES]).sealed, BYTES)
+        name.encode(): choices.spliced(choices.pick([entry, *ENTRIES]).payload, BYTES)
         for name, entry in zip(store._names(REALM, KEYS), ENTRIES, strict=True)
     }
     batch = SimpleNamespace(

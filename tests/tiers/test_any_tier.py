@@ -8,7 +8,7 @@ import pytest
 from reprise import LLM
 from reprise.engine import offload
 from reprise.engine.request import RequestOptions
-from reprise.models import identity
+from reprise.models import digest
 from tests.support import FAMILIES, altered, answers, ask, greedy, tokens, write_model
 from tests.tiers.checks import WHOLE, P, reused
 
@@ -74,7 +74,7 @@ def test_not_reading_and_not_storing(tiny, tier):
 
 
 def test_other_weights_under_the_same_name_never_hit(tier, tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_SETTLED_NS", 0)
+    monkeypatch.setattr(digest, "_SETTLED_NS", 0)
     folder = write_model(tmp_path / "model", "llama")
     before, times = ask(LLM(folder, **tier), [P]), (folder / "model.safetensors").stat()
     write_model(folder, "llama", seed=1)
@@ -94,9 +94,9 @@ def test_a_model_is_its_content_and_its_arithmetic(tiny, tier, tmp_path):
 
 
 def test_unchanged_weights_are_not_read_again(tiny, tier, monkeypatch):
-    monkeypatch.setattr(identity, "_SETTLED_NS", 0)
+    monkeypatch.setattr(digest, "_SETTLED_NS", 0)
     ask(LLM(tiny, **tier), [P])
-    monkeypatch.delattr(identity.hashlib, "file_digest")
+    monkeypatch.delattr(digest.hashlib, "file_digest")
     assert reused(LLM(tiny, **tier), tiny) == WHOLE
 
 

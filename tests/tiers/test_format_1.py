@@ -35,7 +35,7 @@ def check_served(folder, **options):
     results = ask(llm, PROMPTS)
     assert [result.num_cached_tokens for result in results] == [48, 48]
     assert answers(results) == answers(ask(LLM(MODEL, **options), PROMPTS))
-    assert [len(pin.chain.tokens) for pin in llm._engine.keeper.pins.of()] == [32]
+    assert [len(pin.chain.tokens) for pin in llm._engine.retention.pins.of()] == [32]
 
 
 def test_it_is_served_in_its_own_arithmetic(folder, monkeypatch):
@@ -51,7 +51,7 @@ def test_in_another_it_is_listed_and_can_be_migrated(folder, caplog):
     assert [(p["tokens"], p["other_arithmetic"]) for p in listed[:2]] == [
         (48, "cpu1-portable-16bit")
     ] * 2
-    assert llm._engine.tiers.find("", llm._engine.keeper.pins.of()[0].chain).blocks == 0
+    assert llm._engine.tiers.find("", llm._engine.retention.pins.of()[0].chain).blocks == 0
 
     options = MODEL, "--cache-dir", folder, "--dtype", "float32"
     assert cache("migrate", *options) == "Recomputed 96 tokens.\n"

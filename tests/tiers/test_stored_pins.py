@@ -23,7 +23,7 @@ def start(tiny, tmp_path):
 
 def pin(llm, prompt):
     chain = Chain(Namespace().root, prompt, 16)
-    placed = llm._engine.keeper.pin(Pin("", "", chain, time.time() + 3600, explicit=True))
+    placed = llm._engine.retention.pin(Pin("", "", chain, time.time() + 3600, explicit=True))
     ask(llm, [prompt], greedy(1))
     return placed
 
@@ -34,7 +34,7 @@ def flood(llm):
 
 
 def unpin_all(llm):
-    llm._engine.keeper.unpin(llm._engine.keeper.pins.of())
+    llm._engine.retention.unpin(llm._engine.retention.pins.of())
     llm._engine.tiers.flush()
 
 
@@ -45,14 +45,14 @@ def test_a_damaged_pin_is_dropped_alone(start, tiny, tmp_path, damage):
     with closing(sqlite3.connect(tmp_path / "blocks-1.sqlite")) as db, db:
         assert db.execute(f"UPDATE pins SET {damage}").rowcount
     llm = start()
-    assert llm._engine.keeper.pins.of() == []
+    assert llm._engine.retention.pins.of() == []
     assert reused(llm, tiny) == WHOLE
 
 
 def test_unpinning_frees_only_what_no_other_pin_holds(start, tiny):
     llm = start()
     pin(llm, P[:64])
-    llm._engine.keeper.unpin([pin(llm, P[:WHOLE])])
+    llm._engine.retention.unpin([pin(llm, P[:WHOLE])])
     flood(llm)
     assert reused(start(), tiny) == 64
 
@@ -71,7 +71,7 @@ def test_blocks_that_are_written_again_are_pinned_again(start, tiny, tmp_path):
 def test_a_pin_can_be_removed_under_other_settings(start, options):
     pin(start(), P[:48])
     unpin_all(start(**options))
-    assert start()._engine.keeper.pins.of() == []
+    assert start()._engine.retention.pins.of() == []
 
 
 def test_a_folder_with_no_room_for_a_copy_migrates_whole_for_every_key(start):

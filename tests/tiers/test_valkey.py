@@ -6,7 +6,7 @@ from reprise import LLM, InvalidValue
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
 from reprise.server.cache_api.inventory import Inventory, prefix_id
-from reprise.tiers import stored as tiers
+from reprise.tiers import persistent as tiers
 from tests.support import ask, tokens
 from tests.tiers.checks import WHOLE, P, counts, reused
 
@@ -37,7 +37,7 @@ def test_a_damaged_entry_is_a_counted_miss(tiny, store):
 
 
 def test_a_store_that_is_killed_and_comes_back(tiny, store, monkeypatch):
-    monkeypatch.setattr(tiers, "REST_SECONDS", 0)
+    monkeypatch.setattr(tiers, "BACKOFF_SECONDS", 0)
     llm = LLM(tiny, cache_url=store.url)
     ask(llm, [[5] * 20])
     store.kill()
@@ -49,7 +49,7 @@ def test_a_store_that_is_killed_and_comes_back(tiny, store, monkeypatch):
 
 
 def test_a_store_that_hangs_is_waited_for_once(tiny, store, monkeypatch):
-    monkeypatch.setattr(tiers, "REST_SECONDS", 1000)
+    monkeypatch.setattr(tiers, "BACKOFF_SECONDS", 1000)
     ask(LLM(tiny, cache_url=store.url), [P])
     llm = LLM(tiny, cache_url=store.url)
     store.process.send_signal(signal.SIGSTOP)
@@ -73,7 +73,7 @@ def test_a_drop_reaches_what_only_valkey_holds(tiny, store):
         (WHOLE, ["valkey"])
     ]
     start = prefix_id(Chain(Namespace().root, P, 16).key(2))
-    assert all(done.result() for done in engine.keeper.drop("", inventory.branch(start)))
+    assert all(done.result() for done in engine.retention.drop("", inventory.branch(start)))
     assert store.client.dbsize() == 0
 
 

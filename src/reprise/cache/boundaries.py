@@ -1,4 +1,4 @@
-"""Where in a prompt later ones are likely to resume."""
+"""Choosing the positions in a prompt at which later prompts are likely to resume."""
 
 from array import array
 from collections.abc import Collection
@@ -7,28 +7,28 @@ from dataclasses import dataclass
 
 from reprise.cache.sequence import RetentionPriority
 
-INTERVAL = 2048
-MESSAGES = 16  # The last so many boundaries are kept, and the first.
+INTERVAL = 2048  # Between resume points, whatever the text.
+MESSAGES = 16  # The last so many message boundaries are resume points, and so is the first.
 
 
 @dataclass(frozen=True)
 class Boundaries:
     """Messages are found by their tokens, so a chat that is sent as a plain prompt has them too."""
 
-    ends: Collection[int]  # Of a turn.
+    ends: Collection[int]  # The tokens that end a turn.
     special: Collection[int]
 
     def resume_points(self, prompt: "array[int]") -> dict[int, RetentionPriority]:
         boundaries = self.find(prompt)
-        likely = [*range(INTERVAL, len(prompt), INTERVAL), *boundaries[-MESSAGES:]]
-        # The system prompt, the last message that is sent again as it is, and a repeat of it all.
-        lasting = [*boundaries[:1], *boundaries[-1:], len(prompt) - 1]
-        return dict.fromkeys(likely, RetentionPriority.MEDIUM) | dict.fromkeys(
-            lasting, RetentionPriority.HIGH
+        medium = [*range(INTERVAL, len(prompt), INTERVAL), *boundaries[-MESSAGES:]]
+        # For a new chat with this system prompt, for the next turn, and for a retry.
+        high = [*boundaries[:1], *boundaries[-1:], len(prompt) - 1]
+        return dict.fromkeys(medium, RetentionPriority.MEDIUM) | dict.fromkeys(
+            high, RetentionPriority.HIGH
         )
 
     def find(self, prompt: "array[int]") -> list[int]:
-        """After each end of a turn, or after the token that opens the next if that is close."""
+        """The position after each end of a turn, or after a special token that soon follows it."""
         found = set()
         for token in self.ends:
             after = 0

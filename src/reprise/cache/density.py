@@ -1,4 +1,4 @@
-"""Evicting what promises the fewest hits for the time that it would stay."""
+"""Evicting the block with the fewest expected hits for each unit of time that it would stay."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from sortedcontainers import SortedList
 
 from reprise.cache.survival import Cohort, Survival
 
-# A block that was seen before has a kind by its earlier uses: 1, 2-3, 4-7, or 8 and more. A new
-# one has a kind by how many new ones came with it: 1, 2-7, 8-31, 32-127, and so on.
+# Blocks are sorted into kinds. One that was seen before goes by its earlier uses: 1, 2-3, 4-7, or
+# 8 and more. A new one goes by how many new ones came with it: 1, 2-7, 8-31, 32-127, and so on.
 _MAX_USES = 8
 _SEEN_KINDS, _NEW_KINDS = 4, 8
 
@@ -19,18 +19,18 @@ class HitDensity:
     def __init__(self, history: int) -> None:
         self._history = history
         self._survival = Survival(_SEEN_KINDS + _NEW_KINDS)
-        self._records: dict[int, Cohort] = {}  # By name, for cached and evicted blocks alike.
-        self._names: dict[int, int] = {}
+        self._records: dict[int, Cohort] = {}  # By hash, for cached and evicted blocks alike.
+        self._hashes: dict[int, int] = {}
         self._evicted: deque[tuple[int, Cohort]] = deque()
-        self._offered: dict[int, SortedList[tuple[int, int]]] = {}  # (time, block), by kind.
-        self._doomed: Cohort | None = None  # The cohort that the last victim was of.
-        self._next: int | None = None
+        self._candidates: dict[int, SortedList[tuple[int, int]]] = {}  # (time, block), by kind.
+        self._victims_cohort: Cohort | None = None  # That of the last victim.
+        self._next: int | None = None  # Its parent, if that is of the same cohort.
 
-    def use(self, blocks: Sequence[int], names: Sequence[int]) -> None:
+    def use(self, blocks: Sequence[int], hashes: Sequence[int]) -> None:
         survival = self._survival
         survival.tick()
-        self._doomed = self._next = None
-        before = list(map(self._records.get, names))
+        self._victims_cohort = self._next = None
+        before = list(map(self._records.get, hashes))
         sizes: Counter[int] = Counter()  # By earlier uses.
         for cohort, count in Counter(before).items():
             sizes[cohort.uses if cohort else 0] += count
@@ -44,40 +44,40 @@ class HitDensity:
             uses: survival.enter(kind, min(uses + 1, _MAX_USES), sizes[uses], 1 / totals[kind])
             for uses, kind in kinds.items()
         }
-        self._records.update(zip(names, [after[c.uses if c else 0] for c in before], strict=True))
-        self._names.update(zip(blocks, names, strict=True))
+        self._records.update(zip(hashes, [after[c.uses if c else 0] for c in before], strict=True))
+        self._hashes.update(zip(blocks, hashes, strict=True))
 
-    def offer(self, block: int) -> None:
-        cohort = self._records[self._names[block]]
-        if cohort.kind not in self._offered:
-            self._offered[cohort.kind] = SortedList()
-        self._offered[cohort.kind].add((cohort.time, block))
-        if cohort is self._doomed:
+    def add(self, block: int) -> None:
+        cohort = self._records[self._hashes[block]]
+        if cohort.kind not in self._candidates:
+            self._candidates[cohort.kind] = SortedList()
+        self._candidates[cohort.kind].add((cohort.time, block))
+        if cohort is self._victims_cohort:
             self._next = block
 
-    def withdraw(self, block: int) -> None:
-        cohort = self._records[self._names[block]]
-        self._offered[cohort.kind].remove((cohort.time, block))
+    def remove(self, block: int) -> None:
+        cohort = self._records[self._hashes[block]]
+        self._candidates[cohort.kind].remove((cohort.time, block))
         self._next = None
 
-    def choose(self) -> int:
+    def victim(self) -> int:
         """Density rises and falls with age, so the lowest is at one end of some kind."""
         if self._next is not None:
             return self._next
-        ends = (leaves[end] for leaves in self._offered.values() if leaves for end in (0, -1))
-        density, records, names = self._survival.density, self._records, self._names
-        _, _, block = min((density(records[names[block]]), time, block) for time, block in ends)
-        self._doomed = records[names[block]]
+        ends = (leaves[end] for leaves in self._candidates.values() if leaves for end in (0, -1))
+        density, records, hashes = self._survival.density, self._records, self._hashes
+        _, _, block = min((density(records[hashes[block]]), time, block) for time, block in ends)
+        self._victims_cohort = records[hashes[block]]
         return block
 
-    def gone(self, block: int) -> None:
-        if (name := self._names.pop(block, None)) is None:
+    def forget(self, block: int) -> None:
+        if (hash_ := self._hashes.pop(block, None)) is None:
             return
-        self._evicted.append((name, self._records[name]))
+        self._evicted.append((hash_, self._records[hash_]))
         if len(self._evicted) > self._history:
-            name, cohort = self._evicted.popleft()
-            if self._records.get(name) is cohort:
-                del self._records[name]
+            hash_, cohort = self._evicted.popleft()
+            if self._records.get(hash_) is cohort:
+                del self._records[hash_]
                 self._survival.leave(cohort, 1, reused=False)
 
 

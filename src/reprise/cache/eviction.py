@@ -1,4 +1,4 @@
-"""Which cached block goes next. The pool offers a policy only leaves that nobody uses."""
+"""Which cached block is evicted next. Only leaves that nobody uses are candidates."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -16,42 +16,43 @@ RECORD_BYTES = 500  # At most.
 
 
 class Policy(Protocol):
-    def use(self, blocks: Sequence[int], names: Sequence[int]) -> None:
-        """A request has used this chain, none of which is on offer. Names stand for contents."""
+    def use(self, blocks: Sequence[int], hashes: Sequence[int]) -> None:
+        """A request has used this chain, none of which is a candidate. Hashes identify contents."""
 
-    def offer(self, block: int) -> None: ...
+    def add(self, block: int) -> None:
+        """The block has become a candidate for eviction."""
 
-    def withdraw(self, block: int) -> None: ...
+    def remove(self, block: int) -> None: ...
 
-    def choose(self) -> int:
-        """One of the blocks on offer. There is at least one."""
+    def victim(self) -> int:
+        """The candidate to evict next. There is at least one."""
 
-    def gone(self, block: int) -> None:
-        """The block, which is not on offer, has lost its contents."""
+    def forget(self, block: int) -> None:
+        """The block, which is not a candidate, has lost its contents."""
 
 
 class LeastRecent:
-    """Since only leaves are offered, a chain goes tail first."""
+    """Since only leaves are candidates, a chain is evicted from its tail."""
 
     def __init__(self) -> None:
         self._clock = 0
         self._ranks: dict[int, int] = {}  # The lowest goes first.
-        self._offered: SortedList[tuple[int, int]] = SortedList()
+        self._candidates: SortedList[tuple[int, int]] = SortedList()
 
-    def use(self, blocks: Sequence[int], names: Sequence[int]) -> None:
+    def use(self, blocks: Sequence[int], hashes: Sequence[int]) -> None:
         self._clock += 1
         self._ranks.update(dict.fromkeys(blocks, self._clock))
 
-    def offer(self, block: int) -> None:
-        self._offered.add((self._ranks[block], block))
+    def add(self, block: int) -> None:
+        self._candidates.add((self._ranks[block], block))
 
-    def withdraw(self, block: int) -> None:
-        self._offered.remove((self._ranks[block], block))
+    def remove(self, block: int) -> None:
+        self._candidates.remove((self._ranks[block], block))
 
-    def choose(self) -> int:
-        return self._offered[0][1]
+    def victim(self) -> int:
+        return self._candidates[0][1]
 
-    def gone(self, block: int) -> None:
+    def forget(self, block: int) -> None:
         self._ranks.pop(block, None)
 
 

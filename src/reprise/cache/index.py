@@ -12,10 +12,10 @@ class PrefixIndex:
     """Computed blocks, full or not, by label.
 
     Siblings are also kept sorted, so the one that has most in common with any label is that
-    label's neighbour, however many children the parent has. That gives a hash table a radix tree's
-    reach: matching to the token.
+    label's neighbour, however many children the parent has. So a hash table matches to the token,
+    as a radix tree does.
 
-    Invariant: no label is the start of another.
+    Invariant: no label is a prefix of another.
     """
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class PrefixIndex:
         return tuple(map(self._blocks.__getitem__, labels))
 
     def nearest(self, label: bytes) -> tuple[int | None, int]:
-        """The sibling that starts most like `label`, and how many tokens they have in common."""
+        """The sibling with the longest prefix in common with `label`, and that prefix's length."""
         block, tokens = None, 0
         for other in self._neighbours(label):
             common = common_length(label, other)
@@ -49,7 +49,7 @@ class PrefixIndex:
         return block, tokens
 
     def relatives(self, label: bytes) -> tuple[int | None, int | None]:
-        """A block that holds all of the label's tokens, or else one that holds just their start."""
+        """A block that holds all of the label's tokens, or else one that holds a prefix of them."""
         shorter = None
         for other in self._neighbours(label):
             if other.startswith(label):
@@ -59,7 +59,7 @@ class PrefixIndex:
         return None, shorter
 
     def add(self, label: bytes, block: int) -> None:
-        """The label must have no relatives."""
+        """The label must have no `relatives`."""
         self._blocks[label] = block
         self._labels[block] = label
         siblings = self._children.setdefault(parent_of(label), label)

@@ -1,4 +1,4 @@
-"""Prefixes that are to stay cached for a time. The caller tells the time."""
+"""Prefixes that are to stay cached for a time. The caller supplies the clock."""
 
 import math
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ class Pin:
     realm: str
     chain: Chain  # Of whole blocks, at least one.
     expires: float
-    explicit: bool = False  # Asked for in its own right, and not along with an answer.
+    explicit: bool = False  # Set by the pin route, and not by an ordinary request.
 
     @property
     def blocks(self) -> int:
@@ -32,8 +32,8 @@ class Pin:
         return self.chain.labels(self.blocks)
 
 
-class Placed(NamedTuple):
-    pin: Pin | None  # As it now stands, unless there was no room for it.
+class PinResult(NamedTuple):
+    pin: Pin | None  # Perhaps shortened or extended, or None if there was no room for it.
     displaced: list[Pin]
 
 
@@ -45,7 +45,7 @@ class Pins:
         self._pool = pool
         self._pins: defaultdict[str, dict[bytes, Pin]] = defaultdict(dict)
         self._held: defaultdict[str, Counter[bytes]] = defaultdict(Counter)
-        self._soonest = math.inf
+        self._next_expiry = math.inf
 
     def of(self, tenant: str | None = None) -> list[Pin]:
         tenants = list(self._pins) if tenant is None else [tenant]
@@ -54,10 +54,10 @@ class Pins:
     def held(self, tenant: str) -> int:
         return len(self._held[tenant]) + len(self._pins[tenant]) * self._pool.layout.pin_overhead
 
-    def add(self, pin: Pin, *, restored: bool = False) -> Placed:
-        """Pins that came with answers make room, the soonest to expire first. Others never do.
+    def add(self, pin: Pin, *, restored: bool = False) -> PinResult:
+        """To make room, pins that are not explicit are displaced, the soonest to expire first.
 
-        Nor is one refused that is `restored` from a time when the quota was larger.
+        An explicit pin that is `restored` from disk is kept even if the quota has shrunk.
         """
         own = self._pins[pin.tenant]
         overhead = self._pool.layout.pin_overhead
@@ -68,24 +68,24 @@ class Pins:
             own[pin.key] = pin = replace(
                 pin, expires=expires, explicit=pin.explicit or same.explicit
             )
-            self._soonest = min(self._soonest, expires)
-            return Placed(pin, [same] if expires < same.expires else [])
+            self._next_expiry = min(self._next_expiry, expires)
+            return PinResult(pin, [same] if expires < same.expires else [])
 
-        lasting = [pin, *(other for other in own.values() if other.explicit)]
-        needed = {label for kept in lasting for label in kept.labels}
-        fits = len(lasting) <= MAX_PINS and len(needed) + len(lasting) * overhead <= self.quota
+        staying = [pin, *(other for other in own.values() if other.explicit)]
+        needed = {label for kept in staying for label in kept.labels}
+        fits = len(staying) <= MAX_PINS and len(needed) + len(staying) * overhead <= self.quota
         if not fits and not (restored and pin.explicit):
-            return Placed(None, [])
+            return PinResult(None, [])
         own[pin.key] = pin
         self._held[pin.tenant].update(pin.labels)
         self._pool.pin(pin.labels, +1)
-        self._soonest = min(self._soonest, pin.expires)
+        self._next_expiry = min(self._next_expiry, pin.expires)
         displaced = []
         while fits and (len(own) > MAX_PINS or self.held(pin.tenant) > self.quota):
-            passing = (other for other in own.values() if other is not pin and not other.explicit)
-            displaced.append(min(passing, key=lambda other: other.expires))
+            implicit = (other for other in own.values() if other is not pin and not other.explicit)
+            displaced.append(min(implicit, key=lambda other: other.expires))
             self.remove(displaced[-1])
-        return Placed(pin, displaced)
+        return PinResult(pin, displaced)
 
     def remove(self, pin: Pin) -> None:
         del self._pins[pin.tenant][pin.key]
@@ -104,9 +104,9 @@ class Pins:
         return blocks, max((pin.expires for pin in others), default=0)
 
     def expire(self, now: float) -> None:
-        if now < self._soonest:
+        if now < self._next_expiry:
             return
         for pin in self.of():
             if pin.expires <= now:
                 self.remove(pin)
-        self._soonest = min((pin.expires for pin in self.of()), default=math.inf)
+        self._next_expiry = min((pin.expires for pin in self.of()), default=math.inf)

@@ -270,7 +270,7 @@ class BlockPool:
         """Evict low entries, then blocks and medium entries by age, then high ones, then pins."""
         low, medium, high, pinned = self.queues
         while self.free_bytes < nbytes:
-            block = self._policy.choose() if self._leaves and not low else None
+            block = self._policy.victim() if self._leaves and not low else None
             if low or (medium and (block is None or self._medium_goes_before(block))):
                 self._evict_entry(low or medium)
             elif block is None and high:
@@ -312,7 +312,7 @@ class BlockPool:
         label = self.index.remove(block)
         if self.changes is not None:
             self.changes.append(BlockChange(label, cached=False))
-        self._policy.gone(block)
+        self._policy.forget(block)
         for group in self._groups:
             group.uncached(block, label, replaced)
         if block not in self._refs:
@@ -346,12 +346,12 @@ class BlockPool:
             self._pinned_leaves[block] = None
         else:
             self._leaves.add(block)
-            self._policy.offer(block)
+            self._policy.add(block)
 
     def _protect(self, block: int) -> None:
         """Take it off the candidates for eviction, if it is one."""
         if block in self._leaves:
             self._leaves.remove(block)
-            self._policy.withdraw(block)
+            self._policy.remove(block)
         else:
             self._pinned_leaves.pop(block, None)

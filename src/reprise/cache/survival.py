@@ -6,14 +6,14 @@ from itertools import accumulate, pairwise
 # Time is counted in requests. Ages fall into buckets, two for each doubling.
 _EDGES = [0, 1, 2, 3, *(half << power for power in range(1, 40) for half in (2, 3))]
 _WIDTHS = [stop - start for start, stop in pairwise(_EDGES)]
-_PERIOD = 64
-_DECAY = 0.5 ** (_PERIOD / 8192)
-_PRIOR = 8  # How many requests' worth a kind borrows from all kinds together.
+_PERIOD = 64  # Requests between estimates.
+_DECAY = 0.5 ** (_PERIOD / 8192)  # Old observations count for less.
+_PRIOR = 8  # A kind's estimate starts as that of all kinds, with the weight of so many requests.
 
 
 @dataclass(eq=False, slots=True)
 class Cohort:
-    """Blocks of one kind that one request was the last to use."""
+    """The blocks of one kind that were last used by the same request."""
 
     kind: int
     uses: int

@@ -12,7 +12,7 @@ from cyclopts import App, Parameter
 from reprise.cli.serve import EngineFlags
 from reprise.errors import InvalidValue
 from reprise.files import read_prefixes
-from reprise.tiers.catalog import remove, shelves
+from reprise.tiers.catalog import partitions, remove
 from reprise.tiers.database import Database
 from reprise.tiers.store import StoreDamaged
 
@@ -125,7 +125,7 @@ def clear(*ids: str, cache_dir: Path | None = None, server: Server = _LOCAL) -> 
         raise InvalidValue("Single prefixes are dropped through a server. Leave out --cache-dir.")
     if cache_dir:
         with suppress(StoreDamaged):  # That empties it too.
-            remove(_database(cache_dir, mends=True))
+            remove(_database(cache_dir, repairs=True))
     elif not ids:
         server.ask("/reset_prefix_cache?reset_running_requests=true", {})
     for id_ in ids:
@@ -163,8 +163,8 @@ def _show(prefix: dict[str, Any]) -> None:
     print(f"{prefix['id'] or '':16} {prefix['tokens']:>9,} tokens  {', '.join(notes)}".rstrip())
 
 
-def _database(folder: Path, mends: bool = False) -> Database:
-    if not (database := Database(folder.expanduser(), mends=mends)).path.exists():
+def _database(folder: Path, repairs: bool = False) -> Database:
+    if not (database := Database(folder.expanduser(), repairs=repairs)).path.exists():
         raise InvalidValue(f"{folder} holds no cache. Give the server's --cache-dir.")
     return database
 
@@ -173,11 +173,11 @@ def _summary(folder: Path) -> dict[str, Any]:
     return {
         "stored": [
             {
-                "model": shelf.model_name,
-                "arithmetic": shelf.space.arithmetic,
-                "block_size": shelf.space.block_size,
-                "tokens": shelf.blocks * shelf.space.block_size,
+                "model": partition.model_name,
+                "arithmetic": partition.space.arithmetic,
+                "block_size": partition.space.block_size,
+                "tokens": partition.blocks * partition.space.block_size,
             }
-            for shelf in shelves(_database(folder))
+            for partition in partitions(_database(folder))
         ]
     }

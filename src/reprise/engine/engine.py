@@ -11,10 +11,10 @@ from reprise.config import EngineConfig
 from reprise.engine.branch import Branch, RequestState
 from reprise.engine.counts import DraftCounts, TokenCounts
 from reprise.engine.delta import Delta
-from reprise.engine.keeper import Deletions, Keeper
 from reprise.engine.observer import Observer, Observers, StepResult
 from reprise.engine.offload import Offload
 from reprise.engine.request import Request
+from reprise.engine.retention import Deletions, RetentionManager
 from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
 from reprise.engine.step import PendingStep, launch
@@ -42,8 +42,8 @@ class Engine:
         self.runner = runner
         self.tiers = tiers
         self.observers = Observers([self.counts, self.draft_counts])
-        self.keeper = Keeper(self.scheduler, tiers, config.pin_quota, self.observers)
-        self._offload = Offload(tiers, runner, self.keeper, pool) if tiers else None
+        self.retention = RetentionManager(self.scheduler, tiers, config.pin_quota, self.observers)
+        self._offload = Offload(tiers, runner, self.retention, pool) if tiers else None
         self.tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, RequestState] = {}
@@ -81,7 +81,7 @@ class Engine:
     def reset_prefix_cache(
         self, tenant: str | None = None, *, force: bool = False
     ) -> Deletions | None:
-        outcomes = self.keeper.reset(tenant, force)
+        outcomes = self.retention.reset(tenant, force)
         if not self.scheduler.pool.in_use and not self.scheduler.pool.cached:
             self.runner.release_memory()
         return outcomes
@@ -103,7 +103,7 @@ class Engine:
                 self.tiers.flush()
 
     def step(self) -> list[Delta]:
-        self.keeper.expire_pins()
+        self.retention.expire_pins()
         deltas: list[Delta] = []
         pending, self._ahead = self._ahead or self._launch(), None
         if pending:
@@ -207,7 +207,7 @@ class Engine:
         state.first_token_time, first = now, state.branches[0].sequence
         self.observers.notify(lambda observer: observer.on_first_token(state))
         if first.writes_cache:
-            self.keeper.pin_marked(state.request)
+            self.retention.pin_requested(state.request)
         # The prompt is cached now, so the other branches share it like any other hit.
         for _ in range(1, state.request.params.n):
             self._add_branch(state, sibling=first)

@@ -26,7 +26,8 @@ from reprise.text.chat.renderer import ChatRenderer
 from reprise.text.diff import common_prefix_len
 from reprise.text.formats.reply import ReplyFormat
 from reprise.text.tokenizer import Tokenizer, well_formed
-from reprise.tiers.stack import Found, Tiers
+from reprise.tiers.stack import Tiers
+from reprise.tiers.tier import TierLookup
 from reprise.validation import require_integer, require_token_ids
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ class InputProcessor:
         end_tokens = set(params.stop_token_ids or ())
         if grammar or not params.ignore_eos:
             end_tokens |= self._eos_tokens
-        found = self._tiers.find(options.namespace.realm, chain) if self._tiers else Found()
+        found = self._tiers.find(options.namespace.realm, chain) if self._tiers else TierLookup()
         request = Request(
             id=uuid.uuid4().hex,
             arrival_time=arrival,
@@ -185,12 +186,12 @@ class InputProcessor:
         pins = [(len(tokens), options.retention)]
         return request.with_pins(pins) if options.retention else request
 
-    def _resume_points(self, chain: Chain, found: Found) -> dict[int, RetentionPriority]:
+    def _resume_points(self, chain: Chain, found: TierLookup) -> dict[int, RetentionPriority]:
         if not self.boundaries:
             return {}
         points = self.boundaries.resume_points(chain.tokens)
-        if found.unbroken_blocks > found.blocks:  # It leaves a stored prompt here. Others may too.
-            points[found.unbroken_blocks * chain.block_size] = RetentionPriority.HIGH
+        if found.contiguous_blocks > found.blocks:  # It forks from a stored prompt, as others may.
+            points[found.contiguous_blocks * chain.block_size] = RetentionPriority.HIGH
         return points
 
     def _check(self, params: SamplingParams, options: RequestOptions) -> None:

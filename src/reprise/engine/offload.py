@@ -9,17 +9,18 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from reprise.backends.base import Bytes, Export, Runner
+from reprise.cache.chain import Chain
 from reprise.cache.pool import BlockPool
 from reprise.cache.slots import Slot
-from reprise.engine.keeper import Keeper
 from reprise.engine.request import Request
+from reprise.engine.retention import RetentionManager
 from reprise.engine.sequence import Sequence
 from reprise.tiers.stack import Tiers
 from reprise.tiers.store import state_of
-from reprise.tiers.tier import READ_BLOCKS, Offer, Tier
+from reprise.tiers.tier import READ_BLOCKS
 
 STALL_SECONDS = 5  # A fetch that makes no progress for so long is given up.
-_SAVE_BLOCKS = 16
+_SAVE_BLOCKS = 16  # Fewer new blocks are not worth a write.
 
 
 class Fetch:
@@ -36,8 +37,7 @@ class Fetch:
         self.cancelled = False
         self.block_slots: dict[int, tuple[Slot, ...]] = {}  # By depth.
         self.state_slots: list[Slot] = []
-        self._request, self._realm = request, request.options.namespace.realm
-        self._runner = runner
+        self._chain, self._found, self._runner = request.chain, request.found, runner
 
     def locate(self, sequence: Sequence, pool: BlockPool) -> None:
         depths = range(self.stop, self.end)
@@ -50,10 +50,10 @@ class Fetch:
             self._read_state()
 
     def _read_state(self) -> None:
-        found = self._request.found.keys
-        key, label = state_of(self._request.chain.key(self.stop))
+        found = self._found.keys
+        key, label = state_of(self._chain.key(self.stop))
         for tier in (tier for tier, held in found.items() if key in held):
-            for state in tier.read(self._realm, [key], [label]):
+            for state in tier.read(self._found.realm, [key], [label]):
                 with self.lock:
                     if not self.cancelled:
                         self._runner.restore(self.state_slots, state)
@@ -62,14 +62,14 @@ class Fetch:
             found[tier].discard(key)
 
     def _read_blocks(self) -> None:
-        chain, found = self._request.chain, self._request.found.keys
+        chain, found = self._chain, self._found.keys
         keys, labels = chain.keys(self.end), chain.labels(self.end)
         while self.stop < self.end and not self.cancelled:
             start = self.stop
             tier = next((tier for tier, held in found.items() if keys[start] in held), None)
             if tier is None:
                 return
-            with closing(tier.read(self._realm, keys[start:], labels[start:])) as blocks:
+            with closing(tier.read(self._found.realm, keys[start:], labels[start:])) as blocks:
                 for kv in blocks:
                     with self.lock:
                         if self.cancelled:
@@ -84,10 +84,14 @@ class Fetch:
 
 
 class Offload:
-    def __init__(self, tiers: Tiers, runner: Runner, keeper: Keeper, pool: BlockPool) -> None:
+    """For the engine's thread."""
+
+    def __init__(
+        self, tiers: Tiers, runner: Runner, retention: RetentionManager, pool: BlockPool
+    ) -> None:
         self._pool = pool
         self._tiers = tiers
-        self._keeper = keeper
+        self._retention = retention
         self._runner = runner
         self._readers = ThreadPoolExecutor(4, "tier-reader")
         self._fetches: dict[Sequence, tuple[Fetch, Future[None]]] = {}
@@ -129,7 +133,7 @@ class Offload:
         return over
 
     def wait(self) -> None:
-        """For a moment, when there is nothing else to do."""
+        """Wait briefly for a fetch to end, when there is nothing else to do."""
         wait([future for _, future in self._fetches.values()], 0.01, FIRST_COMPLETED)
 
     def save(self, request: Request, sequence: Sequence, *, now: bool = False) -> None:
@@ -138,36 +142,27 @@ class Offload:
             return
         size, before = sequence.chain.block_size, sequence.offloaded_blocks
         blocks, hit = sequence.computed // size, (sequence.cached_tokens or 0) // size
-        # A long prompt has more states than the pool or a backlog holds, so each goes as it comes.
+        # A long prompt has more states than the pool or a backlog holds, so each is saved at once.
         eager = not self._pool.layout.can_rewind and sequence.computed < len(request.chain.tokens)
         if blocks - before >= (1 if now or eager else _SAVE_BLOCKS):
-            save_to = partial(self._save_to, request, sequence, blocks)
-            sequence.offloaded_blocks = min(map(save_to, self._tiers))
+            depths, export = range(before, blocks), partial(self._export, sequence)
+            saved = {t: t.save(request.found, sequence.chain, depths, export) for t in self._tiers}
+            sequence.offloaded_blocks = min(new.stop for new in saved.values())
+            for tier in self._tiers.persistent:
+                self._retention.pin_saved(tier, sequence.chain, saved[tier])
         if now or eager:
             first = hit if now else max(hit, before)
-            self._save_states(request, sequence, first, min(blocks, sequence.offloaded_blocks))
+            self._save_states(
+                request, sequence.chain, first, min(blocks, sequence.offloaded_blocks)
+            )
 
-    def _save_states(self, request: Request, sequence: Sequence, first: int, last: int) -> None:
-        for blocks, slot in self._pool.checkpoints(sequence.chain, first, last):
-            for tier in self._tiers.stored:
-                offer = _offer(request, sequence, tier, range(blocks))
-                if tier.save_state(offer, partial(self._runner.export, [slot])):
-                    self._keeper.protect(tier, sequence.chain, range(blocks - 1, blocks + 1))
+    def _save_states(self, request: Request, chain: Chain, first: int, last: int) -> None:
+        for blocks, slot in self._pool.checkpoints(chain, first, last):
+            export = partial(self._runner.export, [slot])
+            for tier in self._tiers.persistent:
+                if tier.save_state(request.found, chain.keys(blocks), export):
+                    self._retention.pin_saved(tier, chain, range(blocks - 1, blocks + 1))
 
-    def _save_to(self, request: Request, sequence: Sequence, blocks: int, tier: Tier) -> int:
-        """Returns how far it got."""
-
-        def export(depth: int, into: Bytes | None) -> Export | None:
-            slots = self._pool.slots.of_block(sequence.table[depth])
-            return self._runner.export(slots, into) if slots else None
-
-        offer = _offer(request, sequence, tier, range(sequence.offloaded_blocks, blocks))
-        reached, first_new = tier.save(offer, export)
-        if first_new is not None:
-            self._keeper.protect(tier, sequence.chain, range(first_new, reached))
-        return reached
-
-
-def _offer(request: Request, sequence: Sequence, tier: Tier, depths: range) -> Offer:
-    found, realm = request.found, request.options.namespace.realm
-    return Offer(realm, sequence.chain, depths, found.keys[tier], found.time)
+    def _export(self, sequence: Sequence, depth: int, into: Bytes | None) -> Export | None:
+        slots = self._pool.slots.of_block(sequence.table[depth])
+        return self._runner.export(slots, into) if slots else None

@@ -9,7 +9,7 @@ from reprise.cache.labels import Namespace
 from reprise.cache.sequence import RetentionPriority
 from reprise.sampling_params import SamplingParams
 from reprise.text.formats.reply import ReplyFormat
-from reprise.tiers.stack import Found
+from reprise.tiers.tier import TierLookup
 
 if TYPE_CHECKING:
     from reprise.text.grammar.matcher import GrammarMatcher
@@ -50,7 +50,7 @@ class Request:
     reply_format: ReplyFormat
     grammar: "GrammarMatcher | None"  # In its initial state. Each branch takes a copy.
     options: RequestOptions
-    found: Found  # What the tiers had on arrival. A failed fetch removes keys from it.
+    found: TierLookup  # What the tiers had on arrival. A failed fetch removes keys from it.
     resume_points: Mapping[
         int, RetentionPriority
     ]  # Where later prompts may resume, if the model is a hybrid.

@@ -6,10 +6,10 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from reprise.cache.forest import Forest
 from reprise.cache.pool import BlockPool
 from reprise.cache.sequence import Hit
 from reprise.cache.slots import Copy
+from reprise.cache.tree import PrefixTree
 from reprise.engine.queue import LOOKAHEAD, MAX_OVERTAKES, WaitingQueue, candidates, new_queue, take
 from reprise.engine.sequence import Sequence
 
@@ -190,8 +190,8 @@ class Scheduler:
             chain = sequence.chain
             whole = chain.keys(len(chain.tokens) // chain.block_size)
             sequence.writes_cache &= not any(key in keys for key in whole)
-        forest = Forest(self.pool.labels())
-        self.pool.forget(forest.subtrees([key for key in forest.labels if key in keys]).values())
+        tree = PrefixTree(self.pool.labels())
+        self.pool.forget(tree.subtrees([key for key in tree.labels if key in keys]).values())
 
     def pause(self, sequence: Sequence) -> None:
         """Set a sequence aside, as if preempted, until it is added again."""

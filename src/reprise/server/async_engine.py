@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from reprise.engine.delta import Delta
 from reprise.engine.engine import Engine
-from reprise.engine.keeper import Deletions
 from reprise.engine.request import Request
+from reprise.engine.retention import Deletions
 from reprise.errors import GenerationError
 from reprise.server.stream import Stream
 
@@ -95,7 +95,7 @@ class AsyncEngine:
         try:
             return self._jobs.get(timeout=_IDLE_SECONDS)
         except Empty:
-            return self._engine.keeper.expire_pins
+            return self._engine.retention.expire_pins
 
     def _step(self) -> None:
         if deltas := self._engine.step():

@@ -9,7 +9,7 @@ from reprise.tiers.store import Space
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Partition:
     """The entries of one space and realm."""
 
     space: Space
@@ -18,46 +18,46 @@ class Shelf:
     blocks: int
 
 
-def shelves(database: Database) -> list[Shelf]:
+def partitions(database: Database) -> list[Partition]:
     query = f"""SELECT space, model, arithmetic, block_size, name, realm,
         count(*) FILTER (WHERE {SQL_IS_BLOCK})
         FROM entries JOIN spaces ON space = spaces.id GROUP BY space, realm"""
     found = []
     with database.transaction() as db:
         for space_id, *space, name, realm, blocks in db.execute(query):
-            shelf = Shelf(Space(*space), name, realm, blocks)
+            partition = Partition(Space(*space), name, realm, blocks)
             # The id is a digest of the space, and SQLite lets any column hold any type.
-            if shelf.space.id != space_id or {type(name), type(realm)} != {str}:
-                raise sqlite3.DatabaseError("a shelf is wrongly described")
-            found.append(shelf)
+            if partition.space.id != space_id or {type(name), type(realm)} != {str}:
+                raise sqlite3.DatabaseError("a partition is wrongly described")
+            found.append(partition)
     return found
 
 
-def labels_on(database: Database, shelf: Shelf) -> list[bytes]:
+def block_labels(database: Database, partition: Partition) -> list[bytes]:
     """The blocks, not states, that are whole and have their ancestors, the least wanted first."""
     query = f"""SELECT key, label, depth FROM entries WHERE space = ? AND realm = ?
         AND typeof(label) = 'blob' AND typeof(depth) = 'integer' AND {SQL_IS_BLOCK}
         ORDER BY wanted"""
     with database.transaction() as db:
-        rows = db.execute(query, (shelf.space.id, shelf.realm)).fetchall()
-    sound: set[bytes] = set()
+        rows = db.execute(query, (partition.space.id, partition.realm)).fetchall()
+    intact: set[bytes] = set()
     for key, label, depth in sorted(rows, key=lambda row: row[2]):
-        if key_of(label) == key and (not depth or parent_of(label) in sound):
-            sound.add(key)
-    return [label for key, label, _ in rows if key in sound]
+        if key_of(label) == key and (not depth or parent_of(label) in intact):
+            intact.add(key)
+    return [label for key, label, _ in rows if key in intact]
 
 
-def resumable_on(database: Database, shelf: Shelf) -> set[bytes]:
+def keys_with_state(database: Database, partition: Partition) -> list[bytes]:
     """The keys of the blocks that have a recurrent state after them."""
     query = f"""SELECT label FROM entries WHERE space = ? AND realm = ?
         AND typeof(label) = 'blob' AND NOT {SQL_IS_BLOCK}"""
     with database.transaction() as db:
-        rows = db.execute(query, (shelf.space.id, shelf.realm))
-        return {parent_of(label) for (label,) in rows if is_state(label)}
+        rows = db.execute(query, (partition.space.id, partition.realm))
+        return [parent_of(label) for (label,) in rows if is_state(label)]
 
 
-def hollow(database: Database, shelf: Shelf) -> None:
-    """Free a shelf's room, but keep the token ids from which it can be computed again."""
+def drop_payloads(database: Database, partition: Partition) -> None:
+    """Free a partition's room, but keep the token ids from which it can be computed again."""
     with database.transaction(write=True) as db:
         own = "FROM entries WHERE space = ? AND realm = ?"
         # An update would leave the pages half empty, and free none.
@@ -65,14 +65,14 @@ def hollow(database: Database, shelf: Shelf) -> None:
             f"DELETE FROM payloads WHERE id IN (SELECT id {own})",
             f"INSERT INTO payloads SELECT id, x'' {own}",
         ):
-            db.execute(statement, (shelf.space.id, shelf.realm))
+            db.execute(statement, (partition.space.id, partition.realm))
 
 
-def remove(database: Database, shelf: Shelf | None = None) -> None:
-    """Delete one shelf's entries, or everything."""
+def remove(database: Database, partition: Partition | None = None) -> None:
+    """Delete one partition's entries, or everything."""
     with database.transaction(write=True) as db:
-        if shelf:
-            owner = shelf.space.id, shelf.realm
+        if partition:
+            owner = partition.space.id, partition.realm
             db.execute("DELETE FROM entries WHERE space = ? AND realm = ?", owner)
         else:
             for table in ("entries", "pins", "spaces"):

@@ -10,8 +10,8 @@ from reprise.tiers.store import FORMAT, StoreDamaged, StoreError
 
 _PAGE_BYTES = 16384
 _BUSY_SECONDS = 2
-# The file is sound, but something stands in the way.
-_OBSTACLES = {
+# Errors that do not mean that the file is damaged.
+_NOT_DAMAGE = {
     getattr(sqlite3, f"SQLITE_{name}")
     for name in ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM", "READONLY")
 }
@@ -52,8 +52,8 @@ COMMIT;
 class Database:
     """Each use opens the file anew, so threads and processes can share it, and even replace it."""
 
-    def __init__(self, folder: Path, *, mends: bool = True) -> None:
-        self._mends = mends
+    def __init__(self, folder: Path, *, repairs: bool = True) -> None:
+        self._repairs = repairs
         self.path = folder / f"blocks-{FORMAT}.sqlite"
 
     @contextmanager
@@ -71,7 +71,7 @@ class Database:
         except OSError as error:
             raise StoreError(f"{error.filename}: {error.strerror}") from error
         except (sqlite3.Error, UnicodeError, TypeError) as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OBSTACLES or not self._mends:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _NOT_DAMAGE or not self._repairs:
                 raise StoreError(f"{self.path}: {error}") from error
             with suppress(OSError):
                 self.path.unlink()

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_CAP = 10 << 30
 _RESERVE_BYTES = 256 << 10  # Of the cap, for the journal and for the tables' growth.
 _KEYS_AT_ONCE = 500
-_NO_PIN_SECONDS = 10**10  # Only damage makes a pin last this long.
+_IMPOSSIBLE_PIN_SECONDS = 10**10  # Only damage makes a pin last this long.
 
 
 class DiskStore:
@@ -28,7 +28,7 @@ class DiskStore:
         self.database = Database(folder)
         self.evictions = 0
         self.refusals = 0  # Writes that were cut short for want of room.
-        # A folder is never shrunk just because its size went unsaid.
+        # A folder is never shrunk just because no size was given.
         self._room = (cap or max(_DEFAULT_CAP, self.size)) - _RESERVE_BYTES
         self._space = space
         self._model_name = model_name
@@ -40,7 +40,7 @@ class DiskStore:
         return 0
 
     def fit(self) -> None:
-        """Come under a cap that has been lowered."""
+        """Evict until the file fits a cap that has been lowered."""
         if self.size > self._room + _RESERVE_BYTES:
             with self.database.transaction(write=True) as db:
                 self._make_room(db, 0, before=math.inf)
@@ -65,22 +65,22 @@ class DiskStore:
         with self.database.transaction(write=True) as db:
             self._for_keys(db, "UPDATE entries SET wanted = max(wanted, ?)", keys, now)
             entries = [entry for entry in entries if not self._has(db, entry.key)]
-            self._make_room(db, sum(_cost(entry.sealed) for entry in entries), now)
+            self._make_room(db, sum(_cost(entry.payload) for entry in entries), now)
         if not entries:
             return
         with self.database.transaction(write=True) as db:
             described = space.id, space.model, space.arithmetic, space.block_size, self._model_name
             db.execute("INSERT OR IGNORE INTO spaces VALUES (?, ?, ?, ?, ?)", described)
-            for depth, key, label, sealed in entries:
+            for depth, key, label, payload in entries:
                 if self._has(db, key):
                     continue
                 orphan = depth and not self._has(db, parent_of(label))
-                if orphan or not self._make_room(db, _cost(sealed), now):
+                if orphan or not self._make_room(db, _cost(payload), now):
                     self.refusals += 1
                     break
                 row = space.id, key, realm, depth, label, now
                 added = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
-                db.execute("REPLACE INTO payloads VALUES (?, ?)", (added.lastrowid, sealed))
+                db.execute("REPLACE INTO payloads VALUES (?, ?)", (added.lastrowid, payload))
 
     def delete(self, realm: str, keys: Sequence[bytes] | None) -> None:
         owner = realm, self._space.model
@@ -120,7 +120,7 @@ class DiskStore:
             ORDER BY explicit DESC, expires DESC"""
         size, now, pins = self._space.block_size, time.time(), []
         with self.database.transaction() as db:
-            rows = db.execute(query, (self._space.model, now, now + _NO_PIN_SECONDS))
+            rows = db.execute(query, (self._space.model, now, now + _IMPOSSIBLE_PIN_SECONDS))
             for tenant, digest, realm, label, expires, explicit in rows:
                 whole = length_of(label) // size * size
                 if whole and key_of(label) == digest:
@@ -161,6 +161,7 @@ class DiskStore:
 
 
 def _cost(blob: bytes) -> int:
+    """The room that it takes in the file, with SQLite's overhead."""
     return len(blob) + len(blob) // 64
 
 

@@ -1,4 +1,4 @@
-"""A GPU's blocks in pinned host memory, which it reads and writes with no copy between."""
+"""A GPU's blocks in page-locked host memory, which the GPU reads and writes directly."""
 
 import threading
 from collections import OrderedDict
@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from reprise.backends.base import Bytes
-from reprise.cache.pins import Pin
-from reprise.tiers.tier import READ_BLOCKS, Exporter, Offer, Taken, TierCounts
+from reprise.cache.chain import Chain
+from reprise.tiers.tier import READ_BLOCKS, Exporter, TierCounts, TierLookup
 
 
 class _Entry(NamedTuple):
@@ -18,7 +18,7 @@ class _Entry(NamedTuple):
 
 
 class HostTier:
-    """The least recently used chain goes first, from its tail.
+    """It evicts the least recently used chain, from its tail. Pinned blocks stay on the GPU.
 
     The GPU makes its copies in order, so a slot can be read or reused while one is under way.
     """
@@ -50,8 +50,8 @@ class HostTier:
         with self._lock:
             return [entry.label for entry in self._entries.values() if entry.realm == realm]
 
-    def save(self, offer: Offer, export: Exporter) -> Taken:
-        keys = offer.chain.keys(min(offer.depths.stop, len(self._slots)))
+    def save(self, found: TierLookup, chain: Chain, depths: range, export: Exporter) -> range:
+        keys = chain.keys(min(depths.stop, len(self._slots)))
         with self._lock:
             new = [depth for depth, key in enumerate(keys) if key not in self._entries]
             self._touch(keys)
@@ -59,12 +59,12 @@ class HostTier:
                 if not self._free:
                     self._free.append(self._entries.popitem(last=False)[1].slot)
                     self.evictions += 1
-                entry = _Entry(offer.realm, offer.chain.label(depth), self._free.pop())
+                entry = _Entry(found.realm, chain.label(depth), self._free.pop())
                 export(depth, self._slots[entry.slot])
                 self._entries[keys[depth]] = entry
             self._touch(keys if new else ())
         self.counts.written += len(new)
-        return Taken(offer.depths.stop, min(new, default=None))
+        return range(min(new, default=depths.stop), depths.stop)
 
     def delete(self, realm: str, keys: Sequence[bytes] | None) -> "Future[bool]":
         with self._lock:
@@ -74,13 +74,6 @@ class HostTier:
         done: Future[bool] = Future()
         done.set_result(True)
         return done
-
-    def pin(self, pin: Pin) -> None:
-        """What is pinned stays on the GPU."""
-
-    def unpin(self, pin: Pin, shared: int, until: float) -> None: ...
-
-    def flush(self) -> None: ...
 
     def _touch(self, keys: Sequence[bytes]) -> None:
         for key in reversed(keys):

@@ -1,4 +1,4 @@
-"""What a place for blocks must offer, and the form that an entry has in all of them.
+"""What disk and Valkey have in common: their interface, and the bytes of an entry.
 
 docs/retention.md describes format 1. What is stored in it has to open in every later release.
 """
@@ -27,7 +27,7 @@ class StoreDamaged(StoreError):
 
 @dataclass(frozen=True)
 class Space:
-    """Blocks are of use only to an engine that would compute the very same bits."""
+    """The entries that one engine can use: those whose bits it would compute itself."""
 
     model: str  # A digest of the weights and the config.
     arithmetic: str
@@ -38,15 +38,15 @@ class Space:
         described = f"{self.model} {self.arithmetic} {self.block_size}"
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
-    def seal(self, label: bytes, kv: bytes | memoryview) -> bytes:
+    def encode(self, label: bytes, kv: bytes | memoryview) -> bytes:
         return b"".join([self._digest(label, kv), label, kv])
 
-    def unseal(self, label: bytes, sealed: object) -> memoryview | None:
-        """The keys and values, if they are whole and are this space's for this label."""
-        if not isinstance(sealed, bytes):
+    def decode(self, label: bytes, payload: object) -> memoryview | None:
+        """The keys and values, if they are intact and belong to this space and label."""
+        if not isinstance(payload, bytes):
             return None
-        kv = memoryview(sealed)[DIGEST_BYTES + len(label) :]
-        return kv if sealed.startswith(self._digest(label, kv) + label) else None
+        kv = memoryview(payload)[DIGEST_BYTES + len(label) :]
+        return kv if payload.startswith(self._digest(label, kv) + label) else None
 
     def _digest(self, label: bytes, kv: bytes | memoryview) -> bytes:
         digest = xxhash.xxh3_128(self.id.encode() + label)
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
     depth: int
     key: bytes
     label: bytes
-    sealed: bytes
+    payload: bytes
 
 
 def state_of(key: bytes) -> tuple[bytes, bytes]:
@@ -85,7 +85,7 @@ class Store(Protocol):
     def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]: ...
 
     def read(self, realm: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        """The sealed entries of any keys."""
+        """The payloads of any keys."""
 
     def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         """Mark the chain as just used, and add those of its entries that there is room for."""

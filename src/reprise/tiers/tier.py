@@ -1,16 +1,15 @@
-"""What the engine asks of a place for blocks beyond the pool."""
+"""What the engine asks of a place that keeps blocks beyond the pool."""
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from reprise.backends.base import Bytes, Export
 from reprise.cache.chain import Chain
-from reprise.cache.pins import Pin
 
 READ_BLOCKS = 16
-# Copies out the block at a depth, into the given memory or its own, unless part of it is gone.
+# Copies out the block at a depth, into the given memory or its own. None if its window is gone.
 Exporter = Callable[[int, Bytes | None], Export | None]
 
 
@@ -21,23 +20,22 @@ class TierCounts:
     errors: int = 0
 
 
-class Offer(NamedTuple):
-    """Computed blocks of one chain."""
+@dataclass(frozen=True)
+class TierLookup:
+    """What the tiers held of a prompt when it arrived."""
 
-    realm: str
-    chain: Chain
-    depths: range
-    found: set[bytes]  # The keys that the tier had...
-    found_at: float  # ...at this time.
-
-
-class Taken(NamedTuple):
-    reached: int  # The depth from which on it had no room.
-    first_new: int | None
+    realm: str = ""
+    time: float = 0
+    keys: "dict[Tier, set[bytes]]" = field(default_factory=dict)
+    blocks: int = 0  # Up to the last one that any tier had, and that the model can resume after.
+    contiguous_blocks: int = 0  # Those that they had with no gap, whether or not it can.
 
 
 class Tier(Protocol):
-    """It is never the cause of an error."""
+    """No method raises: a failure is a miss.
+
+    `find` and `read` may block. `save` and `delete` never do, and are for the engine's thread.
+    """
 
     name: str
     counts: TierCounts
@@ -45,23 +43,18 @@ class Tier(Protocol):
     @property
     def evictions(self) -> int: ...
 
-    def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]:
-        """It may wait, as `read` and `flush` may. The rest is for the engine's thread."""
+    def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]: ...
 
     def read(
         self, realm: str, keys: Sequence[bytes], labels: Sequence[bytes]
     ) -> Generator[memoryview, None, None]:
         """The first READ_BLOCKS of these, as far as they can be read. Each lasts until the next."""
 
-    def save(self, offer: Offer, export: Exporter) -> Taken:
-        """Mark the chain as just used, and copy what is new."""
+    def save(self, found: TierLookup, chain: Chain, depths: range, export: Exporter) -> range:
+        """Mark the chain as just used, and copy those of these blocks that are new.
+
+        Returns the depths from the first new block to the first that there was no room for.
+        """
 
     def delete(self, realm: str, keys: Sequence[bytes] | None) -> "Future[bool]":
         """Any keys or, with None, all of a realm."""
-
-    def pin(self, pin: Pin) -> None: ...
-
-    def unpin(self, pin: Pin, shared: int, until: float) -> None:
-        """Its first `shared` blocks have other pins, none of which lasts beyond `until`."""
-
-    def flush(self) -> None: ...

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from reprise.cache.forest import Forest
 from reprise.cache.labels import length_of
+from reprise.cache.tree import PrefixTree
 from reprise.engine.engine import Engine
 
 _TIERS = ("memory", "host", "disk", "valkey")
@@ -19,8 +19,8 @@ class Inventory:
 
     def __init__(self, engine: Engine, tenant: str, owner: str | None) -> None:
         """`owner` equals `tenant`, or is None if all tenants share one cache."""
-        pins, size = engine.keeper.pins, engine.config.block_size
-        engine.keeper.expire_pins()
+        pins, size = engine.retention.pins, engine.config.block_size
+        engine.retention.expire_pins()
         self._tiers, self._realm = engine.tiers, owner or ""
         self._labels = engine.scheduler.pool.labels(owner)
         self._block_size = size
@@ -30,8 +30,8 @@ class Inventory:
 
     def listing(self) -> dict[str, Any]:
         """Every prefix that is pinned or that no other extends, the longest first."""
-        places = {name: Forest(labels) for name, labels in self._places().items()}
-        usable = Forest(self._with_pins(places[name].labels.values() for name in _TIERS))
+        places = {name: PrefixTree(labels) for name, labels in self._places().items()}
+        usable = PrefixTree(self._with_pins(places[name].labels.values() for name in _TIERS))
         leaves = usable.leaves()
         prefixes = [
             {
@@ -54,9 +54,9 @@ class Inventory:
 
     def branch(self, id_: str) -> dict[bytes, bytes]:
         """The blocks that dropping a prefix removes: their labels, by key."""
-        forest = Forest(self._with_pins(self._places().values()))
+        tree = PrefixTree(self._with_pins(self._places().values()))
         return next(
-            (forest.branch(key, self._spared) for key in forest.labels if prefix_id(key) == id_), {}
+            (tree.branch(key, self._spared) for key in tree.labels if prefix_id(key) == id_), {}
         )
 
     def _with_pins(self, groups: Iterable[Iterable[bytes]]) -> set[bytes]:
@@ -69,9 +69,9 @@ class Inventory:
         if tiers := self._tiers:
             tiers.flush()
             places["host"] = tiers.host.labels(self._realm) if tiers.host else []
-            places["valkey"] = tiers.shared_labels(self._realm)
-            for shelf in tiers.shelves():
-                if shelf.realm == self._realm:
-                    name = "disk" if shelf.space == tiers.space else shelf.space.arithmetic
-                    places.setdefault(name, []).extend(tiers.labels(shelf))
+            places["valkey"] = tiers.valkey_labels(self._realm)
+            for partition in tiers.partitions():
+                if partition.realm == self._realm:
+                    name = "disk" if partition.space == tiers.space else partition.space.arithmetic
+                    places.setdefault(name, []).extend(tiers.labels(partition))
         return places

@@ -78,13 +78,13 @@ class PrefixBody(ChatFields, ModelBody):
         """Place the pin that `ttl` asks for. Call it before computing, so a refusal is quick."""
         if self.ttl is None:
             return None
-        size, options, pins = engine.config.block_size, request.options, engine.keeper.pins
+        size, options, pins = engine.config.block_size, request.options, engine.retention.pins
         chain = request.chain.copy(len(request.chain.tokens) // size * size)
         if not chain.tokens:
             raise InvalidValue(f"Only a prefix of {size} tokens or more can be pinned.", "ttl")
         expires = time.time() + parse_duration("ttl", self.ttl)
         wanted = Pin(options.tenant, options.namespace.realm, chain, expires, explicit=True)
-        if pin := engine.keeper.pin(wanted):
+        if pin := engine.retention.pin(wanted):
             return pin
         raise InvalidValue(
             f"These {len(chain.tokens)} tokens do not fit the quota of {pins.quota * size}, of "
@@ -151,8 +151,8 @@ async def pin(body: PrefixBody, service: EngineServiceDep) -> dict[str, Any]:
 @router.post("/v1/cache/unpin")
 async def unpin(body: ChosenBody, service: EngineServiceDep) -> dict[str, bool]:
     def run(engine: Engine) -> list[Pin]:
-        pins = [p for p in engine.keeper.pins.of(service.tenant) if prefix_id(p.key) == body.id]
-        engine.keeper.unpin(pins)
+        pins = [p for p in engine.retention.pins.of(service.tenant) if prefix_id(p.key) == body.id]
+        engine.retention.unpin(pins)
         return pins
 
     if not await service.client.call(run):
@@ -172,5 +172,7 @@ async def drop(body: ChosenBody, service: EngineServiceDep) -> dict[str, bool]:
     blocks = await run_in_threadpool(inventory.branch, body.id)
     if not blocks:
         raise HTTPException(404, "No prefix has that id. GET /v1/cache lists them.")
-    outcomes = await service.client.call(lambda engine: engine.keeper.drop(service.realm, blocks))
+    outcomes = await service.client.call(
+        lambda engine: engine.retention.drop(service.realm, blocks)
+    )
     return {"success": await succeeded(outcomes)}

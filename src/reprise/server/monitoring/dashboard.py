@@ -114,7 +114,7 @@ class _Snapshot:
         stores |= {tier.name: {} for tier in tiers or ()}
         if tiers and tiers.disk:
             own = self._service.realm, tiers.space
-            blocks = sum(s.blocks for s in tiers.shelves() if (s.realm, s.space) == own)
+            blocks = sum(s.blocks for s in tiers.partitions() if (s.realm, s.space) == own)
             stores["disk"] = {"tokens": blocks * tiers.space.block_size}
         seconds_saved = summary(periods)["cached_tokens"] * token_seconds
         prefixes = list(map(self._prefix, self._prefixes))

@@ -1,4 +1,4 @@
-"""Keeping and dropping prefixes on purpose, in the pool and in every tier."""
+"""Pinning and dropping prefixes on request, in the pool and in every tier."""
 
 import time
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ from reprise.cache.pins import Pin, Pins
 from reprise.engine.observer import Observers
 from reprise.engine.request import Request
 from reprise.engine.scheduler import Scheduler
+from reprise.tiers.persistent import PersistentTier
 from reprise.tiers.stack import Tiers
-from reprise.tiers.tier import Tier
 
-# Whether each tier has done it. The engine's thread must not wait for these.
+# Whether each tier has succeeded. The engine's thread must not wait for these.
 Deletions = list["Future[bool]"]
 
 
-class Keeper:
+class RetentionManager:
     """For the engine's thread."""
 
     def __init__(
@@ -25,11 +25,11 @@ class Keeper:
         self.pins = Pins(scheduler.pool, int(pin_quota * scheduler.pool.capacity))
         self._scheduler = scheduler
         self._observers = observers
-        self._tiers = list(tiers or ())
+        self._tiers, self._persistent = list(tiers or ()), tiers.persistent if tiers else []
         for pin in tiers.pins() if tiers else ():
             self.pins.add(pin, restored=True)
 
-    def pin_marked(self, request: Request) -> None:
+    def pin_requested(self, request: Request) -> None:
         """Pin what a request asks to have kept, now that its prompt is computed."""
         options, size = request.options, request.chain.block_size
         for tokens, seconds in request.pinned:
@@ -43,16 +43,16 @@ class Keeper:
         pin, displaced = self.pins.add(wanted)
         self._unpin_stored(displaced)
         if pin:
-            for tier in self._tiers:
+            for tier in self._persistent:
                 tier.pin(pin)
         return pin
 
     def expire_pins(self) -> None:
         self.pins.expire(time.time())
 
-    def protect(self, tier: Tier, chain: Chain, written: range) -> None:
+    def pin_saved(self, tier: PersistentTier, chain: Chain, written: range) -> None:
         """Tell a tier of the pins on blocks that it has only now been given."""
-        for pin in self.pins.of():
+        for pin in self.pins.of() if written else ():
             # A pin also keeps the state before its last block, which the chain may lack.
             shared = min(pin.blocks, len(chain.tokens) // chain.block_size)
             if pin.blocks - 1 in written and chain.key(shared) == pin.chain.key(shared):
@@ -69,21 +69,20 @@ class Keeper:
             return None
         for pin in self.pins.of(tenant):
             self.pins.remove(pin)
-        self._observers.notify(lambda observer: observer.on_cache_cleared(tenant, wholly=True))
-        self._observers.report_changes(self._scheduler.pool)
-        return [tier.delete(tenant or "", None) for tier in self._tiers]
+        return self._delete(tenant, None)
 
     def drop(self, realm: str, blocks: dict[bytes, bytes]) -> Deletions:
         """Drop blocks, given by key and label, with whatever continues them and with their pins."""
         self._scheduler.drop(blocks)
         self.unpin([pin for pin in self.pins.of() if pin.key in blocks])
-        self._observers.notify(
-            lambda observer: observer.on_cache_cleared(realm or None, wholly=False)
-        )
+        return self._delete(realm or None, list(blocks))
+
+    def _delete(self, realm: str | None, keys: list[bytes] | None) -> Deletions:
+        self._observers.notify(lambda each: each.on_cache_cleared(realm, wholly=keys is None))
         self._observers.report_changes(self._scheduler.pool)
-        return [tier.delete(realm, list(blocks)) for tier in self._tiers]
+        return [tier.delete(realm or "", keys) for tier in self._tiers]
 
     def _unpin_stored(self, pins: Iterable[Pin]) -> None:
         for pin in pins:
-            for tier in self._tiers:
+            for tier in self._persistent:
                 tier.unpin(pin, *self.pins.overlap(pin))

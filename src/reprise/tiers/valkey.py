@@ -64,8 +64,8 @@ class ValkeyStore:
         with self._round_trip() as batch:
             for entry in entries:
                 (name,) = self._names(realm, [entry.key])
-                batch.set(name, entry.sealed, ex=LIFETIME_SECONDS, nx=True)
-            self._keep(batch, realm, keys, LIFETIME_SECONDS)
+                batch.set(name, entry.payload, ex=LIFETIME_SECONDS, nx=True)
+            self._extend_expiry(batch, realm, keys, LIFETIME_SECONDS)
 
     def delete(self, realm: str, keys: Sequence[bytes] | None) -> None:
         with self._round_trip() as batch:
@@ -80,12 +80,12 @@ class ValkeyStore:
     def pin(self, pin: Pin) -> None:
         with self._round_trip() as batch:
             seconds = math.ceil(pin.expires - time.time())
-            self._keep(batch, pin.realm, pinned_keys(pin), seconds)
+            self._extend_expiry(batch, pin.realm, pinned_keys(pin), seconds)
 
     def unpin(self, pin: Pin, shared: int, until: float) -> None:
         """Another replica may have pinned the same blocks, so they are left to expire."""
 
-    def _keep(self, batch: Any, realm: str, keys: Sequence[bytes], seconds: int) -> None:
+    def _extend_expiry(self, batch: Any, realm: str, keys: Sequence[bytes], seconds: int) -> None:
         for name in reversed(self._names(realm, keys)):
             batch.expire(name, seconds, gt=True)
         batch.execute()

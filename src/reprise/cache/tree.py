@@ -1,4 +1,4 @@
-"""A heap of blocks, seen as the prefixes that they make up."""
+"""A set of blocks, arranged as the prefixes that they make up."""
 
 from array import array
 from collections import defaultdict
@@ -8,8 +8,8 @@ from reprise.cache.chain import Chain
 from reprise.cache.labels import ids_of, key_of, length_of, parent_of
 
 
-class Forest:
-    """Blocks by key. One that is not full gets a key in the same way, though it has no children."""
+class PrefixTree:
+    """It has a root for each namespace. A block that is not full has a key, but no children."""
 
     def __init__(self, labels: Iterable[bytes]) -> None:
         self.labels = {key_of(label): label for label in labels}

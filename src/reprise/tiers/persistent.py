@@ -1,4 +1,4 @@
-"""A store as the engine needs it: written behind its back, and never the cause of an error."""
+"""A store as a tier: it is written in the background, and its failures are only misses."""
 
 import logging
 import threading
@@ -10,26 +10,28 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from reprise.backends.base import Export
+from reprise.cache.chain import Chain
 from reprise.cache.pins import Pin
 from reprise.tiers.store import Entry, Space, Store, StoreDamaged, state_of
-from reprise.tiers.tier import READ_BLOCKS, Exporter, Offer, Taken, TierCounts
+from reprise.tiers.tier import READ_BLOCKS, Exporter, TierCounts, TierLookup
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 BATCH_BYTES = 8 << 20
-REST_SECONDS = 5  # After a failure, so that a dead store costs one wait and not one a request.
+BACKOFF_SECONDS = 5  # After a failure, so that a dead store does not delay every request.
 _RECENT_KEYS = 1 << 14
+_FAILED = object()
 
 
-class _Parcel(NamedTuple):
+class _Write(NamedTuple):
     depth: int
     key: bytes
     label: bytes
-    export: Export
+    copy: Export
 
 
-class StoredTier:
+class PersistentTier:
     """Changes are made in order on one thread. Blocks that wait for it can be read already."""
 
     def __init__(self, store: Store, space: Space, backlog_bytes: int) -> None:
@@ -40,10 +42,10 @@ class StoredTier:
         self._writer = ThreadPoolExecutor(1, f"{store.name}-writer")
         self._lock = threading.Lock()
         self._pending: dict[bytes, Export] = {}
-        self._room = backlog_bytes
+        self._room = backlog_bytes  # What is left of it.
         self._deleting: list[str] = []  # Realms whose entries are about to go.
-        self._recent: OrderedDict[bytes, float] = OrderedDict()  # When keys were handed in.
-        self._resting = {"read": 0.0, "write": 0.0, "copy to": 0.0}
+        self._recent: OrderedDict[bytes, float] = OrderedDict()  # When keys were last saved.
+        self._retry_at = {"read": 0.0, "write": 0.0, "copy to": 0.0}
 
     @property
     def evictions(self) -> int:
@@ -65,10 +67,10 @@ class StoredTier:
         stored: list[bytes | None] = [None] * len(some)
         if not all(pending):
             stored = self.attempt("read", partial(self.store.read, realm, some), stored)
-        for number, (waiting, sealed) in enumerate(zip(pending, stored, strict=True)):
-            kv = waiting.arrived() if waiting else self._space.unseal(labels[number], sealed)
+        for number, (waiting, payload) in enumerate(zip(pending, stored, strict=True)):
+            kv = waiting.arrived() if waiting else self._space.decode(labels[number], payload)
             if kv is None:
-                if sealed is not None:
+                if payload is not None:
                     self.counts.damaged += 1
                     log.warning("A damaged block in the %s tier is recomputed.", self.name)
                     # Its successors may be damaged too, and are about to be recomputed anyway.
@@ -76,32 +78,29 @@ class StoredTier:
                 return
             yield memoryview(kv)
 
-    def save(self, offer: Offer, export: Exporter) -> Taken:
-        """Copies are made here, so a slow store holds no block of the pool."""
-        reached, parcels = offer.depths.stop, []
-        keys = offer.chain.keys(reached)
-        for depth in offer.depths:
-            if self._lacks(offer, keys[depth]):
-                copy = partial(export, depth, None)
-                if not (parcel := self._pack(depth, keys[depth], offer.chain.label(depth), copy)):
-                    reached = depth
+    def save(self, found: TierLookup, chain: Chain, depths: range, export: Exporter) -> range:
+        """Copies are made here, so that a slow store holds no block of the pool."""
+        stop, writes, keys = depths.stop, [], chain.keys(depths.stop)
+        for depth in depths:
+            if self._lacks(found, keys[depth]):
+                if not (copy := self._copy(keys[depth], partial(export, depth, None))):
+                    stop = depth
                     break
-                parcels.append(parcel)
-        if parcels or (reached == offer.depths.stop and self._room > 0):
-            step = max(1, BATCH_BYTES // parcels[0].export.size) if parcels else 1
-            for start in range(0, len(parcels) or 1, step):
-                some = parcels[start : start + step]
-                self._writer.submit(self._write, offer.realm, keys[:reached], some)
-        return Taken(reached, parcels[0].depth if parcels else None)
+                writes.append(_Write(depth, keys[depth], chain.label(depth), copy))
+        if writes or stop == depths.stop:
+            self._submit(found.realm, keys[:stop], writes)
+        return range(writes[0].depth if writes else stop, stop)
 
-    def save_state(self, offer: Offer, export: Callable[[], Export]) -> bool:
-        """The state after the offer's blocks, which are saved. Returns whether it is new."""
-        keys = offer.chain.keys(len(offer.depths))
+    def save_state(
+        self, found: TierLookup, keys: list[bytes], export: Callable[[], Export]
+    ) -> bool:
+        """Save the state after these blocks, which are saved already. Returns whether it is new."""
         key, label = state_of(keys[-1])
-        parcel = self._pack(len(keys), key, label, export) if self._lacks(offer, key) else None
-        if parcel or self._room > 0:
-            self._writer.submit(self._write, offer.realm, [*keys, key], [parcel] if parcel else [])
-        return parcel is not None
+        copy = self._copy(key, export) if self._lacks(found, key) else None
+        self._submit(
+            found.realm, [*keys, key], [_Write(len(keys), key, label, copy)] if copy else []
+        )
+        return copy is not None
 
     def pin(self, pin: Pin) -> None:
         self.change(partial(self.store.pin, pin))
@@ -115,23 +114,23 @@ class StoredTier:
         self._deleting.append(realm)
 
         def delete() -> bool:
-            self._resting["write"] = 0  # Somebody is waiting to hear whether it worked.
+            self._retry_at["write"] = 0  # Somebody is waiting to hear whether it worked.
             try:
-                return self._changed(partial(self.store.delete, realm, keys))
+                return self._try_change(partial(self.store.delete, realm, keys))
             finally:
                 self._deleting.remove(realm)
 
         return self._writer.submit(delete)
 
     def change(self, action: Callable[[], object]) -> "Future[bool]":
-        return self._writer.submit(self._changed, action)
+        return self._writer.submit(self._try_change, action)
 
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
 
     def attempt(self, kind: str, action: Callable[[], _T], otherwise: _T) -> _T:
-        """Reads and writes rest apart, since a full store can still be read."""
-        if time.monotonic() < self._resting[kind]:
+        """Reads and writes back off separately, since a full store can still be read."""
+        if time.monotonic() < self._retry_at[kind]:
             return otherwise
         try:
             result = action()
@@ -141,48 +140,49 @@ class StoredTier:
             return otherwise
         except Exception as error:  # Whatever goes wrong in a store, it is only a miss.
             self.counts.errors += 1
-            if not self._resting[kind]:
+            if not self._retry_at[kind]:
                 log.warning("Cannot %s the %s tier, so it misses: %s", kind, self.name, error)
-            self._resting[kind] = time.monotonic() + REST_SECONDS
+            self._retry_at[kind] = time.monotonic() + BACKOFF_SECONDS
             return otherwise
-        self._resting[kind] = 0
+        self._retry_at[kind] = 0
         return result
 
-    def _changed(self, action: Callable[[], object]) -> bool:
-        def succeed() -> bool:
-            action()
-            return True
+    def _try_change(self, action: Callable[[], object]) -> bool:
+        return self.attempt("write", action, _FAILED) is not _FAILED
 
-        return self.attempt("write", succeed, False)
+    def _lacks(self, found: TierLookup, key: bytes) -> bool:
+        return key not in found.keys[self] and self._recent.get(key, -1) < found.time
 
-    def _lacks(self, offer: Offer, key: bytes) -> bool:
-        return key not in offer.found and self._recent.get(key, -1) < offer.found_at
-
-    def _pack(
-        self, depth: int, key: bytes, label: bytes, copy: Callable[[], Export | None]
-    ) -> _Parcel | None:
-        """A parcel that must be passed to `_write`, if there is room for one."""
-        if self._room <= 0 or not (export := self.attempt("copy to", copy, None)):
+    def _copy(self, key: bytes, export: Callable[[], Export | None]) -> Export | None:
+        """Add an entry to the backlog, if there is room. It must then be passed to `_submit`."""
+        if self._room <= 0 or not (copy := self.attempt("copy to", export, None)):
             return None
         with self._lock:
-            self._pending[key] = export
-            self._room -= export.size
+            self._pending[key] = copy
+            self._room -= copy.size
         self._recent[key] = time.monotonic()
         if len(self._recent) > _RECENT_KEYS:
             self._recent.popitem(last=False)
-        return _Parcel(depth, key, label, export)
+        return copy
 
-    def _write(self, realm: str, keys: Sequence[bytes], parcels: Sequence[_Parcel]) -> None:
+    def _submit(self, realm: str, keys: Sequence[bytes], writes: Sequence[_Write]) -> None:
+        """With nothing to write, the keys are still marked as used, unless the backlog is full."""
+        if writes or self._room > 0:
+            step = max(1, BATCH_BYTES // writes[0].copy.size) if writes else 1
+            for start in range(0, len(writes) or 1, step):
+                self._writer.submit(self._write, realm, keys, writes[start : start + step])
+
+    def _write(self, realm: str, keys: Sequence[bytes], writes: Sequence[_Write]) -> None:
         def write() -> None:
             entries = [
-                Entry(depth, key, label, self._space.seal(label, export.arrived()))
-                for depth, key, label, export in parcels
+                Entry(depth, key, label, self._space.encode(label, copy.arrived()))
+                for depth, key, label, copy in writes
             ]
             self.store.write(realm, keys, entries)
 
-        if self._changed(write):
-            self.counts.written += len(parcels)
+        if self._try_change(write):
+            self.counts.written += len(writes)
         with self._lock:
-            for parcel in parcels:
-                self._pending.pop(parcel.key, None)
-                self._room += parcel.export.size
+            for _, key, _, copy in writes:
+                self._pending.pop(key, None)
+                self._room += copy.size
