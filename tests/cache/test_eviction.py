@@ -8,12 +8,12 @@ from reprise.cache.density import HitDensity
 from reprise.cache.eviction import RECORD_BYTES, LeastRecent
 from reprise.cache.labels import Namespace
 from reprise.cache.pool import BlockPool
-from reprise.insight.replay import simulation as replay
+from reprise.insight.replay.loop import Replayer
 
 
 def serve(pool, blocks):
     """How many of a prompt's blocks hit."""
-    return replay.serve(pool, Chain(Namespace().root, blocks, 1))
+    return Replayer(pool).run(Chain(Namespace().root, blocks, 1))
 
 
 def fresh(rng, count):

@@ -14,8 +14,8 @@ from reprise.cli.simulate import simulate as command
 from reprise.fleet.block_reports import BlockReporter
 from reprise.fleet.router import Member, Router, marks_of
 from reprise.fleet.simulation import replay_fleet
-from reprise.insight.replay.simulation import hit_tokens, serve
-from reprise.insight.replay.trace import read_trace
+from reprise.insight.replay.loop import Replayer
+from reprise.insight.replay.trace import hit_tokens, read_trace
 from tests.insight.traces import chats, simulate
 from tests.support import tokens
 
@@ -98,7 +98,7 @@ def test_the_index_is_the_pool_however_seldom_it_is_polled(script):
     for prompt in [*script, None]:
         if prompt:
             chain = Chain(Namespace().root, prompt, 1)
-            serve(pool, chain)
+            Replayer(pool).run(chain)
             feed.changed(pool.take_changes())
             seen[tuple(prompt)] = chain
             continue

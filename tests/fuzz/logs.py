@@ -13,8 +13,7 @@ from reprise.cli.analyze import _processor
 from reprise.errors import InvalidValue
 from reprise.insight.replay.entries import tokenized
 from reprise.insight.replay.log import CacheSettings, LogReplay
-from reprise.insight.replay.simulation import hit_tokens
-from reprise.insight.replay.trace import read_trace
+from reprise.insight.replay.trace import hit_tokens, read_trace
 from reprise.insight.reports.terminal import bad_lines
 from reprise.models.hub import open_model
 from reprise.records import scan_records

@@ -18,12 +18,12 @@ def test_history_and_traffic_stats_stop_growing():
     tracemalloc.start()
     for number in range(3000):
         tokens = draw.choices(range(50_000), k=200)
-        history.visit(ROOT, tokens, 0, len(tokens), 0)
+        history.add(ROOT, tokens)
         traffic.count_hit(number, Chain(ROOT, tokens, 16), 100)
         sizes[number // 1000] = max(sizes[number // 1000], tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[2] < 1.05 * sizes[0]
-    assert history.recall(ROOT, tokens).matched == 200
+    assert history.match(ROOT, tokens).length == 200
 
 
 def test_a_window_counts_only_its_own_time():

@@ -4,8 +4,7 @@ from collections import OrderedDict
 import pytest
 
 from reprise import InvalidValue
-from reprise.insight.replay.simulation import hit_tokens
-from reprise.insight.replay.trace import read_trace
+from reprise.insight.replay.trace import hit_tokens, read_trace
 from tests.insight.traces import chats, simulate
 
 

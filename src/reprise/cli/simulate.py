@@ -12,8 +12,7 @@ from reprise.errors import InvalidValue
 from reprise.fleet.rule import Routing
 from reprise.fleet.settings import FleetSettings
 from reprise.fleet.simulation import replay_fleet
-from reprise.insight.replay.simulation import hit_tokens
-from reprise.insight.replay.trace import read_trace
+from reprise.insight.replay.trace import hit_tokens, read_trace
 from reprise.validation import require_integer
 
 _PERCENTS = (1, 2, 5, 10, 20, 50)
@@ -62,10 +61,10 @@ def simulate(
         if eviction_policy == "belady":
             raise InvalidValue("belady knows one cache's future, not a fleet's. Leave it out.")
     gc.disable()  # A replay makes many objects, and no cycles.
-    requests = read_trace(trace, block_size)
+    recorded = read_trace(trace, block_size)
     every = [policy for policy in _POLICIES if not (replicas and policy == "belady")]
     policies = [eviction_policy] if eviction_policy else every
-    shares = (requests.distinct_blocks * percent // 100 for percent in _PERCENTS)
+    shares = (recorded.distinct_blocks * percent // 100 for percent in _PERCENTS)
     sizes = sorted({max(replicas or 1, share) for share in shares})
     if capacity_blocks:
         sizes, policies = [capacity_blocks], [eviction_policy or EngineConfig.eviction_policy]
@@ -73,17 +72,17 @@ def simulate(
     def replay(size: int, policy: str) -> dict[str, Any]:
         fleet: dict[str, Any] = {}
         if replicas:
-            hits, imbalance = replay_fleet(requests, size, policy, replicas, routing)
+            hits, imbalance = replay_fleet(recorded, size, policy, replicas, routing)
             fleet = {"replicas": replicas, "routing": routing, "imbalance": imbalance}
         else:
-            hits = hit_tokens(requests, size, policy)
+            hits = hit_tokens(recorded, size, policy)
         return {
             "capacity_blocks": size,
             "eviction_policy": policy,
-            "requests": len(requests.chains),
-            "prompt_tokens": requests.prompt_tokens,
+            "requests": len(recorded.requests),
+            "prompt_tokens": recorded.prompt_tokens,
             "hit_tokens": hits,
-            "hit_rate": hits / max(1, requests.prompt_tokens),
+            "hit_rate": hits / max(1, recorded.prompt_tokens),
             **fleet,
         }
 
@@ -94,7 +93,7 @@ def simulate(
         print(json.dumps(listed[0] if capacity_blocks else {"results": listed}, indent=2))
         return
     columns = (Column(name, justify="right") for name in ("Blocks", "Tokens", *policies))
-    table = Table(*columns, title=f"Hit rate of {len(requests.chains):,} requests", box=None)
+    table = Table(*columns, title=f"Hit rate of {len(recorded.requests):,} requests", box=None)
     table.caption = "Imbalance in brackets" if replicas else None
     cell = "{hit_rate:.2%} ({imbalance:.2f})" if replicas else "{hit_rate:.2%}"
     for size in sizes:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reprise.cache.pool import BlockPool
 from reprise.fleet.router import Member, Router, changed_marks, marks_of
 from reprise.fleet.rule import Routing
-from reprise.insight.replay.simulation import serve
+from reprise.insight.replay.loop import Replayer
 from reprise.insight.replay.trace import Trace
 
 _TOKEN_SECONDS = 0.03  # For each generated token.
@@ -29,21 +29,22 @@ def replay_fleet(
     pools = {name: BlockPool((capacity + int(name)) // replicas, policy) for name in members}
     for pool in pools.values():
         pool.changes = []
+    replayers = {name: Replayer(pool) for name, pool in pools.items()}
     free_at, computed = dict.fromkeys(members, 0.0), Counter[str]()
     due: list[tuple[float, int, Callable[[], None]]] = []
-    for number, (chain, call) in enumerate(zip(trace.chains, trace.calls, strict=True)):
-        while due and (call.time is None or due[0][0] <= call.time):
+    for number, request in enumerate(trace.requests):
+        while due and (request.time is None or due[0][0] <= request.time):
             heapq.heappop(due)[2]()
-        ticket = router.route(marks_of(chain), call.prompt_tokens, members)
+        ticket = router.route(marks_of(request.chain), request.prompt_tokens, members)
         name = ticket.name
-        missed = call.prompt_tokens - serve(pools[name], chain) * trace.block_size
+        missed = request.prompt_tokens - replayers[name].run(request.chain) * trace.block_size
         members[name].learn(changed_marks(pools[name].take_changes(), 1))
         ticket.reported()
 
         computed[name] += missed
-        first = free_at[name] = max(free_at[name], call.time or 0) + missed / speed
+        first = free_at[name] = max(free_at[name], request.time or 0) + missed / speed
         heapq.heappush(due, (first, 2 * number, ticket.answering))
-        last = first + call.output_tokens * _TOKEN_SECONDS
+        last = first + request.output_tokens * _TOKEN_SECONDS
         heapq.heappush(due, (last, 2 * number + 1, ticket.ended))
     total = computed.total()
     imbalance = max(computed.values()) * replicas / total if total else 1
@@ -53,7 +54,7 @@ def replay_fleet(
 def _prefill_speed(trace: Trace) -> float:
     """The speed to give the whole fleet, in tokens per second."""
     minutes: Counter[float] = Counter()
-    for call in trace.calls:
-        minutes[(call.time or 0) // 60] += call.prompt_tokens
+    for request in trace.requests:
+        minutes[(request.time or 0) // 60] += request.prompt_tokens
     loads = sorted(minutes.values()) or [0]
     return max(1, loads[len(loads) * 9 // 10]) / 60 / _UTILIZATION

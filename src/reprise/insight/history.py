@@ -17,24 +17,27 @@ from reprise.cache.sequence import BaseSequence
 # A pool matches to the token whatever its blocks' size, and large ones cost less to keep.
 BLOCK = 128
 WINDOW = 8
+NO_REQUEST = -1
 _SPACING = 16
 _WEIGHTS = np.random.default_rng(0).integers(2**64, size=WINDOW, dtype=np.uint64)
 
 
-class Run(NamedTuple):
-    number: int  # The caller's.
+class Source(NamedTuple):
+    """A sequence in the history."""
+
+    number: int  # The caller's number for it.
     label: bytes  # Of its last block.
 
 
-class Recollection(NamedTuple):
-    matched: int  # The longest start that it shares with an earlier run of tokens.
-    neighbour: int | None  # The number of one such run.
-    repeated: int  # About how many of its other tokens stand in earlier runs, elsewhere.
-    sources: tuple[Run, ...]  # The runs that had most of those.
+class Match(NamedTuple):
+    length: int  # Of the longest prefix that it shares with an earlier sequence.
+    closest: int  # The number of one such sequence, or NO_REQUEST.
+    repeated: int  # About how many of its later tokens occur anywhere in earlier sequences.
+    sources: tuple[Source, ...]  # The sequences that have most of those.
 
 
 class _TextPool(BlockPool):
-    """One whose labels are read back as tokens."""
+    """A pool whose labels are read back as tokens."""
 
     def continuation(self, chain: Chain, count: int) -> "array[int]":
         """Up to so many tokens that follow the whole chain in some cached prefix."""
@@ -47,7 +50,7 @@ class _TextPool(BlockPool):
             chain.tokens += more
         return chain.tokens[start : start + count]
 
-    def spelling(self, label: bytes) -> "array[int]":
+    def prefix(self, label: bytes) -> "array[int]":
         """The tokens of a cached prefix that reaches this label's end, if there is one."""
         block, _ = self.index.relatives(label)
         parts = []
@@ -58,31 +61,34 @@ class _TextPool(BlockPool):
 
 
 class History:
-    """Runs of tokens, each under a root and with the caller's number for it.
+    """Prefixes are kept in a pool like the engine's, which has no keys and values behind it.
 
-    Starts are kept in a pool like the engine's. What follows a difference is recognised by
-    *landmarks*: the hashes of one window of tokens in sixteen, chosen by their content.
+    Text after a difference is recognised by *fingerprints*: the hashes of about one window of
+    tokens in sixteen. They are chosen by their value, so they survive a shift of the text.
     """
 
     def __init__(self, tokens: int = 2**60) -> None:
         self._pool = _TextPool(tokens // BLOCK)
-        self._publishers: dict[int, int] = {}  # By block.
-        self._landmarks: dict[int, Run] = {}
-        self._most_landmarks = tokens // _SPACING
+        self._authors: dict[int, int] = {}  # The number of the sequence that added each block.
+        self._fingerprints: dict[int, Source] = {}
+        self._max_fingerprints = tokens // _SPACING
 
-    def recall(self, root: bytes, tokens: Sequence[int]) -> Recollection:
-        return self.visit(root, tokens, len(tokens), 0, 0)
+    def match(self, root: bytes, tokens: Sequence[int]) -> Match:
+        return self.match_and_add(root, tokens, len(tokens), 0, 0)
 
-    def visit(
-        self, root: bytes, tokens: Sequence[int], asked: int, kept: int, number: int
-    ) -> Recollection:
-        """Recall the tokens, with landmarks up to `asked`, then remember the first `kept`."""
+    def add(self, root: bytes, tokens: Sequence[int], number: int = 0) -> None:
+        self.match_and_add(root, tokens, 0, len(tokens), number)
+
+    def match_and_add(
+        self, root: bytes, tokens: Sequence[int], prompt: int, kept: int, number: int
+    ) -> Match:
+        """Match the tokens, by fingerprints too up to `prompt`, then add the first `kept`."""
         pool, chain = self._pool, Chain(root, tokens, BLOCK)
         hit = pool.match(chain, len(tokens))
         last = hit.blocks[-1] if hit.blocks and hit.partial_block is None else hit.partial_block
-        neighbour = None if last is None else self._publishers[last]
-        marks = _landmarks(root, chain.tokens[hit.tokens : asked])
-        votes = Counter(map(self._landmarks.get, marks))
+        closest = NO_REQUEST if last is None else self._authors[last]
+        prints = _fingerprints(root, chain.tokens[hit.tokens : prompt])
+        votes = Counter(map(self._fingerprints.get, prints))
         votes.pop(None, 0)
         sources = tuple(source for source, _ in votes.most_common(2) if source is not None)
 
@@ -90,26 +96,25 @@ class History:
         if kept:
             held = hit if kept == len(tokens) else pool.match(chain, kept)
             pool.allocate(sequence := BaseSequence(chain), held, kept)
-            self._publishers.update(dict.fromkeys(sequence.table[len(held.blocks) :], number))
+            self._authors.update(dict.fromkeys(sequence.table[len(held.blocks) :], number))
             pool.publish(sequence, held.tokens, kept, last=True)
             pool.free(sequence)
-            marks += _landmarks(root, chain.tokens[max(asked, hit.tokens) : kept])
-            self._note(marks, Run(number, chain.label((kept - 1) // BLOCK, kept)))
-        return Recollection(hit.tokens, neighbour, votes.total() * _SPACING, sources)
+            prints += _fingerprints(root, chain.tokens[max(prompt, hit.tokens) : kept])
+            self._index(prints, Source(number, chain.label((kept - 1) // BLOCK, kept)))
+        return Match(hit.tokens, closest, votes.total() * _SPACING, sources)
 
     def continuation(self, root: bytes, tokens: Sequence[int], count: int) -> "array[int]":
-        """Up to so many tokens that have followed these."""
         return self._pool.continuation(Chain(root, tokens, BLOCK), count)
 
-    def tokens(self, run: Run) -> "array[int]":
+    def tokens(self, source: Source) -> "array[int]":
         """Empty, once it is forgotten."""
-        return self._pool.spelling(run.label)
+        return self._pool.prefix(source.label)
 
-    def _note(self, marks: list[int], run: Run) -> None:
-        self._landmarks.update(dict.fromkeys(marks, run))
-        if (surplus := len(self._landmarks) - self._most_landmarks) > 0:
-            oldest = surplus + self._most_landmarks // 4
-            self._landmarks = dict(islice(self._landmarks.items(), oldest, None))
+    def _index(self, prints: list[int], source: Source) -> None:
+        self._fingerprints.update(dict.fromkeys(prints, source))
+        if (surplus := len(self._fingerprints) - self._max_fingerprints) > 0:
+            oldest = surplus + self._max_fingerprints // 4
+            self._fingerprints = dict(islice(self._fingerprints.items(), oldest, None))
 
 
 def windows(tokens: "array[int]") -> NDArray[np.uint64]:
@@ -119,7 +124,7 @@ def windows(tokens: "array[int]") -> NDArray[np.uint64]:
     return np.correlate(np.frombuffer(tokens, np.uint32).astype(np.uint64), _WEIGHTS)
 
 
-def _landmarks(root: bytes, tokens: "array[int]") -> list[int]:
+def _fingerprints(root: bytes, tokens: "array[int]") -> list[int]:
     if len(tokens) < _SPACING:
         return []
     hashes = windows(tokens)

@@ -11,8 +11,9 @@ from reprise.insight.analysis.causes.rewritten import RewrittenHistory
 from reprise.insight.analysis.causes.settings import DifferentSalts, Evictions
 from reprise.insight.analysis.causes.tools import ToolDetectors
 from reprise.insight.analysis.causes.volatile import VolatileText, message_key
+from reprise.insight.history import NO_REQUEST
 from reprise.insight.replay.entries import Entry
-from reprise.insight.replay.log import NO_REQUEST, LogReplay
+from reprise.insight.replay.log import LogReplay
 from reprise.text.chat.renderer import ChatRenderer
 
 # A pair of requests counts only for the first of these that explains it.

@@ -7,8 +7,8 @@ from reprise.insight.replay.log import LogReplay
 
 
 def notes_on(replay: LogReplay, models: Counter[str], context: int) -> Iterator[str]:
-    requests, tally = len(replay.log), replay.counts
-    if unanswered := requests - tally["answered"]:
+    requests, counts = len(replay.log), replay.counts
+    if unanswered := requests - counts["answered"]:
         which = "its" if unanswered == requests else f"{unanswered:,} requests'"
         yield f"The log lacks {which} replies, so their reuse is not counted."
     if len(models) > 1:
@@ -19,22 +19,22 @@ def notes_on(replay: LogReplay, models: Counter[str], context: int) -> Iterator[
         )
     if too_long := sum(prompt >= context for prompt in replay.prompt):
         yield f"{too_long:,} prompts are too long for a context of {context:,}, but are counted."
-    yield from _of_a_hybrid(replay)
-    if tally["respelled"]:
+    yield from _hybrid_notes(replay)
+    if counts["other_length"]:
         yield (
-            f"{tally['respelled']:,} prompts have another length than the server logged. Give "
+            f"{counts['other_length']:,} prompts have another length than the server logged. Give "
             "the server's --model and --chat-template."
         )
-    if tally["reported"]:
+    if counts["reported"]:
         yield (
-            f"The replay has the server's own cached_tokens for {tally['agreed']:,} of "
-            f"{tally['reported']:,} requests."
+            f"The replay has the server's own cached_tokens for {counts['agreed']:,} of "
+            f"{counts['reported']:,} requests."
         )
 
 
-def _of_a_hybrid(replay: LogReplay) -> Iterator[str]:
+def _hybrid_notes(replay: LogReplay) -> Iterator[str]:
     cache = replay.cache
-    if not (cache.layout and not cache.layout.resumes_anywhere):
+    if not cache.layout or cache.layout.resumes_anywhere:
         return
     if not cache.boundaries:
         yield "With --whole-blocks, the model is replayed as if a hit could end after any block."
@@ -44,10 +44,10 @@ def _of_a_hybrid(replay: LogReplay) -> Iterator[str]:
                 f"{lost:,} tokens miss in a cache of any size, though they were computed before: "
                 "no recurrent state had been saved where their prompts part."
             )
+        factor = f"{replay.memory_factor:.1f}"
         yield (
-            "The cache sizes leave out the recurrent states, which make the cache about "
-            f"{replay.memory_factor:.1f} times as large. The block sizes ignore where states are "
-            "saved."
+            f"The cache sizes leave out the recurrent states, which make the cache about {factor} "
+            "times as large. The block sizes ignore where states are saved."
         )
     else:
         yield "The cache sizes count every block with its sliding window, so less may be enough."

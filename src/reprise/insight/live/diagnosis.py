@@ -60,13 +60,13 @@ def diagnose(
 
 def _diagnose_uncached(request: Request, hit: int, history: History) -> Diagnosis:
     root, tokens = request.chain.root, request.chain.tokens
-    seen = history.recall(root, tokens)
-    known = max(hit, min(seen.matched, len(tokens) - 1))
+    seen = history.match(root, tokens)
+    known = max(hit, min(seen.length, len(tokens) - 1))
     rest, earlier = len(tokens) - known, None
-    if seen.matched == len(tokens) or (rest == 1 and hit > seen.matched):
+    if seen.length == len(tokens) or (rest == 1 and hit > seen.length):
         reason = "last_token"
     else:
-        if seen.matched == known:
+        if seen.length == known:
             # Many prompts may part here. The one to show is that which has the missed text.
             sources = (run for run in map(history.tokens, seen.sources) if len(run) > known)
             source = next((run for run in sources if run[:known] == tokens[:known]), None)
@@ -74,7 +74,7 @@ def _diagnose_uncached(request: Request, hit: int, history: History) -> Diagnosi
             earlier = source[known : known + _COMPARED_TOKENS] if source else earlier
         common = _common_tokens(tokens[known : known + _COMPARED_TOKENS], earlier) if earlier else 0
         repeated = max(common, seen.repeated if seen.repeated >= _MIN_REPEATED else 0)
-        reason = "diverged" if 4 * repeated >= rest and hit <= seen.matched else "first_seen"
+        reason = "diverged" if 4 * repeated >= rest and hit <= seen.length else "first_seen"
         if reason == "diverged" and not (known or earlier):
             earlier = history.continuation(root, (), _AFTER)
     if known > hit:

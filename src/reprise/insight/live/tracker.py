@@ -82,8 +82,7 @@ class MissTracker(Observer):
     def _remember(self, request: Request, sequence: Sequence) -> None:
         if sequence.writes_cache and sequence.computed:
             tokens = sequence.chain.tokens[: sequence.computed]
-            history = self._histories[request.options.tenant]
-            history.visit(request.chain.root, tokens, 0, len(tokens), 0)
+            self._histories[request.options.tenant].add(request.chain.root, tokens)
 
 
 def _is_hit(state: RequestState) -> bool:

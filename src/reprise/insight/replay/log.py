@@ -1,208 +1,168 @@
-"""Playing a log to a cache, one request after another."""
+"""Replaying a log of requests, and recording what each one hits."""
 
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reprise.cache.boundaries import Boundaries
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
 from reprise.cache.layout import Layout
 from reprise.cache.pool import BlockPool
-from reprise.cache.sequence import BaseSequence, RetentionPriority
+from reprise.cache.sequence import RetentionPriority
 from reprise.insight.history import History
 from reprise.insight.replay.entries import Entry, Spool
-from reprise.insight.replay.loop import Rehearsal
+from reprise.insight.replay.loop import Replayer
 
-NO_REQUEST = -1
-_ENDLESS = 2**40  # Blocks.
+_UNLIMITED = 2**40  # Blocks.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSettings:
     block_size: int
-    whole_blocks: bool  # As vLLM's is: hits end at a block.
-    blocks: int | None  # Unless it never evicts.
+    whole_blocks: bool  # Whether hits end at a block, as vLLM's do.
+    blocks: int | None  # None if it never evicts.
     eviction_policy: str
-    layout: Layout | None  # Where the model's config says.
-    boundaries: Boundaries | None = None  # If it is replayed as a hybrid's.
+    layout: Layout | None  # None if the model's config has no sizes.
+    boundaries: Boundaries | None = None  # None to replay as if a hit could end anywhere.
     step_tokens: int = 512
-    tiered: bool = False  # Whole blocks outlast evictions and restarts.
+    tiered: bool = False  # Whether whole blocks outlast evictions and restarts.
 
     @property
     def token_bytes(self) -> int | None:
         return -(-self.layout.whole // self.block_size) if self.layout else None
 
-    def gigabytes(self, blocks: int) -> float | None:
-        return self.token_bytes and blocks * self.block_size * self.token_bytes / 1e9
-
     @property
     def has_states(self) -> bool:
         return bool(self.boundaries and self.layout and self.layout.state)
 
-    def new_pool(self) -> BlockPool | None:
-        """None if the history tells all that it would."""
-        if self.blocks is None and not self.has_states:
-            return None
+    def gigabytes(self, blocks: int) -> float | None:
+        return self.token_bytes and blocks * self.block_size * self.token_bytes / 1e9
+
+    def new_pool(self, blocks: int) -> BlockPool:
         layout = self.layout if self.boundaries else self.layout and Layout(self.layout.whole)
-        policy = self.eviction_policy if self.blocks else "lru"
-        return BlockPool(self.blocks or _ENDLESS, policy, layout, self.block_size, self.tiered)
+        policy = "lru" if blocks == _UNLIMITED else self.eviction_policy
+        return BlockPool(blocks, policy, layout, self.block_size, self.tiered)
 
 
 class LogReplay:
-    """A log, and columns with a number for each of its requests."""
+    """A log of tokenized entries, and columns with a number for each of them."""
 
     def __init__(self, entries: Iterable[Entry], cache: CacheSettings) -> None:
         self.cache = cache
         self.log = Spool()
         self.prompt = array("q")  # Its tokens.
         self.hit = array("q")
-        self.seen = array("q")  # What would hit, to the token, if nothing were ever evicted.
-        self.shared = array("q")  # Likewise, but on into its reply.
-        self.resumable = array("q")  # Its reach, back to where a recurrent state would be saved.
-        self.memory_factor = (
-            1.0  # The memory that all blocks and states take, over that of the blocks.
-        )
-        self.stored = array("q")  # What it leaves in the cache, its reply included.
-        self.closest = array("q")  # An earlier request that has the matched tokens.
+        self.seen = array("q")  # What would hit if nothing were evicted and hits ended anywhere.
+        self.resumable = array("q")  # What would hit if nothing were evicted.
+        self.stored = array("q")  # The tokens that it leaves in the cache, its reply included.
+        self.shared = array("q")  # How many of those were there already.
+        self.closest = array("q")  # An earlier request that has the shared tokens.
         self.sources: dict[int, tuple[int, ...]] = {}  # Earlier ones that have its missed tokens.
-        self.counts: Counter[str] = Counter()  # Requests of which the log tells more.
-        self._history = History()
-        self._stored: defaultdict[int | None, set[bytes]] = defaultdict(set)  # By pool size.
-        self._start()
-        self._eras: Counter[str | None] = Counter()  # How often all was lost, or a tenant's part.
+        self.counts: Counter[str] = Counter()  # Requests, by what the log tells of them.
+
+        caches = _Caches(cache)
         for entry in entries:
-            self.play(entry)
-        self.finish()
+            self._add(entry, caches)
+        self.memory_factor = caches.memory_factor()
+        self.missed = np.subtract(self.prompt, self.hit, dtype=np.int64)
+        self.computed = int(self.missed.sum())
+        self.hit_rate = sum(self.hit) / max(1, sum(self.prompt))
 
-    @property
-    def hit_rate(self) -> float:
-        return sum(self.hit) / max(1, sum(self.prompt))
-
-    @property
-    def computed(self) -> int:
-        return sum(self.prompt) - sum(self.hit)
-
-    @property
-    def missed(self) -> NDArray[np.int64]:
-        return np.subtract(self.prompt, self.hit, dtype=np.int64)
-
-    def play(self, entry: Entry) -> None:
-        prompt, number, size = entry.tokens, len(self.log), self.cache.block_size
+    def _add(self, entry: Entry, caches: "_Caches") -> None:
+        prompt, number, root = entry.tokens, len(self.log), caches.root_for(entry)
         assert prompt is not None
-        self._forget(entry)
-        root = Namespace(
-            f"{self._eras[None]} {self._eras[entry.tenant]} {entry.tenant}", entry.salt
-        ).root
         # An answer's last token is drawn, but never computed.
         first, *others = [prompt + reply[:-1] for reply in entry.replies] or [prompt]
         kept = len(first) if entry.kept is None else min(entry.kept, len(first))
-        reusable = len(prompt) - 1 if entry.reads_cache else 0
-
-        seen = self._history.visit(root, first, len(prompt), kept, number)
-        hit = reach = resumable = min(seen.matched, reusable)
-        if self._rehearsals:
-            hits = self._rehearse(entry, Chain(root, first, size), reach, kept)
-            hit, resumable = hits[0], hits[-1] if self.cache.has_states else reach
-        elif self._pool:
-            hit = self._serve(Chain(root, first, size), len(prompt), reusable, kept, entry.tenant)
-            hit = max(hit, reach - reach % size) if self.cache.tiered else hit
+        match = caches.history.match_and_add(root, first, len(prompt), kept, number)
+        seen = min(match.length, len(prompt) - 1) if entry.reads_cache else 0
+        hit, resumable = caches.run(entry, root, first, seen, kept)
         for other in others if kept else ():
-            self._history.visit(root, other, 0, len(other), number)
-            if self._rehearsals:
-                self._rehearse(
-                    entry._replace(reads_cache=True), Chain(root, other, size), 0, len(other)
-                )
-            elif self._pool:
-                self._serve(
-                    Chain(root, other, size), len(prompt), reusable, len(other), entry.tenant
-                )
+            caches.history.add(root, other, number)
+            caches.run(entry._replace(reads_cache=True), root, other, 0, len(other))
 
         self.log.append(entry)
         self.prompt.append(len(prompt))
-        self.hit.append(hit - hit % size if self.cache.whole_blocks else hit)
-        self.seen.append(reach)
+        self.hit.append(hit)
+        self.seen.append(seen)
         self.resumable.append(resumable)
-        self.shared.append(min(seen.matched, kept or reach))
-        self.stored.append(kept or reach)
-        self.closest.append(NO_REQUEST if seen.neighbour is None else seen.neighbour)
-        if seen.sources and entry.reads_cache:
-            self.sources[number] = tuple(source.number for source in seen.sources)
+        self.stored.append(kept or seen)
+        self.shared.append(min(match.length, kept or seen))
+        self.closest.append(match.closest)
+        if match.sources and entry.reads_cache:
+            self.sources[number] = tuple(source.number for source in match.sources)
         self.counts["continued"] += any(m["role"] == "assistant" for m in entry.messages[1:])
         self.counts["answered"] += bool(entry.replies)
         if entry.reported:
-            self.counts["respelled"] += entry.reported[0] != len(prompt)
+            self.counts["other_length"] += entry.reported[0] != len(prompt)
             self.counts["reported"] += entry.reported[1] is not None
-            self.counts["agreed"] += entry.reported[1] == self.hit[-1]
+            self.counts["agreed"] += entry.reported[1] == hit
 
-    def finish(self) -> None:
-        """Let go of the caches."""
-        if self.cache.has_states and (endless := self._rehearsals[-1].pool).cached:
-            self.memory_factor = endless.filled / endless.cached
-        del self._history, self._pool, self._rehearsals, self._stored
 
-    def _start(self) -> None:
-        """Only a second pool that never evicts can tell which states a larger one would have."""
-        cache, self._pool = self.cache, self.cache.new_pool()
-        pools = {cache.blocks: self._pool}
-        if cache.has_states and cache.blocks:
-            pools[None] = replace(cache, blocks=None).new_pool()
-        self._rehearsals = [
-            Rehearsal(pool, cache.step_tokens, self._stored[blocks] if cache.tiered else None)
-            for blocks, pool in pools.items()
-            if pool and not pool.layout.resumes_anywhere
-        ]
+class _Caches:
+    """The cache that was asked for, and an unlimited one to compare it with.
 
-    def _forget(self, entry: Entry) -> None:
+    The history stands in for an unlimited pool, unless hits depend on where states were saved.
+    """
+
+    def __init__(self, settings: CacheSettings) -> None:
+        self.history = History()
+        self._settings = settings
+        self._resets: Counter[str | None] = Counter()  # By tenant, or None for everybody.
+        self._tiers: defaultdict[int, set[bytes]] = defaultdict(set)  # By the pool's size.
+        self._restart()
+
+    def root_for(self, entry: Entry) -> bytes:
+        """Applies a restart or a reset. The history and the tiers forget by a change of root."""
         if entry.restarted:
-            self._start()
-            self._eras[None] += not self.cache.tiered
+            self._restart()
+            self._resets[None] += not self._settings.tiered
         if entry.cleared:
-            self._eras[entry.tenant] += 1
-            if self._pool:
-                self._pool.forget(self._pool.labels(entry.tenant))
+            self._resets[entry.tenant] += 1
+            if limited := self._replayers.get(self._settings.blocks):
+                limited.pool.forget(limited.pool.labels(entry.tenant))
+        realm = f"{self._resets[None]} {self._resets[entry.tenant]} {entry.tenant}"
+        return Namespace(realm, entry.salt).root
 
-    def _rehearse(self, entry: Entry, chain: Chain, seen: int, kept: int) -> list[int]:
-        """The hit in each of a hybrid's pools."""
-        prompt, boundaries = entry.tokens, self.cache.boundaries
-        assert prompt is not None
-        assert boundaries
-        resume_points = boundaries.resume_points(prompt) | dict.fromkeys(
-            entry.resume_points, RetentionPriority.HIGH
-        )
-        return [
-            rehearsal.serve(
+    def run(
+        self, entry: Entry, root: bytes, tokens: "array[int]", seen: int, kept: int
+    ) -> tuple[int, int]:
+        """The hit in each of the two caches."""
+        assert entry.tokens is not None
+        settings, hits = self._settings, dict[int | None, int]()
+        chain = Chain(root, tokens, settings.block_size)
+        unit, points = settings.block_size if settings.whole_blocks else 1, {}
+        if settings.boundaries and self._replayers:
+            points = settings.boundaries.resume_points(entry.tokens)
+            points |= dict.fromkeys(entry.resume_points, RetentionPriority.HIGH)
+        for blocks, replayer in self._replayers.items():
+            # A hybrid cannot hit all of a prompt that is cut to fit: it computes the last token.
+            longest = replayer.max_blocks * chain.block_size if settings.boundaries else len(tokens)
+            hits[blocks] = replayer.run(
                 chain,
-                len(prompt),
-                resume_points,
+                max(1, min(len(entry.tokens), longest)),
                 tenant=entry.tenant,
-                reads=entry.reads_cache,
+                reads_cache=entry.reads_cache,
                 seen=seen,
-                kept=kept,
+                kept=kept - kept % unit,
+                resume_points=points,
             )
-            for rehearsal in self._rehearsals
-        ]
+        unlimited = hits.get(_UNLIMITED, seen)
+        return hits.get(settings.blocks, unlimited) // unit * unit, unlimited
 
-    def _serve(self, chain: Chain, prompt: int, reusable: int, stop: int, tenant: str) -> int:
-        """Use the pool as the scheduler does for a sequence that runs alone."""
-        pool, size = self._pool, chain.block_size
-        assert pool
-        room = pool.capacity * size
-        prompt, stop = min(prompt, room), min(stop, room)
-        stop -= stop % size if self.cache.whole_blocks else 0
-        hit = pool.match(chain, min(reusable, room))
-        pool.allocate(sequence := BaseSequence(chain, tenant=tenant), hit, prompt)
-        if min(prompt, stop) > hit.tokens:
-            pool.publish(sequence, hit.tokens, min(prompt, stop))
-        # A reply takes its blocks even if they are not kept.
-        for start in range(prompt - prompt % size, min(len(chain.tokens), room), size):
-            if start == len(sequence.table) * size:
-                pool.append_block(sequence)
-            if start < stop:
-                pool.publish(sequence, start, min(start + size, stop), last=True)
-        pool.free(sequence)
-        return hit.tokens
+    def memory_factor(self) -> float:
+        """The memory that all blocks and states take, over that of the blocks alone."""
+        pool = self._replayers[_UNLIMITED].pool if self._settings.has_states else None
+        return pool.filled / pool.cached if pool and pool.cached else 1
+
+    def _restart(self) -> None:
+        settings = self._settings
+        self._replayers: dict[int | None, Replayer] = {}
+        for blocks in filter(None, (settings.blocks, _UNLIMITED * settings.has_states)):
+            tier = self._tiers[blocks] if settings.tiered else None
+            pool = settings.new_pool(blocks)
+            self._replayers[blocks] = Replayer(pool, settings.step_tokens, tier)

@@ -1,4 +1,4 @@
-"""A hybrid model's cache, driven by the engine's own scheduler with no model behind it."""
+"""The replay loop: the engine's own scheduler and pool, with no model behind them."""
 
 from array import array
 from collections.abc import Mapping
@@ -10,73 +10,75 @@ from reprise.engine.scheduler import Scheduler
 from reprise.engine.sequence import Sequence
 
 
-class Rehearsal:
-    """Sequences run alone. A tier, if there is one, never evicts."""
+class Replayer:
+    """Runs requests one at a time. One that does not fit the pool is cut short."""
 
-    def __init__(self, pool: BlockPool, step_tokens: int, stored: set[bytes] | None) -> None:
-        """`stored` has the keys of the blocks after which a tier holds a state."""
+    def __init__(self, pool: BlockPool, step_tokens: int = 2**31, tier: set[bytes] | None = None):
+        """A `tier` never evicts. It has all blocks, and the checkpoints after those in this set."""
         self.pool = pool
+        self.max_blocks = max(0, pool.layout.longest(pool.capacity))
         self._scheduler = Scheduler(pool, 1, step_tokens)
-        self._stored = stored
+        self._tier = tier
 
-    def serve(
+    def run(
         self,
         chain: Chain,
-        prompt: int,
-        resume_points: Mapping[int, RetentionPriority],
+        prompt: int | None = None,
         *,
-        tenant: str,
-        reads: bool,
-        seen: int,
-        kept: int,
+        tenant: str = "",
+        reads_cache: bool = True,
+        seen: int = 0,
+        kept: int | None = None,
+        resume_points: Mapping[int, RetentionPriority] | None = None,
     ) -> int:
-        """The hit. The chain's first `seen` tokens were computed before, and `kept` stay cached."""
+        """The tokens that hit. The chain is a `prompt` and its reply, or else a prompt's start.
+
+        Its first `seen` tokens have been computed before, and only the first `kept` stay cached.
+        """
         scheduler, size = self._scheduler, chain.block_size
-        end = min(len(chain.tokens), self.pool.layout.longest(self.pool.capacity) * size)
-        if (prompt := min(prompt, end)) <= 0:
-            return 0
-        sequence = Sequence(
-            chain.copy(prompt), prompt - 1, tenant=tenant, resume_points=resume_points
-        )
-        sequence.reads_cache, sequence.writes_cache = reads, kept > 0
-        sequence.tier_tokens = self._in_tier(chain, min(seen, sequence.reusable) // size) * size
+        end = min(len(chain.tokens), self.max_blocks * size)
+        prompt = end + 1 if prompt is None else prompt
+        chain.key(min(prompt, end) // size)  # Hashed once, however many pools it is run through.
+        sequence = Sequence(chain.copy(min(prompt, end)), min(prompt - 1, end), tenant=tenant)
+        sequence.reads_cache, sequence.writes_cache = reads_cache, kept != 0
+        sequence.resume_points = resume_points or {}
+        in_tier = self._in_tier(chain, min(seen, prompt - 1) // size) * size
+        sequence.tier_tokens = min(in_tier, end)
+
         scheduler.add(sequence)
-        while True:
+        if (plan := scheduler.plan()).fetches:
+            scheduler.restore(sequence, sequence.tier_tokens)
             plan = scheduler.plan()
-            if plan.fetches:
-                scheduler.restore(sequence, sequence.tier_tokens)
-                continue
-            (span,) = plan.spans
-            if 0 < kept <= span.start:
+        hit, spans = sequence.cached_tokens or 0, plan.spans
+        while spans:
+            (span,) = spans
+            if kept and kept < span.stop:
+                if kept > span.start:  # It got only part of the way through this step.
+                    scheduler.restore(sequence, kept)
+                sequence.writes_cache = kept >= span.start
                 break
             if span.stop == len(sequence.chain.tokens):
-                sequence.chain.tokens += _following(chain, span.stop, prompt, end)
+                # After the reply's first token, the pool changes only at the end of a block.
+                stop = span.stop + (1 if span.stop == prompt else size - span.stop % size)
+                sequence.chain.tokens += chain.tokens[span.stop : min(stop, end)] or array("I", [0])
             scheduler.commit(span)
             if span.stop <= prompt:
-                self._store_states(sequence, span.start)
-            if span.stop == end:
-                break
-        self._store_states(sequence, sequence.cached_tokens or 0)
+                self._offload(sequence, span.start)
+            spans = scheduler.plan().spans if span.stop < end else ()
+        self._offload(sequence, hit)
         scheduler.remove(sequence)
-        return sequence.cached_tokens or 0
+        return max(hit, in_tier)
 
     def _in_tier(self, chain: Chain, blocks: int) -> int:
-        if self._stored is None:
+        """After how many of these blocks the tier can resume."""
+        if self._tier is None:
             return 0
-        while blocks and not self.pool.layout.can_rewind and chain.key(blocks) not in self._stored:
+        while blocks and not self.pool.layout.can_rewind and chain.key(blocks) not in self._tier:
             blocks -= 1
         return blocks
 
-    def _store_states(self, sequence: Sequence, start: int) -> None:
-        """Those from about there on that end a block."""
-        if self._stored is None or not sequence.writes_cache:
-            return
-        chain, size = sequence.chain, sequence.chain.block_size
-        states = self.pool.checkpoints(chain, start // size, sequence.computed // size)
-        self._stored.update(chain.key(blocks) for blocks, _ in states)
-
-
-def _following(chain: Chain, start: int, prompt: int, end: int) -> "array[int]":
-    """What is drawn next. After a reply's first token, the pool changes only at a block's end."""
-    stop = start + 1 if start == prompt else start - start % chain.block_size + chain.block_size
-    return chain.tokens[start : min(stop, end)] or array("I", [0])
+    def _offload(self, sequence: Sequence, start: int) -> None:
+        if self._tier is not None and sequence.writes_cache:
+            chain, size = sequence.chain, sequence.chain.block_size
+            saved = self.pool.checkpoints(chain, start // size, sequence.computed // size)
+            self._tier.update(chain.key(blocks) for blocks, _ in saved)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reprise.insight.history import WINDOW, windows
-from reprise.insight.replay.log import NO_REQUEST, LogReplay
+from reprise.insight.history import NO_REQUEST, WINDOW, windows
+from reprise.insight.replay.log import LogReplay
 from reprise.text.tokenizer import Tokenizer
 
 _MIN_WINDOWS = 5  # Fewer in a row are a phrase, or the template's own words.

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reprise.insight.replay.log import NO_REQUEST, LogReplay
+from reprise.insight.history import NO_REQUEST
+from reprise.insight.replay.log import LogReplay
 
 _MIN_SHARE = 1 / 150  # Of the requests. A thinner box is not drawn.
 
