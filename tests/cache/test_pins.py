@@ -52,7 +52,7 @@ def test_the_quota_counts_shared_blocks_once_and_is_each_tenants_own(rig):
     assert rig.pool.pinned == 5
 
 
-def test_pins_that_came_with_answers_make_room(rig):
+def test_implicit_pins_make_room_for_new_ones(rig):
     pins = Pins(rig.pool, quota=4)
     soon, late = pin([1] * 8, expires=10), pin([2] * 4, expires=20)
     for each in (late, soon):
@@ -61,14 +61,14 @@ def test_pins_that_came_with_answers_make_room(rig):
     assert pins.add(pin(tokens(40, 1))).pin.blocks == 4
 
 
-def test_their_number_is_bounded(rig):
+def test_the_number_of_pins_is_bounded(rig):
     pins = Pins(rig.pool, quota=10**6)
     for number in range(2 * MAX_PINS):
         pins.add(pin([number] * 4))
     assert len(pins.of()) == rig.pool.pinned == MAX_PINS
 
 
-def test_pinning_again_with_an_answer_never_shortens(rig):
+def test_only_an_explicit_pin_can_shorten_an_existing_one(rig):
     pins = Pins(rig.pool, quota=5)
     expiries = [pins.add(pin(P, *again)).pin.expires for again in ([50], [10], [70], [20, True])]
     assert expiries == [50, 50, 70, 20]

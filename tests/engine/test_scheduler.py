@@ -49,7 +49,7 @@ def test_streams_flow_beside_a_long_prefill():
     assert len(stream.chain.tokens) == 12
 
 
-def test_a_hit_does_not_sit_out_a_long_prefill():
+def test_a_hit_does_not_wait_for_a_long_prefill():
     rig, known = Rig(step_tokens=8), tokens(30, 1)
     rig.serve(known)
     rig.add(tokens(100, 2))
@@ -107,7 +107,7 @@ def test_a_flood_leaves_another_tenant_half_the_budget():
     assert modest not in rig.lengths
 
 
-def test_a_tenant_gets_a_seat_when_another_holds_them_all():
+def test_a_tenant_is_admitted_when_another_has_filled_the_batch():
     rig = Rig(blocks=500, max_sequences=4)
     for seed in range(20):
         rig.add(tokens(4, seed), answer=100, tenant="flood")

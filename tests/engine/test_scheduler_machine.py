@@ -112,7 +112,8 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(steps):
             before = set(self.rig.lengths)
             for sequence in self.rig.scheduler.running:
-                sequence.draft = draft if sequence.pending == 1 else []
+                decoding = sequence.computed + 1 == len(sequence.chain.tokens)
+                sequence.draft = draft if decoding else []
             spans = self.rig.step().spans
             assert sum(span.stop - span.start for span in spans) <= self.budget
             for sequence in before - set(self.rig.lengths):

@@ -78,7 +78,7 @@ def marks(prompt):
     return marks_of(Chain(Namespace().root, prompt, SIZE))
 
 
-def test_a_prompt_promises_every_fork_until_it_answers_and_then_its_stops():
+def test_a_prompt_promises_every_fork_until_it_answers_and_then_its_resume_points():
     router, member = Router("cache-aware", SIZE, Layout(100, state=1000)), Member()
     fork = marks(tokens(320) + tokens(100, 1))
     ticket = router.route(marks(tokens(500)), 500, {"a": member}, resume_points=[100, 499])

@@ -54,7 +54,7 @@ def test_a_burst_fetches_its_prefix_once(tiny, tier):
     assert llm._engine.counts.restored.total() == WHOLE
 
 
-def test_salts_hold(tiny, tier):
+def test_salts_are_kept_apart(tiny, tier):
     assert [reused(LLM(tiny, **tier), tiny, cache_salt=s) for s in ("a", "b", None, "a")] == [
         0,
         0,
@@ -63,7 +63,7 @@ def test_salts_hold(tiny, tier):
     ]
 
 
-def test_not_reading_and_not_storing(tiny, tier):
+def test_a_request_can_skip_reading_or_writing(tiny, tier):
     def cached(**switch):
         return ask(LLM(tiny, **tier), [P], greedy(**switch))[0].num_cached_tokens
 
@@ -134,11 +134,11 @@ def test_others_run_during_a_fetch_and_a_cancelled_one_writes_nothing(slow, tiny
     assert engine.counts.prompt == len(other)  # Only `running` has been admitted.
 
     engine.abort(waiting)
-    heir = tokens(300, 2)
-    assert reused(slow, tiny, heir) == 0
+    successor = tokens(300, 2)
+    assert reused(slow, tiny, successor) == 0
     slow.go.set()
     engine._offload._readers.shutdown()
-    assert reused(slow, tiny, heir) == 299
+    assert reused(slow, tiny, successor) == 299
 
 
 def test_a_fetch_that_hangs_is_given_up(slow, tiny, monkeypatch):

@@ -62,7 +62,9 @@ def test_only_the_owner_can_read_it(file, folder):
     ],
     ids=["changed", "cut", "swapped", "mistyped", "missing", "no index", "space", "name"],
 )
-def test_a_damaged_entry_is_a_counted_miss_and_is_mended(tiny, file, folder, damage, survives):
+def test_a_damaged_entry_is_a_counted_miss_and_is_stored_again(
+    tiny, file, folder, damage, survives
+):
     sql(file, damage)
     llm = LLM(tiny, cache_dir=folder)
     assert reused(llm, tiny) == survives

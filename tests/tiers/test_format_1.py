@@ -38,13 +38,13 @@ def check_served(folder, **options):
     assert [len(pin.chain.tokens) for pin in llm._engine.retention.pins.of()] == [32]
 
 
-def test_it_is_served_in_its_own_arithmetic(folder, monkeypatch):
+def test_an_old_folder_is_served_in_its_own_arithmetic(folder, monkeypatch):
     """If the answers differ, the kernels have changed and KERNEL_VERSION has not."""
     monkeypatch.setenv("REPRISE_CPU_ISA", "portable")
     check_served(folder)
 
 
-def test_in_another_it_is_listed_and_can_be_migrated(folder, caplog):
+def test_in_another_arithmetic_it_is_listed_and_can_be_migrated(folder, caplog):
     llm = LLM(MODEL, cache_dir=folder, dtype="float32")
     assert "96 tokens of another arithmetic" in caplog.text
     listed = Inventory(llm._engine, "", "").listing()["prefixes"]

@@ -1,14 +1,17 @@
 """Recurrent states and sliding windows in the tiers."""
 
 import sqlite3
+import threading
 
 import pytest
 
 from reprise import LLM
 from reprise.cache.labels import SQL_IS_BLOCK
+from reprise.engine import offload
 from reprise.engine.migration import migrate
 from reprise.engine.request import RequestOptions
-from tests.support import ask, greedy, tokens
+from tests.engine.collect import collect
+from tests.support import answers, ask, greedy, tokens
 from tests.tiers.checks import WHOLE, P, counts, reused
 
 
@@ -46,6 +49,42 @@ def test_a_tight_pool_falls_back_on_the_tier(tiny_family, family, tier):
     assert {reused(llm, model, prompt) for prompt in prompts} == {0}
     assert min(reused(llm, model, prompt) for prompt in prompts) >= 384
     assert llm._engine.counts.restored.total()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_a_fetch_follows_its_slots_when_they_move(tiny_family, family, tmp_path, monkeypatch):
+    model, go = tiny_family(family), threading.Event()
+    ask(LLM(model, cache_dir=tmp_path), [P])
+    llm = LLM(model, cache_dir=tmp_path, num_gpu_blocks_override=90)
+    engine = llm._engine
+    store = engine.tiers.disk
+    monkeypatch.setattr(store, "read", lambda *asked, read=store.read: go.wait() and read(*asked))
+    monkeypatch.setattr(offload, "STALL_SECONDS", 600)
+
+    def submit(prompt):
+        engine.submit(request := llm._processor.request(prompt, greedy(1), RequestOptions()))
+        return request
+
+    def serve(prompt):
+        submit(prompt)
+        while not engine.step():
+            pass
+
+    try:
+        # The fetch gets slots at the edge of a region, which later prompts push back.
+        serve(tokens(600, 1))
+        waiting = submit(P)
+        engine.step()
+        ((fetch, _),) = engine._offload._fetches.values()
+        before = fetch.block_slots
+        for seed in range(2, 14):
+            serve(tokens(5 if family == "qwen3_5_text" else 400, seed))
+        assert fetch.block_slots != before
+    finally:
+        go.set()
+    (result,) = collect([waiting], list(engine.run([])))
+    assert result.num_cached_tokens == WHOLE
+    assert answers([result]) == answers(ask(LLM(model), [P], greedy(1)))
 
 
 def test_a_reset_takes_the_states_too(model, tier):

@@ -46,10 +46,8 @@ class _Planning:
     def grant(self, sequence: Sequence, reserve: int) -> None:
         """Schedule the sequence's pending tokens, but leave `reserve` tokens of the budget."""
         granted = self.grants.get(sequence, 0)
-        wanted = (
-            min(sequence.pending, sequence.logits_from + MAX_LOGIT_ROWS - sequence.computed)
-            - granted
-        )
+        stop = min(len(sequence.chain.tokens), sequence.logits_from + MAX_LOGIT_ROWS)
+        wanted = stop - sequence.computed - granted
         if (tokens := min(wanted, self.budget - reserve)) > 0 and not sequence.fetching:
             self.grants[sequence] = granted + tokens
             self.budget -= tokens
@@ -117,10 +115,8 @@ class Scheduler:
         if self.pool.layout.can_rewind:
             self._add_drafts(spans, planning.budget)
         for sequence, tokens in planning.grants.items():
-            stop = sequence.computed + tokens
-            spans.append(
-                Span(sequence, sequence.computed, stop, max(0, stop - sequence.logits_from))
-            )
+            start, stop = sequence.computed, sequence.computed + tokens
+            spans.append(Span(sequence, start, stop, max(0, stop - sequence.logits_from)))
         self.pool.plan(spans)
         self._blocked = self._refused is not None and not self._is_uneven(self._refused)
         preempted, self._preempted = tuple(self._preempted), []
@@ -217,9 +213,8 @@ class Scheduler:
             self._preempt(self._victim())
 
     def _is_uneven(self, tenant: str) -> bool:
-        return (
-            max(self._running_by_tenant.values(), default=0) > self._running_by_tenant[tenant] + 1
-        )
+        running = self._running_by_tenant
+        return max(running.values(), default=0) > running[tenant] + 1
 
     def _victim(self) -> Sequence:
         return max(self.running, key=lambda s: (self._running_by_tenant[s.tenant], s.rank))

@@ -25,10 +25,6 @@ class Sequence(BaseSequence):
     times_overtaken: int = 0
 
     @property
-    def pending(self) -> int:
-        return len(self.chain.tokens) - self.computed
-
-    @property
     def reusable(self) -> int:
         return self.logits_from if self.reads_cache else 0
 

@@ -96,6 +96,7 @@ class History:
         if kept:
             held = hit if kept == len(tokens) else pool.match(chain, kept)
             pool.allocate(sequence := BaseSequence(chain), held, kept)
+            pool.take_copies()  # There is no memory to copy, and they must not pile up.
             self._authors.update(dict.fromkeys(sequence.table[len(held.blocks) :], number))
             pool.publish(sequence, held.tokens, kept, last=True)
             pool.free(sequence)
