@@ -1,14 +1,14 @@
 """vLLM's options that Reprise lacks: which are harmless to ignore, and which are not."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from reprise.errors import InvalidValue
 from reprise.sampling_params import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
-# These tune machinery that Reprise does not have, or ask for what it always does. The first take
+# These tune machinery that Reprise does not have, or ask for what it always does. A switch takes
 # no value on the command line.
 _SWITCHES = """
     aggregate_engine_logging allow_credentials async_scheduling disable_cascade_attn
@@ -31,6 +31,9 @@ _VALUED = """
 """
 SWITCHES = frozenset(_SWITCHES.split())
 IGNORED = SWITCHES | frozenset(_VALUED.split())
+# These take several values. The first two are ignored, and the others refused.
+LISTS = {"cuda_graph_sizes", "cudagraph_capture_sizes"}
+LISTS |= {"ignore_patterns", "logits_processors", "lora_modules"}
 # These are accepted only at the values that describe what Reprise does anyway.
 FIXED: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf"),
@@ -51,14 +54,14 @@ FIXED: dict[str, tuple[str, ...]] = {
 }
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def check_vllm_options(
-    options: Mapping[str, object], model: object = None, *, flags: bool = False
+    options: Mapping[str, object], model: object = None, spell: Callable[[str], str] = str
 ) -> None:
-    """Give one notice for the harmless options, and refuse any other by name."""
-
-    def spell(name: str) -> str:
-        return "--" + name.replace("_", "-") if flags else name
-
+    """Log one notice for the harmless options, and refuse any other by name."""
     given = {name: value for name, value in options.items() if value is not None}
     fixed = FIXED | {"tokenizer": (str(model),)}
     for name, value in given.items():
@@ -67,7 +70,7 @@ def check_vllm_options(
             raise InvalidValue(
                 f"{spell(name)} {value} is not supported. Use {usual}, or leave it out.", name
             )
-        # A switch that Reprise lacks may be left off.
+        # Turning off a feature that Reprise lacks is always harmless.
         off = name.startswith(("enable_", "disable_")) and value is False
         if name not in fixed and name not in IGNORED and not off:
             raise InvalidValue(

@@ -1,13 +1,16 @@
 """The engine's settings: the keyword arguments of `LLM`, and the flags of `reprise serve`."""
 
 import json
+import operator
 import re
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
 
 from reprise.errors import InvalidValue
-from reprise.validation import require_choice, require_integer, require_number
+from reprise.validation import require_declared_choices, require_integer, require_number
 
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
@@ -20,6 +23,11 @@ ToolParser = Literal[
 ]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral", "gemma4"]
 MAX_BLOCK_SIZE = 4096
+
+_JsonSetting = dict[str, Any] | str | None  # A dict in Python, and JSON on the command line.
+_DraftLength = Annotated[int, Meta(ge=1, le=32)]
+_QueueLength = Annotated[int, Meta(ge=1, le=2**29)]
+_S = TypeVar("_S", bound=Struct)
 
 
 def parse_size(field: str, size: int | str | None) -> int | None:
@@ -37,56 +45,37 @@ def parse_size(field: str, size: int | str | None) -> int | None:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SpeculativeConfig:
-    num_speculative_tokens: int = 4
-    prompt_lookup_min: int = 2
-    prompt_lookup_max: int = 5
+class SpeculativeConfig(Struct, forbid_unknown_fields=True):
+    """vLLM's `speculative_config`. Drafts come from n-gram lookup, never from a second model."""
+
+    method: Literal["ngram", "[ngram]"] = "ngram"
+    model: Literal["ngram", "[ngram]"] = "ngram"
+    num_speculative_tokens: _DraftLength = 4
+    prompt_lookup_min: _DraftLength = 0  # If one of these two is left out, it fits the other.
+    prompt_lookup_max: _DraftLength = 0
+
+    def __post_init__(self) -> None:
+        self.prompt_lookup_max = self.prompt_lookup_max or max(5, self.prompt_lookup_min)
+        self.prompt_lookup_min = self.prompt_lookup_min or min(2, self.prompt_lookup_max)
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("`prompt_lookup_min` is greater than `prompt_lookup_max`")
 
 
-def parse_object(field: str, given: dict[str, Any] | str | None) -> dict[str, Any]:
-    """A setting that is a dict in Python, and JSON on the command line."""
-    with suppress(ValueError):
-        if isinstance(value := json.loads(given) if isinstance(given, str) else given or {}, dict):
-            return dict(value)
-    raise InvalidValue(f'{field} must be a JSON object, such as {{"name": "value"}}.', field)
-
-
-def parse_speculation(config: dict[str, Any] | str) -> SpeculativeConfig:
-    """Read vLLM's `speculative_config`."""
-    options = parse_object("speculative_config", config)
-    model = options.pop("model", "ngram")
-    for method in (model, options.pop("method", model)):
-        require_choice("The method of speculative_config", method, ("ngram", "[ngram]"))
-    for name, value in options.items():
-        require_choice(
-            "A key of speculative_config", name, [f.name for f in fields(SpeculativeConfig)]
-        )
-        require_integer(name, value, 1, 32)
-    longest = options.get("prompt_lookup_max", max(5, options.get("prompt_lookup_min", 0)))
-    speculation = SpeculativeConfig(
-        **{"prompt_lookup_min": min(2, longest), "prompt_lookup_max": longest} | options
-    )
-    require_integer("prompt_lookup_min", speculation.prompt_lookup_min, 1, longest)
-    return speculation
-
-
-@dataclass(frozen=True, kw_only=True)
-class KvEventsConfig:
+class KvEventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
     """vLLM's `kv_events_config`, but on loopback by default."""
 
     enable_kv_cache_events: bool = False
-    publisher: str = "zmq"
+    publisher: Literal["zmq", "null"] = "zmq"
     endpoint: str = "tcp://127.0.0.1:5557"
     replay_endpoint: str = ""
-    buffer_steps: int = 10_000
-    hwm: int = 100_000
-    max_queue_size: int = 100_000  # Without effect: the queue never waits for a subscriber.
+    buffer_steps: _QueueLength = 10_000
+    hwm: _QueueLength = 100_000
+    max_queue_size: _QueueLength = 100_000  # No effect: the queue never waits for a subscriber.
     topic: str = ""
-    bind: bool = False
+    bind: bool = True
 
-    def for_rank(self, rank: int) -> "KvEventsConfig":
-        """Each replica of a fleet has endpoints of its own."""
+    def for_rank(self, rank: int) -> Self:
+        """The same settings, with the endpoints of one replica of a fleet."""
 
         def offset(endpoint: str) -> str:
             if endpoint.startswith("tcp:"):
@@ -94,23 +83,34 @@ class KvEventsConfig:
             return f"{endpoint}_dp{rank}" if rank and endpoint else endpoint
 
         endpoint, replay = offset(self.endpoint), offset(self.replay_endpoint)
-        return replace(self, endpoint=endpoint, replay_endpoint=replay)
+        return msgspec.structs.replace(self, endpoint=endpoint, replay_endpoint=replay)
 
 
-def parse_kv_events(config: dict[str, Any] | str | None) -> KvEventsConfig | None:
-    given = parse_object("kv_events_config", config)
-    options = {name: value for name, value in given.items() if value is not None}
-    kinds = get_type_hints(KvEventsConfig)
-    for name, value in options.items():
-        require_choice("A key of kv_events_config", name, kinds)
-        if kinds[name] is int:
-            require_integer(name, value, 1, 2**29)
-        elif not isinstance(value, kinds[name]):
-            raise InvalidValue(f"{name} in kv_events_config must be a {kinds[name].__name__}.")
-    binds = bool(re.search(r"\*|::|^ipc:|^inproc:", options.get("endpoint", "*")))
-    events = replace(KvEventsConfig(bind=binds), **options)
-    require_choice("The publisher of kv_events_config", events.publisher, ("zmq", "null"))
+def parse_kv_events(given: _JsonSetting) -> KvEventsConfig | None:
+    """None if events are off."""
+    options = {k: v for k, v in _json_object("kv_events_config", given).items() if v is not None}
+    # As in vLLM, a wildcard or local endpoint is bound, and any other is connected to.
+    binds = bool(re.search(r"\*|::|^ipc:|^inproc:", str(options.get("endpoint", "*"))))
+    events = _struct("kv_events_config", {"bind": binds} | options, KvEventsConfig)
     return events if events.enable_kv_cache_events and events.publisher == "zmq" else None
+
+
+def _json_object(field: str, given: _JsonSetting) -> dict[str, Any]:
+    try:
+        return msgspec.convert(json.loads(given) if isinstance(given, str) else given or {}, dict)
+    except (ValueError, msgspec.ValidationError):
+        message = f'{field} must be a JSON object, such as {{"name": "value"}}.'
+        raise InvalidValue(message, field) from None
+
+
+def _struct(field: str, given: _JsonSetting, kind: type[_S]) -> _S:
+    try:  # The hook admits NumPy's integers.
+        options = msgspec.to_builtins(_json_object(field, given), enc_hook=operator.index)
+        return msgspec.convert(options, kind)
+    except (msgspec.ValidationError, TypeError) as error:
+        example = json.dumps(msgspec.to_builtins(kind()))
+        message = f"{field} cannot be used: {error}. Give any part of {example}."
+        raise InvalidValue(message, field) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,9 +188,7 @@ class EngineConfig:
     """Guess tokens from the prompt: {"method": "ngram", "num_speculative_tokens": 4}."""
 
     def __post_init__(self) -> None:
-        for own in fields(self):
-            if choices := _choices(own.type):
-                require_choice(own.name, getattr(self, own.name), choices)
+        require_declared_choices(self)
         if self.seed is not None:
             require_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.quantization and self.is_float32:
@@ -216,17 +214,17 @@ class EngineConfig:
             require_integer("num_gpu_blocks_override", self.num_gpu_blocks_override, 1, 2**31 - 1)
         if self.gpu_memory_utilization is not None:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
-        # A misspelt value is refused now, and not after the model has downloaded.
+        # Parse these now, so that a mistake is refused before the model downloads.
         _ = self.context_tokens, self.cache_bytes, self.speculation
         _ = self.template_variables, self.sampling_overrides, self.kv_events
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        return parse_object("default_chat_template_kwargs", self.default_chat_template_kwargs)
+        return _json_object("default_chat_template_kwargs", self.default_chat_template_kwargs)
 
     @property
     def sampling_overrides(self) -> dict[str, Any]:
-        return parse_object("override_generation_config", self.override_generation_config)
+        return _json_object("override_generation_config", self.override_generation_config)
 
     @property
     def has_weights(self) -> bool:
@@ -239,7 +237,7 @@ class EngineConfig:
     @property
     def speculation(self) -> SpeculativeConfig | None:
         given = self.speculative_config
-        return None if given is None else parse_speculation(given)
+        return None if given is None else _struct("speculative_config", given, SpeculativeConfig)
 
     @property
     def kv_events(self) -> KvEventsConfig | None:
@@ -261,11 +259,3 @@ class EngineConfig:
     @property
     def cache_dir_bytes(self) -> int | None:
         return parse_size("cache_dir_size", self.cache_dir_size)
-
-
-def _choices(kind: object) -> tuple[object, ...]:
-    """The values of a bool or of a Literal, which may be optional."""
-    parts = get_args(kind)
-    if parts and get_origin(parts[0]) is Literal:
-        return *get_args(parts[0]), None
-    return (True, False) if kind is bool else parts if get_origin(kind) is Literal else ()

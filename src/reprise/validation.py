@@ -5,9 +5,12 @@ import re
 import reprlib
 from array import array
 from collections.abc import Collection
+from dataclasses import fields
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
+from msgspec.inspect import BoolType, LiteralType, NoneType, UnionType, type_info
 
 from reprise.errors import InvalidValue
 
@@ -36,6 +39,21 @@ def require_choice(field: str, value: object, choices: Collection[object]) -> No
         raise InvalidValue(f"{field} cannot be {reprlib.repr(value)}. Use one of: {listed}.", field)
 
 
+def require_declared_choices(settings: Any) -> None:
+    """Check each field of a dataclass whose type is bool or a Literal."""
+    for field in fields(settings):
+        match type_info(field.type):
+            case BoolType():
+                choices: Collection[object] = True, False
+            case LiteralType(values=values):
+                choices = values
+            case UnionType(types=(LiteralType(values=values), NoneType())):
+                choices = *values, None
+            case _:
+                continue
+        require_choice(field.name, getattr(settings, field.name), choices)
+
+
 def require_type(field: str, value: object, kind: type, noun: str | None = None) -> None:
     if not isinstance(value, kind):
         raise InvalidValue(f"{field} must be {noun or 'a ' + kind.__name__}.", field)
@@ -54,7 +72,7 @@ def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None
 
 
 def parse_duration(field: str, given: object) -> float:
-    """Seconds, from a number of them or from a text such as 5m."""
+    """Seconds, from a number or from text such as 5m."""
     if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", str(given).strip().lower()):
         seconds = float(match[1]) * _SECONDS[match[2]]
         if 0 < seconds <= 30 * _SECONDS["d"]:

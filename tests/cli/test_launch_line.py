@@ -1,13 +1,17 @@
 import os
+import re
 import shlex
+from contextlib import suppress
 from dataclasses import fields
+from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from reprise import InvalidValue
-from reprise.cli import app
-from reprise.cli.launch_line import translate
+from reprise.cli import main
+from reprise.cli.launch_line import parse_arguments, read_launch_line
 from reprise.compat import FIXED, IGNORED
 from reprise.config import EngineConfig
 from reprise.fleet.settings import read_serve_args
@@ -15,8 +19,84 @@ from reprise.server.settings import ServerSettings
 
 
 def read(line):
-    given = app.parse_args(["serve", *translate(shlex.split(line))])[1].arguments
-    return given["model"], given.get("server"), given.get("engine")
+    launch = read_launch_line(parse_arguments(shlex.split(line)))
+    return launch.model, launch.server, launch.engine
+
+
+@pytest.fixture
+def read_file(tmp_path):
+    def read_file(text):
+        (tmp_path / "c.yaml").write_text(text)
+        return read(f"m --config {tmp_path}/c.yaml")
+
+    return read_file
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("m -port 9", "port", 9),
+        ("m --port 9 --port=0x50", "port", 80),
+        ("m --max_num-seqs 3.0", "max_num_seqs", 3),
+        ("m --seed -1e3", "seed", -1000),
+        ("m --seed None", "seed", None),
+        ("m --revision none", "revision", "none"),
+        ("m -q int8", "quantization", "int8"),
+        ("m --device-memory-utilization .5", "gpu_memory_utilization", 0.5),
+        ("m --chat-template '- a=b'", "chat_template", "- a=b"),
+        ("m --cache-dir=", "cache_dir", ""),
+        ("--sort-tools m", "sort_tools", True),
+        ("--enable-prefix-caching=False m", "enable_prefix_caching", False),
+        ("m --no-sort-tools=false", "sort_tools", True),
+        ("m --share-cache-across-keys=no", "share_cache_across_keys", False),
+        ("m --api-key -9fA -_b", "api_key", ("-9fA", "-_b")),
+        ("m --api-key=a b", "api_key", ("a", "b")),
+        ("""m --api-key '["a"]'""", "api_key", ('["a"]',)),
+        ("""m --allowed-origins '["a", "b"]'""", "allowed_origins", ("a", "b")),
+        ("m -sc.method ngram -sc.prompt_lookup_max=1", "speculation.prompt_lookup_min", 1),
+        ("m -sc.prompt_lookup_min 7", "speculation.prompt_lookup_max", 7),
+        ("m --default-chat-template-kwargs.a-b.c=x", "template_variables", {"a-b.c": "x"}),
+        ("other --model m -O 3 --swap-space", "port", 8000),
+    ],
+)
+def test_spellings_that_must_keep_working(line, name, value):
+    model, server, engine = read(line)
+    settings = server if hasattr(server, name) else engine
+    assert (model, attrgetter(name)(settings)) == ("m", value)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("m other", "other follows no flag"),
+        ("--model m --enforce-eager false", "false follows no flag"),
+        ("m --port", "port needs a value"),
+        ("m --port x", 'port cannot be used.*"x"'),
+        ("m --dtype fp8", "dtype cannot be used.*bfloat16"),
+        ("m -sc.num_speculative_tokens 0", r"_config .* at `\$.num_speculative_tokens`"),
+        ("m --kv-events-config.endpiont x", 'unknown field `endpiont`.*"endpoint"'),
+        ("m --override-generation-config [1]", "_config must be a JSON object"),
+    ],
+)
+def test_a_bad_line_is_explained(line, complaint):
+    with pytest.raises(InvalidValue, match=complaint):
+        read(line)
+
+
+def test_the_library_checks_choices_and_takes_numpy_integers():
+    config = EngineConfig(speculative_config={"num_speculative_tokens": np.int64(3)})
+    assert config.speculation.num_speculative_tokens == 3
+    for name in ("dtype", "quantization", "sort_tools"):
+        with pytest.raises(InvalidValue, match=f"{name} cannot be 'x'. Use one of"):
+            EngineConfig(**{name: "x"})
+
+
+def test_help_lists_the_flags(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["reprise", "serve", "m", "--enforce-eager", "-h"])
+    with suppress(SystemExit):
+        main()
+    shown = capsys.readouterr().out
+    assert all(flag in shown for flag in ("--api-key", "--block-size", "--replicas"))
 
 
 def test_harmless_flags_get_one_notice(caplog):
@@ -114,6 +194,48 @@ def test_an_empty_or_unreadable_key_in_a_serve_config_stops_the_start(value):
         read_serve_args({"model": "model", "api-key": value})
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--api-key",
+        "--api-key a --api-key --port 9",
+        "--api-key a ''",
+        "--api-key.a b",
+        "--ssl-certfile ''",
+        "--ssl-keyfile key.pem",
+        "--host=",
+        "--share-cache-across-keys=off",
+    ],
+)
+def test_a_line_that_would_open_the_server_by_accident_stops_the_start(flags):
+    with pytest.raises(InvalidValue, match=re.match(r"--([\w-]+)", flags)[1].replace("-", "_")):
+        read(f"m {flags}")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("api-key:\napi-key: a", "api_key is empty"),
+        ("api_key: a\nAPI-KEY: ''", "api_key is empty"),
+        ("api-key: !env KEY", "not valid YAML"),
+        ("ssl-certfile:", "ssl_certfile is empty"),
+        ("host: ''", "host is empty"),
+    ],
+)
+def test_a_file_that_would_open_the_server_by_accident_stops_the_start(read_file, text, complaint):
+    with pytest.raises(InvalidValue, match=complaint):
+        read_file(text)
+
+
+def test_a_serve_config_cannot_open_the_server_by_accident():
+    args = {"model": "m", "share-cache-across-keys": "false"}
+    assert read_serve_args(args).server.share_cache_across_keys is False
+    with pytest.raises(InvalidValue, match="api_key is empty"):
+        read_serve_args(args | {"api-key": "", "api_key": "a"})
+    with pytest.raises(InvalidValue, match="http_options"):
+        read_serve_args(args | {"ssl-certfile": "cert.pem"})
+
+
 def test_an_empty_key_in_the_environment_stops_the_start(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "")
     for start in (lambda: read("model"), lambda: read_serve_args({"model": "model"})):
@@ -132,9 +254,10 @@ def test_a_config_file_keeps_text_as_it_was_typed(tmp_path):
     assert engine.template_variables == {"date": "2026-01-02", "enable_thinking": False}
 
 
-def test_a_bare_hf_token_keeps_the_saved_one(monkeypatch):
+def test_a_bare_hf_token_keeps_the_saved_one(monkeypatch, read_file):
     monkeypatch.setenv("HF_TOKEN", "saved")
     read("model --hf-token")
+    read_file("hf-token: true")
     assert os.environ["HF_TOKEN"] == "saved"
 
 

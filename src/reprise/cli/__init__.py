@@ -1,6 +1,7 @@
 """The `reprise` command: one file for each subcommand."""
 
 import logging
+import re
 import sys
 
 from cyclopts import App
@@ -9,10 +10,11 @@ from reprise.cli.analyze import analyze
 from reprise.cli.bench import bench
 from reprise.cli.cache import cache
 from reprise.cli.chat import chat
-from reprise.cli.launch_line import translate
+from reprise.cli.launch_line import parse_arguments, read_launch_line
 from reprise.cli.serve import serve
 from reprise.cli.simulate import simulate
 from reprise.cli.top import top
+from reprise.compat import flag_of
 from reprise.errors import InvalidValue, ModelError
 from reprise.tiers.store import StoreError
 from reprise.version import __version__
@@ -37,15 +39,23 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("reprise").setLevel(logging.INFO)
     try:
-        arguments = sys.argv[1:]
-        app(["serve", *translate(arguments[1:])] if arguments[:1] == ["serve"] else arguments)
+        _run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (InvalidValue, ModelError, StoreError) as error:
         message = str(error)
+        # A message that starts with a setting's name is shown with its flag instead.
         if isinstance(error, InvalidValue) and error.field and error.field.islower():
-            flag = "--" + error.field.replace("_", "-")
-            message = (
-                message.replace(error.field, flag, 1)
-                if message.startswith(error.field)
-                else message
-            )
+            message = re.sub(f"^{re.escape(error.field)}", flag_of(error.field), message)
         sys.exit(f"reprise: {message}")
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] != ["serve"]:
+        app(arguments)
+    # `serve` takes vLLM's spellings, which cyclopts cannot parse. It still writes the help.
+    elif "help" in (options := parse_arguments(arguments[1:])):
+        app(["serve", "--help"])
+    else:
+        model, engine, server, fleet = read_launch_line(options)
+        serve(model, engine=engine, server=server, fleet=fleet)

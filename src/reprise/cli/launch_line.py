@@ -1,170 +1,128 @@
-"""Reading a launch line, and its --config file, that were written for vLLM."""
+"""The command line of `reprise serve` and its --config file, in all of vLLM's spellings."""
 
-import json
 import os
 import re
-from contextlib import suppress
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from dataclasses import fields
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from reprise.compat import FIXED, SWITCHES, check_vllm_options
+from reprise.compat import LISTS, SWITCHES
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.files import read_text
-from reprise.fleet.settings import FleetSettings
-from reprise.server.settings import ServerSettings, api_keys
+from reprise.fleet.settings import FleetSettings, LaunchSettings
+from reprise.server.options import Options, json_or_text, option_name, read_mapping
+from reprise.server.settings import ServerSettings
 
-_SETTINGS = EngineConfig, ServerSettings, FleetSettings
-_DEFAULTS = {f.name: f.default for own in _SETTINGS for f in fields(own)}
-_ALIASES = {
-    "cc": "compilation_config",
-    "device_memory_utilization": "gpu_memory_utilization",
-    "dp": "data_parallel_size",
-    "h": "help",
-    "pp": "pipeline_parallel_size",
-    "q": "quantization",
-    "sc": "speculative_config",
-    "tp": "tensor_parallel_size",
+_DEFAULTS = {"model": None, "config": None, "help": False} | {
+    field.name: field.default
+    for kind in (EngineConfig, ServerSettings, FleetSettings)
+    for field in fields(kind)
 }
-_FOREIGN_LISTS = (
-    "cuda_graph_sizes",
-    "cudagraph_capture_sizes",
-    "ignore_patterns",
-    "logits_processors",
-    "lora_modules",
-)
-_NULL, _DATE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:timestamp"
-_FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(\.(?P<key>[\w.-]*))?(=(?P<value>.*))?", re.DOTALL)
 
 
-def translate(arguments: list[str]) -> list[str]:
-    """The same settings as our own flags. Those on the line override those in the file."""
-    options = _read_line(arguments)
-    if "help" in options:
-        return ["--help"]
+def read_launch_line(options: Options) -> LaunchSettings:
+    """Options on the line override those in the file."""
     if "config" in options:
         options = _read_file(Path(str(options.pop("config")))) | options
-    if keys := api_keys(options):
-        options["api_key"] = list(keys)
     if isinstance(token := options.pop("hf_token", None), str):  # Bare, it means the saved one.
         os.environ["HF_TOKEN"] = token
-    foreign = {
-        name: options.pop(name) for name in list(options) if name not in {*_DEFAULTS, "model"}
-    }
-    _check_foreign(foreign, options.get("model"))
-    if "model" not in options:
-        raise InvalidValue(
-            "Name a model, as in `reprise serve HuggingFaceTB/SmolLM2-360M-Instruct`."
-        )
-    return [flag for name, value in options.items() for flag in _spell(name, value)]
+    return LaunchSettings.from_options(options)
 
 
-def _check_foreign(options: dict[str, Any], model: object) -> None:
-    try:
-        check_vllm_options(options, model, flags=True)
-    except InvalidValue as error:
-        close = get_close_matches(error.field or "", [*_DEFAULTS, "config", "model"], 1, 0.75)
-        if not close or error.field in FIXED:
-            raise
-        raise InvalidValue(f"{error} The nearest flag is --{close[0].replace('_', '-')}.") from None
-
-
-def _read_line(arguments: list[str]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    words = list(reversed(arguments))
-    while words:
-        word = words.pop()
-        if not (flag := _FLAG.fullmatch(word)):
-            if "model" in options:
-                raise InvalidValue(f"{word} follows no flag, and the model is {options['model']}.")
-            options["model"] = word
-            continue
-        spelled, _, key = flag[1].partition(".")
-        name = _canonical(spelled)
-        values = [] if flag[2] is None else [flag[2]]
-        several = isinstance(_DEFAULTS.get(name), tuple) or name in _FOREIGN_LISTS
-        if _is_switch(name.removeprefix("no_")):
-            on = flag[2] is None or flag[2].lower() not in ("false", "no", "0")
-            options[name.removeprefix("no_")] = on != name.startswith("no_")
-            continue
-        while words and not _FLAG.fullmatch(words[-1]) and (several or not values):
-            values.append(words.pop())
-        if key and values and isinstance(options.setdefault(name, {}), dict):
-            options[name][key] = _decoded(values[0])
-        elif several and values:
-            options[name] = options.get(name, []) + values
-        elif values or name not in {*_DEFAULTS, "model", "config"}:
-            options[name] = values[0] if values else True
+def parse_arguments(arguments: list[str]) -> Options:
+    """Any dotted key or unknown switch is legal here, so each flag is declared as it is met."""
+    parser = _Parser(add_help=False, argument_default=SUPPRESS)
+    parser.add_argument("model", nargs="?", action=_Model)
+    for flag in filter(None, map(_FLAG.fullmatch, set(arguments))):
+        name = option_name(flag["name"])
+        if _is_switch(name):
+            dest, state = name.removeprefix("no_"), _switch_state(name, flag["value"])
+            parser.add_argument(flag[0], dest=dest, action="store_const", const=state)
         else:
+            nargs: Any = "*" if _is_list(name) else "?" if flag["value"] is None else 0
+            parser.add_argument(flag[0], dest=name, action=_Value, nargs=nargs)
+    namespace, strays = parser.parse_known_args(arguments)
+    if strays:
+        raise InvalidValue(f"{strays[0]} follows no flag. Name only one model.")
+    return vars(namespace)
+
+
+class _Parser(ArgumentParser):
+    def _parse_optional(self, word: str) -> Any:
+        """A value may start with a dash, as in `--api-key -9fA` or `--seed -1e3`."""
+        return super()._parse_optional(word) if _FLAG.fullmatch(word) else None
+
+
+class _Model(Action):
+    def __call__(self, _: object, options: Namespace, model: Any, word: Any = None) -> None:
+        if "model" in options:
+            raise InvalidValue(f"{model} follows no flag, and the model is {options.model}.")
+        options.model = model
+
+
+class _Value(Action):
+    """Sets an option, or one key of a JSON option. A repeated list grows."""
+
+    def __call__(self, _: object, namespace: Namespace, after: Any, word: Any = None) -> None:
+        name, options, flag = self.dest, vars(namespace), _FLAG.fullmatch(word)
+        assert flag
+        given = flag["value"], *(after if isinstance(after, list) else [after])
+        values = [value for value in given if value is not None]
+        if not values and name in _DEFAULTS:
             raise InvalidValue(f"{name} needs a value.", name)
-    return options
+        if values and flag["key"] and isinstance(options.setdefault(name, {}), dict):
+            options[name][flag["key"]] = json_or_text(values[0])
+        elif values and _is_list(name):
+            options[name] = [*options.get(name, ()), *values]
+        else:
+            options[name] = values[0] if values else True
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """JSON has no dates, so one inside an object stays text."""
-
-    Loader.add_constructor(_DATE, Loader.construct_yaml_str)
-    loader = Loader("")
-
-    def value_of(node: yaml.Node, switch: bool) -> Any:
-        """Text stays as it was typed, where YAML would make 0123456 octal and 3.10 a float."""
-        if isinstance(node, yaml.SequenceNode):
-            return [value_of(item, switch) for item in node.value]
-        if isinstance(node, yaml.ScalarNode) and not switch and node.tag != _NULL:
-            return node.value
-        return loader.construct_object(node, deep=True)
-
-    options = {}
-    try:
-        root = yaml.compose(read_text(path.expanduser()), yaml.SafeLoader)
-        if root is None or root.tag == _NULL:
-            return {}
-        if not isinstance(root, yaml.MappingNode):
-            raise InvalidValue(f"{path} must hold lines of the form `flag: value`.")
-        loader.flatten_mapping(root)
-        for key, node in root.value:
-            name = _canonical(str(key.value).lstrip("-").lower())
-            value = value_of(node, _is_switch(name.removeprefix("no_")))
-            if name.startswith("no_") and isinstance(value, bool):
-                name, value = name.removeprefix("no_"), not value
-            # A flag without a value keeps its default, but a key's default is to have none.
-            if value is not None or name == "api_key":
-                options[name] = value
-    except yaml.YAMLError as error:
-        raise InvalidValue(f"{path} is not valid YAML: {error}") from error
-    return options
-
-
-def _canonical(spelled: str) -> str:
-    name = spelled.replace("-", "_")
-    return "optimization_level" if re.fullmatch(r"O\d?", name) else _ALIASES.get(name, name)
+def _is_list(name: str) -> bool:
+    return name in LISTS or isinstance(_DEFAULTS.get(name), tuple)
 
 
 def _is_switch(name: str) -> bool:
-    known = name in SWITCHES or name == "help" or isinstance(_DEFAULTS.get(name), bool)
+    name = name.removeprefix("no_")
+    known = name in SWITCHES or isinstance(_DEFAULTS.get(name), bool)
     return known or name.startswith(("enable_", "disable_"))
 
 
-def _decoded(text: str) -> Any:
-    with suppress(ValueError):
-        return json.loads(text)
-    return text
+def _switch_state(name: str, value: str | None) -> bool | str:
+    if value is not None and name == "share_cache_across_keys":
+        return value  # It opens tenants to each other, so it is read strictly, with the settings.
+    on = value is None or value.lower() not in ("false", "no", "0")
+    return on != name.startswith("no_")
 
 
-def _spell(name: str, value: Any) -> list[str]:
-    flag = name.replace("_", "-")
-    if isinstance(value, bool) and _is_switch(name):
-        return [f"--{flag}" if value else f"--no-{flag}"]
-    values = value if isinstance(value, list) else [value]
-    if (
-        name == "allowed_origins"
-        and values
-        and isinstance(listed := _decoded(str(values[0])), list)
-    ):
-        values = listed
-    return [f"--{flag}={json.dumps(v) if isinstance(v, dict) else v}" for v in values]
+def _read_file(path: Path) -> Options:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """Keeps a date inside an object as text, since JSON has no dates."""
+
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+    def value_of(node: yaml.Node, name: str) -> Any:
+        """Text stays as it was typed, where YAML would make 0123456 octal and 3.10 a float."""
+        if isinstance(node, yaml.SequenceNode):
+            return [value_of(item, name) for item in node.value]
+        value = loader.construct_object(node, deep=True)
+        is_switch = isinstance(value, bool) and (_is_switch(name) or name == "hf_token")
+        return value if is_switch or isinstance(value, dict | set | None) else node.value
+
+    try:
+        loader = Loader(read_text(path.expanduser()))
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            if root is None or not loader.construct_document(root):
+                return {}
+            raise InvalidValue(f"{path} must hold lines of the form `flag: value`.")
+        loader.flatten_mapping(root)
+        names = [(option_name(str(key.value).lower()), node) for key, node in root.value]
+        return read_mapping((name, value_of(node, name)) for name, node in names)
+    except yaml.YAMLError as error:
+        raise InvalidValue(f"{path} is not valid YAML: {error}") from error

@@ -1,31 +1,28 @@
-"""A fleet's settings."""
+"""A fleet's settings, and all the settings of one launch."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, TypeVar, get_args
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-from reprise.compat import check_vllm_options
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.fleet.rule import Routing
-from reprise.server.settings import ServerSettings, api_keys
-from reprise.validation import require_choice, require_integer
-
-_T = TypeVar("_T", EngineConfig, ServerSettings, "FleetSettings")
+from reprise.server.options import Options, build_settings, read_mapping
+from reprise.server.settings import ServerSettings
+from reprise.validation import require_declared_choices, require_integer
 
 
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
     replicas: int | None = None
-    """Run so many copies of the model on Ray Serve. Needs the extra `ray`."""
+    """Run this many copies of the model on Ray Serve. Needs the extra `ray`."""
     ray_address: str | None = None
     """A Ray cluster that this machine is part of, or auto. By default a local Ray is started."""
     routing: Routing = "cache-aware"
     """How a request's replica is chosen."""
 
     def __post_init__(self) -> None:
-        require_choice("routing", self.routing, get_args(Routing))
+        require_declared_choices(self)
         if self.replicas is not None:
             require_integer("replicas", self.replicas, 1, 10_000)
         elif self.ray_address or self.routing != "cache-aware":
@@ -39,6 +36,11 @@ class LaunchSettings(NamedTuple):
     server: ServerSettings
     fleet: FleetSettings
 
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        """The command line, a --config file and a Ray Serve config all end up here."""
+        return cls(*build_settings(options, EngineConfig, ServerSettings, FleetSettings))
+
     def check_event_ports(self) -> None:
         if events := self.engine.kv_events:
             each = [events.for_rank(rank) for rank in range(self.fleet.replicas or 1)]
@@ -50,28 +52,15 @@ class LaunchSettings(NamedTuple):
 
 
 def read_serve_args(args: Mapping[str, Any]) -> LaunchSettings:
-    """From the `args` of a Serve config, which are spelled as in a --config file."""
-    options = {name.lstrip("-").replace("-", "_").lower(): value for name, value in args.items()}
-    if not isinstance(model := options.pop("model", None), str):
+    """Read the `args` of a Ray Serve config, which are spelled as in a --config file."""
+    options = {"replicas": 1} | read_mapping(args.items())
+    if not isinstance(options.get("model"), str):
         raise InvalidValue("args needs model: a Hugging Face name, or a folder on every node.")
-    options["api_key"] = api_keys(options)
-    options.setdefault("replicas", 1)
-    # GPUs are asked of Ray before any node is known, so they have to be named.
-    if options.get("device") in (None, "auto"):
+    if "ssl_certfile" in options:  # Ray's proxy does the listening, and would serve plain HTTP.
+        raise InvalidValue("ssl_certfile has no effect in args. Put it in Ray's http_options.")
+    # GPUs are requested from Ray before any node is known, so auto cannot look for one.
+    if options.get("device", "auto") == "auto":
         options["device"] = "cpu"
-    own = _take(EngineConfig, options), _take(ServerSettings, options)
-    launch = LaunchSettings(model, *own, _take(FleetSettings, options))
-    check_vllm_options(options, model)
+    launch = LaunchSettings.from_options(options)
     launch.check_event_ports()
     return launch
-
-
-def _take(kind: type[_T], options: dict[str, Any]) -> _T:
-    taken: dict[str, Any] = {}
-    for field in fields(kind):
-        if (value := options.pop(field.name, None)) is None:
-            continue
-        if isinstance(field.default, tuple):
-            value = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
-        taken[field.name] = json.dumps(value) if isinstance(value, dict) else value
-    return kind(**taken)

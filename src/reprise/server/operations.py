@@ -1,11 +1,11 @@
 """The routes for operators and probes."""
 
 import time
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
+from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import Response
 

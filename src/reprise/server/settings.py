@@ -1,16 +1,9 @@
 """The server's settings: the flags of `reprise serve` that the engine does not see."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from reprise.errors import InvalidValue
 from reprise.validation import require_integer
-
-_EMPTY_KEY = (
-    "api_key is empty, or has white space at an end. Check where it comes from. In YAML, a key "
-    "that starts with # needs quotes."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,24 +45,5 @@ class ServerSettings:
         require_integer("port", self.port, 0, 65535)
         require_integer("max_num_queued_reqs", self.max_num_queued_reqs, 1)
         require_integer("shutdown_timeout", self.shutdown_timeout, 0)
-        if not all(key and key == key.strip() for key in self.api_key):
-            raise InvalidValue(_EMPTY_KEY, "api_key")
-
-
-def api_keys(options: Mapping[str, object]) -> tuple[str, ...]:
-    """The keys that the options name, or else VLLM_API_KEY.
-
-    A key that is asked for and has no usable value is an error, and never an open server.
-    """
-    if "api_key" not in options:
-        key = os.environ.get("VLLM_API_KEY")
-        if key == "":
-            raise InvalidValue("VLLM_API_KEY is empty. Put a key in it, or unset it to have none.")
-        return () if key is None else (key,)
-    given = options["api_key"]
-    keys = given if isinstance(given, list | tuple) else [given]
-    if not keys or None in keys:
-        raise InvalidValue(_EMPTY_KEY, "api_key")
-    if any(type(key) not in (str, int) for key in keys):
-        raise InvalidValue("api_key must be text. In YAML, put it in quotes.", "api_key")
-    return tuple(map(str, keys))
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise InvalidValue("ssl_keyfile needs --ssl-certfile. Add that.", "ssl_keyfile")
