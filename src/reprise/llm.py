@@ -18,7 +18,7 @@ from reprise.errors import InvalidValue
 from reprise.outputs import RequestOutput
 from reprise.sampling_params import SamplingParams
 from reprise.text.chat.conversation import Conversation, Message
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.validation import require_type
 
 

@@ -30,7 +30,7 @@ from reprise.models.generation import GenerationDefaults, read_generation_defaul
 from reprise.models.hub import open_model
 from reprise.models.source import ModelSource
 from reprise.records import Record, scan_records
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.validation import require_integer, require_number
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import Drafter
 from reprise.errors import GenerationError
 from reprise.outputs import Logprob, Scores
-from reprise.text.tokenizer import Tokenizer
 from reprise.text.tokenizing.detokenizer import Detokenizer
 from reprise.text.tokenizing.stops import StopScanner
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 
 class Branch:

@@ -18,7 +18,7 @@ from reprise.engine.retention import Deletions, RetentionManager
 from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.sequence import Sequence
 from reprise.engine.step import PendingStep, launch
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.tiers.stack import Tiers
 
 

@@ -25,7 +25,7 @@ from reprise.text.chat.conversation import Conversation
 from reprise.text.chat.renderer import ChatRenderer
 from reprise.text.diff import common_prefix_len
 from reprise.text.formats.reply import ReplyFormat
-from reprise.text.tokenizer import Tokenizer, well_formed
+from reprise.text.tokenizing.tokenizer import Tokenizer, well_formed
 from reprise.tiers.stack import Tiers
 from reprise.tiers.tier import TierLookup
 from reprise.validation import require_integer, require_token_ids

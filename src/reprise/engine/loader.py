@@ -20,7 +20,7 @@ from reprise.models.hub import open_model
 from reprise.models.reader import read_decoder
 from reprise.models.source import ModelSource
 from reprise.models.spec import ModelSpec
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.tiers.host import HostTier
 from reprise.tiers.stack import Tiers
 from reprise.tiers.store import Space

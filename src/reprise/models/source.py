@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from reprise.backends.weights import Floats, Weight
 from reprise.models.spec import ModelSpec
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 
 class Checkpoint(Protocol):

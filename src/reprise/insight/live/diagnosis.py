@@ -10,7 +10,7 @@ from reprise.engine.request import Request
 from reprise.insight.history import WINDOW, History, windows
 from reprise.insight.locations import locate
 from reprise.text.diff import common_prefix_len
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 REASONS = ("first_seen", "diverged", "evicted", "not_resumable", "not_read", "last_token")
 _COMPARED_TOKENS = 256  # After a difference. The history's fingerprints cover the rest.

@@ -17,7 +17,7 @@ from reprise.insight.live.diagnosis import (
     miss_context,
 )
 from reprise.insight.live.traffic import Miss, TrafficStats
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 # For each tenant. A token takes about 15 bytes here, and tens of kilobytes in the pool.
 HISTORY_TOKENS = 2**21

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.text.chat.conversation import Conversation, Message
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 PROMPT_ROLE = "prompt"  # The role of the one message that stands for a completion's text.
 _BATCH_SIZE, _BATCHES_AHEAD = 128, 2

@@ -10,7 +10,7 @@ from reprise.insight.reports.pages import render
 from reprise.insight.reports.prefix_map import Stretch, shared_stretches
 from reprise.insight.reports.wording import cache_name, size_name
 from reprise.text.diff import common_prefix_len
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 _SAMPLES = 3
 

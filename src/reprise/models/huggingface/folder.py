@@ -11,7 +11,7 @@ from reprise.models.families import read_spec
 from reprise.models.huggingface.checkpoint import SafetensorsCheckpoint, shard_paths
 from reprise.models.huggingface.tokenizer import read_tokenizer
 from reprise.models.spec import ModelSpec
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from tokenizers import AddedToken, pre_tokenizers
 
 from reprise.errors import ModelError
 from reprise.files import read_json, read_text
-from reprise.text.template import read_template
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.chat.template import read_template
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")

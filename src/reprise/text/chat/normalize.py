@@ -7,7 +7,7 @@ from typing import Any
 
 from reprise.errors import InvalidValue
 from reprise.text.chat.conversation import Message, Tool
-from reprise.text.template import Number, Verbatim
+from reprise.text.chat.template import Number, Verbatim
 
 # Claude Code starts its system prompt with this line, which differs in every request.
 # It must start a line. Asking that after a literal lets the search skip ahead.

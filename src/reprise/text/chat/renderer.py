@@ -11,9 +11,9 @@ from reprise.text.chat.capabilities import Abilities, probe
 from reprise.text.chat.conversation import Conversation
 from reprise.text.chat.normalize import as_reasoning, normalize_message, normalize_tool
 from reprise.text.chat.placeholders import Prefaces
+from reprise.text.chat.template import to_json
 from reprise.text.formats.reply import THINKING, CallFormat, ReplyFormat
-from reprise.text.template import to_json
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 _NO_THOUGHTS = "<think>\n\n</think>\n\n"

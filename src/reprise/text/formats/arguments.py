@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
-from reprise.text.template import to_json
+from reprise.text.chat.template import to_json
 
 QUOTE = '<|"|>'  # Gemma's. Nothing between two of them is escaped.
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}

@@ -12,7 +12,7 @@ from reprise.sampling_params import StructuredOutputsParams
 from reprise.text.formats.reply import SLOT, TAG, CallFormat, ReplyFormat, Thinking
 from reprise.text.grammar.arguments import LENIENT, ONE_LINE, GemmaRules, XmlRules
 from reprise.text.grammar.matcher import GrammarMatcher
-from reprise.text.tokenizer import Tokenizer, well_formed
+from reprise.text.tokenizing.tokenizer import Tokenizer, well_formed
 
 MAX_GRAMMAR_BYTES = 1 << 20
 

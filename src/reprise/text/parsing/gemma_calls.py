@@ -2,11 +2,11 @@
 
 import re
 
+from reprise.text.chat.template import to_json
 from reprise.text.formats.arguments import QUOTE, escaped, read_value
 from reprise.text.formats.reply import ReplyFormat
 from reprise.text.formats.schema import Schema, properties
 from reprise.text.parsing.scanner import Reader, Step
-from reprise.text.template import to_json
 
 _END = "<tool_call|>"
 _NAME = re.compile(r"\s*call:([^\s<{}]+)\s*\{")

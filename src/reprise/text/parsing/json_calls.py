@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
+from reprise.text.chat.template import to_json
 from reprise.text.formats.reply import ReplyFormat
 from reprise.text.parsing.scanner import Reader, Sink, Step
-from reprise.text.template import to_json
 
 _OBJECT_HEAD = re.compile(
     r'\s*\{\s*"name"\s*:\s*"([\w.:-]+)"\s*,\s*"(arguments|parameters)"\s*:\s*'

@@ -2,11 +2,11 @@
 
 import re
 
+from reprise.text.chat.template import to_json
 from reprise.text.formats.arguments import escaped, read_value
 from reprise.text.formats.reply import ReplyFormat
 from reprise.text.formats.schema import TYPES, Schema, objects, options, properties
 from reprise.text.parsing.scanner import Reader, Sink, Step
-from reprise.text.template import to_json
 
 _OPENINGS = ("\n\n<tool_call>", "\n<tool_call>", "<tool_call>", "<function=")
 _NAME = re.compile(r"([^\s<>]+)>")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"
 _CONTEXT = 4  # Enough tokens for the bytes of one character.

@@ -17,7 +17,7 @@ from reprise.insight.replay.entries import Entry, Spool
 from reprise.insight.replay.log import LogReplay
 from reprise.text.chat.conversation import Message
 from reprise.text.diff import common_prefix_len, common_suffix_len
-from reprise.text.tokenizer import Tokenizer
+from reprise.text.tokenizing.tokenizer import Tokenizer
 
 _KEY_CHARS = 20  # Characters at either end of a message, by which it is looked up.
 _MIN_LOST_TOKENS = 8

@@ -15,8 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from reprise.errors import InvalidValue, ModelError
 from reprise.files import read_text
-
-Message = Mapping[str, Any]
+from reprise.text.chat.conversation import Message
 
 # Marks where the final message ends, to cut there. The space shows whether the template trims.
 _END_MARK = "REPRISE_CONTINUES_HERE "

@@ -8,8 +8,9 @@ from typing import Any
 import tokenizers
 
 from reprise.errors import InvalidValue
-from reprise.text.memo import EncodingMemo
-from reprise.text.template import Message, render
+from reprise.text.chat.conversation import Message
+from reprise.text.chat.template import render
+from reprise.text.tokenizing.encoding_cache import EncodingMemo
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSUPPORTED = (
