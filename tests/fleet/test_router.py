@@ -99,7 +99,7 @@ def test_the_index_is_the_pool_however_seldom_it_is_polled(script):
         if prompt:
             chain = Chain(Namespace().root, prompt, 1)
             Replayer(pool).run(chain)
-            feed.changed(pool.take_changes())
+            feed.on_cache_changed(pool.take_changes())
             seen[tuple(prompt)] = chain
             continue
         report = feed.since(cursor)

@@ -1,9 +1,8 @@
 """Evicting the block with the fewest expected hits for each unit of time that it would stay."""
 
+from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Sequence
-
-from sortedcontainers import SortedList
 
 from reprise.cache.survival import Cohort, Survival
 
@@ -22,7 +21,7 @@ class HitDensity:
         self._records: dict[int, Cohort] = {}  # By hash, for cached and evicted blocks alike.
         self._hashes: dict[int, int] = {}
         self._evicted: deque[tuple[int, Cohort]] = deque()
-        self._candidates: dict[int, SortedList[tuple[int, int]]] = {}  # (time, block), by kind.
+        self._candidates: dict[int, list[tuple[int, int]]] = {}  # Sorted (time, block), by kind.
         self._victims_cohort: Cohort | None = None  # That of the last victim.
         self._next: int | None = None  # Its parent, if that is of the same cohort.
 
@@ -49,15 +48,14 @@ class HitDensity:
 
     def add(self, block: int) -> None:
         cohort = self._records[self._hashes[block]]
-        if cohort.kind not in self._candidates:
-            self._candidates[cohort.kind] = SortedList()
-        self._candidates[cohort.kind].add((cohort.time, block))
+        insort(self._candidates.setdefault(cohort.kind, []), (cohort.time, block))
         if cohort is self._victims_cohort:
             self._next = block
 
     def remove(self, block: int) -> None:
         cohort = self._records[self._hashes[block]]
-        self._candidates[cohort.kind].remove((cohort.time, block))
+        leaves = self._candidates[cohort.kind]
+        del leaves[bisect_left(leaves, (cohort.time, block))]
         self._next = None
 
     def victim(self) -> int:

@@ -1,9 +1,8 @@
 """Which cached block is evicted next. Only leaves that nobody uses are candidates."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import Protocol
-
-from sortedcontainers import SortedList
 
 from reprise.cache.density import HitDensity
 from reprise.cache.layout import Layout
@@ -37,17 +36,18 @@ class LeastRecent:
     def __init__(self) -> None:
         self._clock = 0
         self._ranks: dict[int, int] = {}  # The lowest goes first.
-        self._candidates: SortedList[tuple[int, int]] = SortedList()
+        # Sorted (rank, block). There is one for each chain, so few that a plain list is fastest.
+        self._candidates: list[tuple[int, int]] = []
 
     def use(self, blocks: Sequence[int], hashes: Sequence[int]) -> None:
         self._clock += 1
         self._ranks.update(dict.fromkeys(blocks, self._clock))
 
     def add(self, block: int) -> None:
-        self._candidates.add((self._ranks[block], block))
+        insort(self._candidates, (self._ranks[block], block))
 
     def remove(self, block: int) -> None:
-        self._candidates.remove((self._ranks[block], block))
+        del self._candidates[bisect_left(self._candidates, (self._ranks[block], block))]
 
     def victim(self) -> int:
         return self._candidates[0][1]

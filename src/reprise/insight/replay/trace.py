@@ -61,7 +61,7 @@ class Belady(LeastRecent):
             self._future.append([next_use.get(id_, len(trace.requests)) for id_ in chain.tokens])
             next_use.update(dict.fromkeys(chain.tokens, number))
 
-    def use(self, blocks: Sequence[int], names: Sequence[int]) -> None:
+    def use(self, blocks: Sequence[int], hashes: Sequence[int]) -> None:
         self._ranks.update(zip(blocks, (-when for when in self._future.pop()), strict=False))
 
 
