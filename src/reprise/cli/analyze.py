@@ -214,7 +214,7 @@ def _processor(
     if hybrid:  # It resumes at the ends of turns.
         defaults = read_generation_defaults(model, "vllm", {})
     # A model may have more tokens than its tokenizer, and those decode to nothing.
-    return InputProcessor(config, tokenizer, defaults, 2**32, context, hybrid=hybrid)
+    return InputProcessor(config, tokenizer, defaults, 2**32, context, resumes_anywhere=not hybrid)
 
 
 def _progress(items: Iterable[_T], name: str, total: int | None) -> Iterable[_T]:

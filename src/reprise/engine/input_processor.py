@@ -46,7 +46,7 @@ class InputProcessor:
         vocab_size: int,
         max_model_len: int,
         tiers: Tiers | None = None,
-        hybrid: bool = False,
+        resumes_anywhere: bool = True,
     ) -> None:
         self.defaults = defaults
         self.vocab_size = vocab_size
@@ -58,7 +58,7 @@ class InputProcessor:
         eos_tokens = {*defaults.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
         self._eos_tokens = {t for t in eos_tokens if t is not None and t < vocab_size}
         special = frozenset(tokenizer.all_special_ids if tokenizer else ())
-        self.boundaries = Boundaries(self._eos_tokens, special) if hybrid else None
+        self.boundaries = None if resumes_anywhere else Boundaries(self._eos_tokens, special)
         self._template_variables = config.template_variables
 
     @property

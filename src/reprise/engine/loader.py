@@ -75,7 +75,7 @@ def load(
         spec.vocab_size,
         max_model_len,
         tiers,
-        not layout.resumes_anywhere,
+        layout.resumes_anywhere,
     )
     pool = BlockPool(blocks, config.eviction_policy, layout, config.block_size, bool(tiers))
     engine = Engine(config, runner, pool, tokenizer, tiers)

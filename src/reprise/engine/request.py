@@ -51,9 +51,7 @@ class Request:
     grammar: "GrammarMatcher | None"  # In its initial state. Each branch takes a copy.
     options: RequestOptions
     found: TierLookup  # What the tiers had on arrival. A failed fetch removes keys from it.
-    resume_points: Mapping[
-        int, RetentionPriority
-    ]  # Where later prompts may resume, if the model is a hybrid.
+    resume_points: Mapping[int, RetentionPriority]  # Where later prompts are likely to resume.
     pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to pin, as (tokens, seconds).
     # For each branch, the tokens that a replica generated before it failed.
     prior_tokens: tuple[tuple[int, ...], ...] = ()

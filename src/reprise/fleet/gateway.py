@@ -32,7 +32,7 @@ def create_gateway(
     source = open_model(model, config.revision, config.download_dir)
     limits = info.defaults, info.vocab_size, info.max_model_len
     tokenizer = load_tokenizer(source, config)
-    processor = InputProcessor(config, tokenizer, *limits, hybrid=not info.layout.resumes_anywhere)
+    processor = InputProcessor(config, tokenizer, *limits, None, info.layout.resumes_anywhere)
     router = Router(fleet.routing, config.block_size, info.layout)
     dispatcher = FleetDispatcher(ReplicaRegistry(replicas), router)
     gateway = GatewayService(model=model, settings=settings, processor=processor, client=dispatcher)
