@@ -25,7 +25,7 @@ from reprise.bench.measure import Measurement
 from reprise.bench.workloads import Conversation, Workload, words
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
-from reprise.fleet.router import Member, Router, marks_of
+from reprise.fleet.router import Member, Router, block_hashes
 
 DOCUMENTS, TURNS, DOCUMENT_TOKENS, BLOCKS = 9, 5, 600, 300
 
@@ -97,12 +97,12 @@ def time_router(replicas):
 
     def route():
         chain = Chain(Namespace().root, range(2000), 16)
-        ticket = router.route(marks_of(chain), 2000, members)
-        ticket.ended()
-        ticket.reported()
+        ticket = router.route(block_hashes(chain), 2000, members)
+        ticket.on_finish()
+        ticket.on_report()
 
     changes = [(rng.getrandbits(64), held) for held in (True, False) for _ in range(50_000)]
-    learning = timeit.timeit(lambda: Member().learn(changes), number=1) / len(changes)
+    learning = timeit.timeit(lambda: Member().update(changes), number=1) / len(changes)
     print(
         f"{replicas:5} replicas: {timeit.timeit(route, number=100) * 10:.2f} ms a request, "
         f"{1e6 * learning:.2f} µs a change"

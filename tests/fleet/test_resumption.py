@@ -12,7 +12,7 @@ from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.engine.request import RequestOptions
 from reprise.fleet.block_reports import BlockReporter
-from reprise.fleet.router import Member, Router, marks_of
+from reprise.fleet.router import Member, Router, block_hashes
 from tests.support import tokens
 
 SIZE = 16
@@ -37,7 +37,7 @@ class Watched:
         report = self._reporter.since(self._cursor)
         if report.is_snapshot:
             self.member.held.clear()
-        self.member.learn(report.changes.items())
+        self.member.update(report.changes.items())
         self._cursor = report.cursor
 
 
@@ -49,14 +49,14 @@ def test_the_match_is_the_hit_to_the_block(tiny_family, family, blocks):
     for _ in range(80):
         start = tokens(SIZE * draw.randint(1, 14), draw.randrange(3))
         request = replica.request(start + tokens(draw.randint(20, 90), draw.random()), 5)
-        marks, hit = marks_of(request.chain), replica.pool.match(request.chain, len(start))
-        matched = replica.router.matched(marks, replica.member)
+        hashes, hit = block_hashes(request.chain), replica.pool.match(request.chain, len(start))
+        matched = replica.router.matched(hashes, replica.member)
         # A flag does not tell where in the next block the state is.
         unsure = (
             replica.pool.layout.state and replica.pool._states._after[request.chain.key(matched)]
         )
         assert matched == hit.tokens // SIZE or (unsure and matched > hit.tokens // SIZE)
-        short += matched < replica.member.matched(marks)
+        short += matched < replica.member.matched(hashes)
         list(replica.engine.run([request]))
         replica.poll()
     assert short > 3
@@ -74,19 +74,19 @@ def test_usage_is_a_share_though_more_blocks_run_than_fit_whole(tiny_family):
     assert replica.pool.usage == 0
 
 
-def marks(prompt):
-    return marks_of(Chain(Namespace().root, prompt, SIZE))
+def hashes(prompt):
+    return block_hashes(Chain(Namespace().root, prompt, SIZE))
 
 
 def test_a_prompt_promises_every_fork_until_it_answers_and_then_its_resume_points():
     router, member = Router("cache-aware", SIZE, Layout(100, state=1000)), Member()
-    fork = marks(tokens(320) + tokens(100, 1))
-    ticket = router.route(marks(tokens(500)), 500, {"a": member}, resume_points=[100, 499])
+    fork = hashes(tokens(320) + tokens(100, 1))
+    ticket = router.route(hashes(tokens(500)), 500, {"a": member}, resume_points=[100, 499])
     assert router.matched(fork, member) == 320 // SIZE
-    ticket.answering()
+    ticket.on_first_token()
     assert router.matched(fork, member) == 100 // SIZE
-    ticket.ended()
-    ticket.reported()
+    ticket.on_finish()
+    ticket.on_report()
     assert member.promised == {}
 
 
@@ -96,4 +96,6 @@ def test_a_state_outweighs_more_blocks_without_one(tiny_family):
         list(replica.engine.run([replica.request(prompt)]))
         replica.poll()
     members = {"longer": longer.member, "resumable": resumable.member}
-    assert longer.router.route(marks(tokens(400) + tokens(50, 1)), 450, members).name == "resumable"
+    assert (
+        longer.router.route(hashes(tokens(400) + tokens(50, 1)), 450, members).name == "resumable"
+    )

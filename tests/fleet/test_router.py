@@ -12,7 +12,7 @@ from reprise.cache.labels import Namespace
 from reprise.cache.pool import BlockPool
 from reprise.cli.simulate import simulate as command
 from reprise.fleet.block_reports import BlockReporter
-from reprise.fleet.router import Member, Router, marks_of
+from reprise.fleet.router import Member, Router, block_hashes
 from reprise.fleet.simulation import replay_fleet
 from reprise.insight.replay.loop import Replayer
 from reprise.insight.replay.trace import hit_tokens, read_trace
@@ -30,14 +30,14 @@ class GatewayDep:
         self.members = {str(number): Member() for number in range(count)}
 
     def send(self, prompt, salt=None):
-        self.marks = marks_of(Chain(Namespace("", salt).root, prompt, SIZE))
-        return self.router.route(self.marks, len(prompt), self.members)
+        self.hashes = block_hashes(Chain(Namespace("", salt).root, prompt, SIZE))
+        return self.router.route(self.hashes, len(prompt), self.members)
 
     def ask(self, prompt, salt=None):
         ticket = self.send(prompt, salt)
-        ticket.ended()
-        self.members[ticket.name].learn((mark, True) for mark in self.marks)
-        ticket.reported()
+        ticket.on_finish()
+        self.members[ticket.name].update((hash_, True) for hash_ in self.hashes)
+        ticket.on_report()
         return ticket.name
 
 
@@ -76,10 +76,10 @@ def test_a_long_queue_outweighs_a_match():
 def test_another_salt_or_an_eviction_is_no_match():
     fleet = GatewayDep()
     home = fleet.ask(tokens(500))
-    held = fleet.marks
+    held = fleet.hashes
     assert fleet.ask(tokens(500), salt="other") != home
     assert fleet.ask(tokens(500)) == home
-    fleet.members[home].learn((mark, False) for mark in held[3:])
+    fleet.members[home].update((hash_, False) for hash_ in held[3:])
     assert fleet.ask(tokens(500)) != home
 
 
@@ -105,18 +105,20 @@ def test_the_index_is_the_pool_however_seldom_it_is_polled(script):
         report = feed.since(cursor)
         if report.is_snapshot:
             member.held.clear()
-        member.learn(report.changes.items())
+        member.update(report.changes.items())
         cursor = report.cursor
         assert len(member.held) == pool.cached
         for chain in seen.values():
-            assert member.matched(marks_of(chain)) == pool.match(chain, len(chain.tokens)).tokens
+            assert (
+                member.matched(block_hashes(chain)) == pool.match(chain, len(chain.tokens)).tokens
+            )
 
 
 def test_tickets_leave_nothing_behind():
     fleet = GatewayDep()
     for ticket in [fleet.send(tokens(100) + tokens(100, seed % 5)) for seed in range(50)]:
-        ticket.ended()
-        ticket.reported()
+        ticket.on_finish()
+        ticket.on_report()
     assert [(m.promised, m.queued, m.running) for m in fleet.members.values()] == [({}, 0, 0)] * 2
 
 

@@ -7,8 +7,9 @@ label that it will have when full. Labels are stored on disk and in Valkey, so t
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from hashlib import sha256
+from operator import itemgetter
 from typing import NamedTuple
 
 _KEY_BYTES = 32
@@ -52,8 +53,8 @@ def hash_blocks(
     return labels, keys
 
 
-def parent_of(label: bytes) -> bytes:
-    return label[:_KEY_BYTES]
+# Called several times for each block that is cached or evicted, so it runs in C.
+parent_of: Callable[[bytes], bytes] = itemgetter(slice(_KEY_BYTES))
 
 
 def ids_of(label: bytes) -> "array[int]":

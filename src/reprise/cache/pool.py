@@ -199,10 +199,11 @@ class BlockPool:
         will not write there again: the block is full, or this is the sequence's `last` call.
         """
         chain, table, size = sequence.chain, sequence.table, sequence.chain.block_size
+        parent_is_new = False  # Then it has no children to compare with.
         for number in range(start // size, -(-stop // size)):
             own, label = table[number], chain.label(number, stop)
-            longer, shorter = self.index.relatives(label)
-            if longer is None:
+            longer, shorter = (None, None) if parent_is_new else self.index.relatives(label)
+            if parent_is_new := longer is None:
                 if shorter is not None:
                     self._uncache(shorter, replaced=True)
                 self._cache(own, label, table[number - 1] if number else ROOT)
@@ -301,7 +302,7 @@ class BlockPool:
 
     def _cache(self, block: int, label: bytes, parent: int) -> None:
         if self.changes is not None:
-            self.changes.append(BlockChange(label, cached=True))
+            self.changes.append(BlockChange(label, True))
         self.index.add(label, block)
         self._parents[block] = parent
         if parent != ROOT:
@@ -311,7 +312,7 @@ class BlockPool:
         self._protect(block)
         label = self.index.remove(block)
         if self.changes is not None:
-            self.changes.append(BlockChange(label, cached=False))
+            self.changes.append(BlockChange(label, False))
         self._policy.forget(block)
         for group in self._groups:
             group.uncached(block, label, replaced)

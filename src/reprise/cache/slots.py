@@ -57,6 +57,7 @@ class SlotMap:
         self._kv_regions = self._regions[: -1 if layout.state else None]
         # With full attention alone nothing ever moves, so a block's id can be its slot.
         self._direct = layout.resumes_anywhere
+        self._mapped_groups = () if self._direct else tuple(range(len(self._kv_regions)))
         if len(self._regions) > 1:
             last = self._regions[-1]
             last.start = last.stop = len(last.addresses)
@@ -101,7 +102,7 @@ class SlotMap:
         self._regions[group].put(heir, self._regions[group].slots.pop(owner))
 
     def add_block(self, block: int) -> None:
-        for group in range(0 if self._direct else len(self._kv_regions)):
+        for group in self._mapped_groups:
             self.add(group, block)
 
     def add_copy(self, block: int, original: int, were: tuple[Slot, ...]) -> None:
@@ -119,7 +120,7 @@ class SlotMap:
                 self.copies.append(Copy(self.find(group, original), self.find(group, block)))
 
     def remove_block(self, block: int) -> None:
-        for group in range(0 if self._direct else len(self._kv_regions)):
+        for group in self._mapped_groups:
             self.remove(group, block)
 
     def _grow(self, group: int, direction: int) -> bool:

@@ -25,6 +25,9 @@ def candidates(queue: WaitingQueue, match: Callable[[Sequence], int]) -> Iterato
 
     The longest match goes first, since a cached prefix is cheap now and may be gone later.
     """
+    if len(queue) == 1:  # The usual case, in which no match need be looked up.
+        yield queue[0]
+        return
     for sequence in sorted(islice(queue, LOOKAHEAD), key=lambda s: (s.priority, -match(s))):
         while (head := queue[0]).times_overtaken >= MAX_OVERTAKES:
             yield head

@@ -272,7 +272,7 @@ class Scheduler:
         if not self.pool.layout.resumes_anywhere:
             hit = self.pool.match(sequence.chain, sequence.reusable)
             return None if self._keep_fork(sequence, hit) else hit
-        if self._is_being_computed(sequence):
+        if self._prefilling and self._is_being_computed(sequence):
             return None
         return self.pool.match(sequence.chain, sequence.reusable)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reprise.cache.changes import Change
 from reprise.engine.observer import Observer
-from reprise.fleet.router import changed_marks
+from reprise.fleet.router import hash_changes
 
 
 class BlockReport(NamedTuple):
@@ -29,12 +29,12 @@ class BlockReporter(Observer):
         self._lock = threading.Lock()
 
     def on_cache_changed(self, changes: Sequence[Change]) -> None:
-        marks = changed_marks(changes, self._block_size)
+        hashes = hash_changes(changes, self._block_size)
         with self._lock:
-            for mark, held in marks:
-                (self._held.add if held else self._held.discard)(mark)
-            self._latest += marks
-            self._count += len(marks)
+            for hash_, held in hashes:
+                (self._held.add if held else self._held.discard)(hash_)
+            self._latest += hashes
+            self._count += len(hashes)
 
     def since(self, cursor: int) -> BlockReport:
         with self._lock:

@@ -14,7 +14,7 @@ from reprise.engine.delta import Delta
 from reprise.engine.request import Request
 from reprise.errors import GenerationError
 from reprise.fleet.registry import POLL_SECONDS, ReplicaRegistry
-from reprise.fleet.router import Router, Ticket, marks_of
+from reprise.fleet.router import Router, Ticket, block_hashes
 from reprise.fleet.wire import RemoteRequest, ReplicaInfo
 from reprise.server.http.reply import KEEP_ALIVE_SECONDS
 from reprise.server.stream import Stream
@@ -96,7 +96,7 @@ class FleetDispatcher:
                     if isinstance(message, GenerationError):
                         raise message
                     for delta in message:
-                        ticket.answering()
+                        ticket.on_first_token()
                         # A replica makes its own id, since it may be sent a request twice.
                         if stream.put(delta._replace(request_id=request.id)):
                             self._end(request)
@@ -123,7 +123,7 @@ class FleetDispatcher:
         if members:
             chain = request.chain
             ticket = self._router.route(
-                marks_of(chain), len(chain.tokens), members, request.resume_points
+                block_hashes(chain), len(chain.tokens), members, request.resume_points
             )
             self._tickets[request] = ticket, infos[ticket.name]
         return bool(members)
@@ -136,7 +136,7 @@ class FleetDispatcher:
     def _release_ticket(self, request: Request) -> None:
         if request in self._tickets:
             ticket, _ = self._tickets.pop(request)
-            ticket.ended()
+            ticket.on_finish()
             self.registry.unreported.append(ticket)
 
     def _end(self, request: Request) -> "asyncio.Task[None] | None":

@@ -47,10 +47,10 @@ class ReplicaRegistry:
                 member = self.members[info.name]
                 if report.is_snapshot:
                     member.held.clear()
-                member.learn(report.changes.items())
+                member.update(report.changes.items())
                 self._cursors[info.name] = report.cursor
         for ticket in self.unreported[:ended]:
-            ticket.reported()
+            ticket.on_report()
         del self.unreported[:ended]
 
     def remove(self, name: str) -> None:

@@ -10,9 +10,9 @@ from reprise.cache.layout import Layout
 from reprise.cache.resume import Rule, StateRule, WindowRule, resume_rules
 
 
-def flag(mark: int, kind: type[Rule]) -> int:
-    """Flags are negative, so they can share a set with the blocks' marks."""
-    return ~(2 * mark + (kind is StateRule))
+def flag(hash_: int, kind: type[Rule]) -> int:
+    """Flags are negative, so they can share a set with the blocks' hashes."""
+    return ~(2 * hash_ + (kind is StateRule))
 
 
 class Resumption:
@@ -20,14 +20,14 @@ class Resumption:
         self._rules = resume_rules(layout, block_size) if layout else []
         self._size = block_size
 
-    def blocks(self, marks: Sequence[int], held: Container[int], promised: Container[int]) -> int:
+    def blocks(self, hashes: Sequence[int], held: Container[int], promised: Container[int]) -> int:
         """How many of these cached blocks a hit can have. What is promised counts as there."""
 
         def has(kind: type[Rule], depth: int) -> bool:
-            own = flag(marks[depth], kind)
+            own = flag(hashes[depth], kind)
             return own in promised or (own not in held if kind is WindowRule else own in held)
 
-        blocks = len(marks)
+        blocks = len(hashes)
         while True:
             end = blocks * self._size
             ends = (rule.last_resumable(end, partial(has, type(rule))) for rule in self._rules)
@@ -35,11 +35,11 @@ class Resumption:
                 return blocks
             blocks = resumable // self._size
 
-    def flags(self, marks: Sequence[int]) -> list[int]:
+    def flags(self, hashes: Sequence[int]) -> list[int]:
         """Those to promise for a hit to be able to end after any of these blocks."""
-        return [flag(mark, type(rule)) for rule in self._rules for mark in marks]
+        return [flag(hash_, type(rule)) for rule in self._rules for hash_ in hashes]
 
-    def flags_at(self, marks: Sequence[int], points: Iterable[int]) -> set[int]:
+    def flags_at(self, hashes: Sequence[int], points: Iterable[int]) -> set[int]:
         """Those to promise for a hit to be able to end at these positions."""
         needs = ((rule, rule.needs(point)) for point in points for rule in self._rules)
-        return {flag(marks[depth], type(rule)) for rule, depths in needs for depth in depths}
+        return {flag(hashes[depth], type(rule)) for rule, depths in needs for depth in depths}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from reprise.cache.pool import BlockPool
-from reprise.fleet.router import Member, Router, changed_marks, marks_of
+from reprise.fleet.router import Member, Router, block_hashes, hash_changes
 from reprise.fleet.rule import Routing
 from reprise.insight.replay.loop import Replayer
 from reprise.insight.replay.trace import Trace
@@ -35,17 +35,17 @@ def replay_fleet(
     for number, request in enumerate(trace.requests):
         while due and (request.time is None or due[0][0] <= request.time):
             heapq.heappop(due)[2]()
-        ticket = router.route(marks_of(request.chain), request.prompt_tokens, members)
+        ticket = router.route(block_hashes(request.chain), request.prompt_tokens, members)
         name = ticket.name
         missed = request.prompt_tokens - replayers[name].run(request.chain) * trace.block_size
-        members[name].learn(changed_marks(pools[name].take_changes(), 1))
-        ticket.reported()
+        members[name].update(hash_changes(pools[name].take_changes(), 1))
+        ticket.on_report()
 
         computed[name] += missed
         first = free_at[name] = max(free_at[name], request.time or 0) + missed / speed
-        heapq.heappush(due, (first, 2 * number, ticket.answering))
+        heapq.heappush(due, (first, 2 * number, ticket.on_first_token))
         last = first + request.output_tokens * _TOKEN_SECONDS
-        heapq.heappush(due, (last, 2 * number + 1, ticket.ended))
+        heapq.heappush(due, (last, 2 * number + 1, ticket.on_finish))
     total = computed.total()
     imbalance = max(computed.values()) * replicas / total if total else 1
     return Outcome(trace.prompt_tokens - total, imbalance)
