@@ -12,11 +12,8 @@ from msgspec import Meta, Struct
 from reprise.errors import InvalidValue
 from reprise.validation import require_declared_choices, require_integer, require_number
 
-DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
 Device = Literal["auto", "cpu", "cuda"]
-LoadFormat = Literal["auto", "safetensors", "dummy"]
-SchedulingPolicy = Literal["fcfs", "priority"]
 EvictionPolicy = Literal["hit-density", "lru"]
 ToolParser = Literal[
     "hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml", "gemma4"
@@ -119,11 +116,11 @@ class EngineConfig:
     """The model's branch, tag or commit on Hugging Face."""
     download_dir: str | None = None
     """Where downloaded models are kept. By default, Hugging Face's cache."""
-    load_format: LoadFormat = "auto"
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy makes random weights from config.json, to time a model without downloading it."""
     device: Device = "auto"
     """auto is an NVIDIA GPU if there is one and the extra `cuda` is installed, or else the CPU."""
-    dtype: DType = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """float32 computes in 32 bits; all the others mean the device's fastest 16-bit format."""
     quantization: Literal["int8"] | None = None
     """On a CPU, round the weights to 8 bits: about twice as fast, and slightly less exact."""
@@ -182,7 +179,7 @@ class EngineConfig:
     """Most sequences that run at once."""
     max_num_batched_tokens: int | str | None = None
     """Most tokens in one step: 512 on a CPU, 2048 on a GPU. Fewer keep streams smoother."""
-    scheduling_policy: SchedulingPolicy = "fcfs"
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     """With priority, requests with a lower priority value go first."""
     speculative_config: str | None = None
     """Guess tokens from the prompt: {"method": "ngram", "num_speculative_tokens": 4}."""

@@ -1,4 +1,4 @@
-"""Asking a server, for the commands that do."""
+"""A small HTTP client, for the commands that talk to a running server."""
 
 import json
 from collections.abc import Iterator

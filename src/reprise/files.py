@@ -32,7 +32,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSON or JSON Lines file, and where it starts. Any fault is raised."""
+    """Each object of a JSON or JSON Lines file, and where it starts. Raises at a bad one."""
     line = None
     with open_file(path) as file:
         for line, record in scan_records(file):
@@ -51,7 +51,7 @@ def open_file(path: Path) -> BufferedReader:
 
 
 def read_prefixes(path: Path) -> list[dict[str, Any]]:
-    """The bodies in a JSON file, or one that has any other file as its system prompt."""
+    """Request bodies from a JSON file. Any other file is the system prompt of one request."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return [body for _, body in read_records(path)]
     return [{"system": read_text(path).rstrip("\n")}]

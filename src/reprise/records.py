@@ -14,16 +14,16 @@ _OPENING = re.compile(r'\{"\w+"')
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _NOT_TEXT = "is not UTF-8 text. Save it as UTF-8."
 
-# Where a record starts, and either its object or the end of a sentence about its fault.
+# A line number, and either the object or an error that completes "Line 7 ...".
 Record = tuple[int, dict[str, Any] | str]
 
 
 def scan_records(file: BufferedReader) -> Iterator[Record]:
-    """A fault costs its own record and no other. Memory is held for one record at a time.
+    """A malformed record is reported and skipped. Only one record is in memory at a time.
 
     Records that share a line are numbered as if each had its own.
     """
-    source = _UpToDamage(file)
+    source = _TolerantFile(file)
     reader = TextIOWrapper(BufferedReader(source), encoding="utf-8-sig", errors="surrogateescape")
     text, done, line, number, ended = "", 0, 1, 0, False
     while True:
@@ -45,8 +45,8 @@ def scan_records(file: BufferedReader) -> Iterator[Record]:
         yield number, f"and all after it cannot be read: {source.damage}."
 
 
-class _UpToDamage(RawIOBase):
-    """A file, unzipped if need be, that ends where it can be read no further."""
+class _TolerantFile(RawIOBase):
+    """A file, gunzipped if need be, that ends at the first read error instead of raising it."""
 
     def __init__(self, file: BufferedReader) -> None:
         self._file = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
@@ -64,16 +64,16 @@ class _UpToDamage(RawIOBase):
 
 
 def _parse(text: str, start: int, ended: bool) -> tuple[dict[str, Any] | str, int | None]:
-    """A record or its fault, and where it stops unless more text could change that."""
+    """A record or its error, and its end. The end is None if more text could change it."""
     try:
         value, stop = json.JSONDecoder().raw_decode(text, start)
     except (ValueError, RecursionError) as error:
         end = _end_of_broken(text, start)
         settled = ended or text.find("\n", getattr(error, "pos", start)) >= 0
         reason = getattr(error, "msg", "it is nested too deeply, or has too long a number")
-        fault = f"is not valid JSON: {reason.removesuffix(' at').removesuffix(' starting')}."
+        message = f"is not valid JSON: {reason.removesuffix(' at').removesuffix(' starting')}."
         undecoded = _UNDECODED.search(text, start, end or len(text))
-        return _NOT_TEXT if undecoded else fault, end if settled else None
+        return _NOT_TEXT if undecoded else message, end if settled else None
     if not isinstance(value, dict):
         end = stop if text.startswith(",", stop) else _end_of_broken(text, start)
         return "must be a JSON object.", end
@@ -81,9 +81,10 @@ def _parse(text: str, start: int, ended: bool) -> tuple[dict[str, Any] | str, in
 
 
 def _end_of_broken(text: str, start: int) -> int | None:
-    """Its line's end or, for an indented object, that of the line which closes it.
+    """Where a malformed record ends, which is usually at the end of its line.
 
-    In an array on one line, it is the next object that starts with the same key.
+    An indented object ends at its closing line, and one in a one-line array ends before the next
+    object with the same first key.
     """
     indent = text[text.rfind("\n", 0, start) + 1 : start]
     if text.startswith("{\n ", start) or text.startswith("{\n\t", start):

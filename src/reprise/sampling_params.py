@@ -1,4 +1,4 @@
-"""How a request's answer is drawn, and when it ends."""
+"""Sampling parameters and structured outputs, as in vLLM."""
 
 import copy
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from typing import Any, Self
 from reprise.errors import InvalidValue
 from reprise.validation import require_integer, require_number, require_type
 
-MAX_BRANCHES = 128
+MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STRINGS = 64
 MAX_STRING_LENGTH = 1024
@@ -28,7 +28,7 @@ class StructuredOutputsParams:
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
 
-    field = "structured_outputs"  # What errors call it.
+    field = "structured_outputs"  # The request field that errors name. A protocol may override it.
 
     def __post_init__(self) -> None:
         kinds = self.json, self.regex, self.choice or None, self.grammar, self.json_object or None
@@ -88,7 +88,7 @@ class SamplingParams:
             require_type("structured_outputs", wanted, StructuredOutputsParams)
         if self.seed == -1:  # As in vLLM.
             self.seed = None
-        require_integer("n", self.n, 1, MAX_BRANCHES)
+        require_integer("n", self.n, 1, MAX_N)
         require_number("temperature", self.temperature, 0, 1e6)
         require_number("top_p", self.top_p, 0, 1)
         require_integer("top_k", self.top_k, -1)

@@ -139,7 +139,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag):
         ("--port 80", "SmolLM2-360M-Instruct`."),
     ],
 )
-def test_a_slip_gets_a_hint(line, ending):
+def test_a_typo_gets_a_hint(line, ending):
     with pytest.raises(InvalidValue) as raised:
         read(line)
     assert str(raised.value).endswith(ending)
@@ -159,7 +159,7 @@ speculative-config:
 
 
 @pytest.mark.parametrize("saved", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}])
-def test_a_config_file_yields_to_the_line(tmp_path, saved):
+def test_the_line_overrides_a_config_file(tmp_path, saved):
     (tmp_path / "c.yaml").write_text(YAML, **saved)
     model, server, engine = read(f"--config {tmp_path}/c.yaml --port 10")
     assert (model, server.port, server.served_model_name) == ("team/model", 10, ("a", "7"))

@@ -20,7 +20,7 @@ def check(data):
     form = replace(
         form,
         tools=({"name": "f", "parameters": choices.altered(known.TYPED, known.TYPED)},),
-        starts_in_reasoning=bool(form.thinking) and choices.below(4) == 3,
+        starts_in_reasoning=bool(form.reasoning) and choices.below(4) == 3,
         must_call=choices.below(4) == 3,
     )
     whole = parse(form, [text])
@@ -31,5 +31,5 @@ def check(data):
     for (before, _), (kind, _) in pairwise([("", ""), *whole]):
         assert kind != "arguments" or before == "call", text
     if not form.starts_in_reasoning and all(kind == "content" for kind, _ in whole):
-        thought = form.thinking and form.thinking.opening in text
+        thought = form.reasoning and form.reasoning.opening in text
         assert thought or "".join(part for _, part in whole) == text, text

@@ -1,4 +1,4 @@
-"""GrammarCompiler for calls that are not JSON, whether or not their marks are tokens."""
+"""Grammars for calls that are not JSON, whether or not their tags are tokens."""
 
 import json
 import random
@@ -110,7 +110,7 @@ def test_unusual_schemas(caller, schema, fitting, unfitting):
     assert (caller.passes(schema, fitting), caller.passes(schema, unfitting)) == (True, False)
 
 
-def test_any_way_through_the_grammar_is_a_call(caller):
+def test_any_path_through_the_grammar_is_a_call(caller):
     schema = {"properties": {key: SCHEMA["properties"][key] for key in "abdeh"}, "required": ["b"]}
     rng = random.Random(0)
     for _ in range(5):

@@ -40,7 +40,7 @@ def params(wanted, **more):
     ],
 )
 @pytest.mark.parametrize("more", [{}, {"ignore_eos": True, "min_tokens": 90}])
-def test_each_kind(llm, wanted, pattern, more):
+def test_each_kind_of_structured_output(llm, wanted, pattern, more):
     for output in ask(llm, "Go:", params(wanted, **more))[0].outputs:
         assert re.fullmatch(pattern, output.text)
         assert output.finish_reason == "stop"

@@ -32,7 +32,7 @@ HERMES, LISTED, _, MISTRAL, LLAMA, XML, GEMMA = (
     ReplyFormat(THINK_TAGS, calls=calls, tools=({"name": "f", "parameters": TYPED},))
     for calls in CALL_FORMATS
 )
-GEMMA = replace(GEMMA, thinking=THOUGHT_CHANNEL)
+GEMMA = replace(GEMMA, reasoning=THOUGHT_CHANNEL)
 BEGUN = ReplyFormat(THINK_TAGS, starts_in_reasoning=True)
 HARD = '{"s": "}\\"</tool_call>\\\\", "l": [{}]}'
 
@@ -167,7 +167,7 @@ GEMMA_FRAGMENTS = [
     ],
 )
 @given(st.data())
-def test_nonsense_too_parses_alike_in_any_chunking_and_is_not_lost(forms, stock, data):
+def test_malformed_text_parses_alike_in_any_chunking_and_is_not_lost(forms, stock, data):
     form, fragments = data.draw(st.tuples(st.sampled_from(forms), st.lists(st.sampled_from(stock))))
     text = "".join(fragments)
     whole = parse(form, [text])

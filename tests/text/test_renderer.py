@@ -54,7 +54,7 @@ def calling(arguments):
 def test_the_parser_follows_the_template_unless_told(tokenizer, template, flag, family):
     renderer = ChatRenderer(tokenizer, TEMPLATES[template], flag)
     _, form = renderer.render(Conversation([USER], TOOLS, variables={"enable_thinking": True}))
-    assert (form.calls.family, bool(form.thinking)) == (
+    assert (form.calls.parser, bool(form.reasoning)) == (
         family,
         template in ("hermes", "qwen3.5", "gemma4"),
     )
@@ -69,7 +69,7 @@ def test_any_template_shows_tools_calls_and_results(render, template):
     assert all(word in prompt for word in ("Today's weather", arguments, "Sleet"))
 
 
-def test_results_become_the_users_words_where_a_template_drops_them(render):
+def test_results_become_user_text_where_a_template_drops_them(render):
     template = (
         "{% for m in messages if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     )

@@ -49,7 +49,7 @@ def tokenizer(request, small, tmp_path_factory):
 
 
 @given(text=texts)
-def test_remembered_pieces_give_the_same_ids(tokenizer, text):
+def test_cached_segments_give_the_same_ids(tokenizer, text):
     for _ in range(2):
         assert [*tokenizer.encode_conversations([text], b"")[0]] == tokenizer.encode(text, False)
 

@@ -86,7 +86,7 @@ def test_where_a_template_comes_from(babbler, tmp_path):
         ("{{ messages.append(1) }}", "unsafe"),
     ],
 )
-def test_a_template_can_refuse_but_not_meddle(ours, template, reason):
+def test_a_template_can_raise_but_not_leave_its_sandbox(ours, template, reason):
     with pytest.raises(InvalidValue, match=reason):
         ours.apply_chat_template(MESSAGES, chat_template=template)
 

@@ -26,13 +26,8 @@ app = App(
 Start with `reprise serve HuggingFaceTB/SmolLM2-360M-Instruct`. Every command has a `--help`.""",
     version=__version__,
 )
-app.command(serve)
-app.command(chat)
-app.command(analyze)
-app.command(top)
-app.command(cache)
-app.command(bench)
-app.command(simulate)
+for command in (serve, chat, analyze, top, cache, bench, simulate):
+    app.command(command)
 
 
 def main() -> None:

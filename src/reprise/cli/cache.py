@@ -18,6 +18,8 @@ from reprise.tiers.store import StoreDamaged
 
 cache = App(name="cache", help="Warm, pin, list and drop cached prefixes.")
 Json = Annotated[bool, Parameter(name="--json", negative="")]
+_FILE_HELP = "A system prompt as text or, if named .json or .jsonl, bodies with messages and tools."
+PrefixFile = Annotated[Path, Parameter(help=_FILE_HELP)]
 
 
 @Parameter(name="*")
@@ -28,7 +30,7 @@ class Server:
     api_key: Annotated[str | None, Parameter(env_var="VLLM_API_KEY")] = None
     """The key whose cache it is."""
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         from reprise.connection import Connection
 
         answer = Connection(self.url, self.api_key).json(path, body)
@@ -41,31 +43,23 @@ _LOCAL = Server()
 
 
 @cache.command
-def warm(file: Path, *, server: Server = _LOCAL) -> None:
-    """Compute prefixes ahead of their use.
-
-    Parameters
-    ----------
-    file
-        A system prompt as text or, if named .json or .jsonl, bodies with messages and tools.
-    """
+def warm(file: PrefixFile, *, server: Server = _LOCAL) -> None:
+    """Compute prefixes ahead of their use."""
     for body in read_prefixes(file):
-        _show(server.ask("/v1/cache/warm", body))
+        _show(server.call("/v1/cache/warm", body))
 
 
 @cache.command
-def pin(file: Path, *, ttl: str | None = None, server: Server = _LOCAL) -> None:
+def pin(file: PrefixFile, *, ttl: str | None = None, server: Server = _LOCAL) -> None:
     """Compute prefixes, and keep them for a time.
 
     Parameters
     ----------
-    file
-        A system prompt as text or, if named .json or .jsonl, bodies with messages and tools.
     ttl
         How long, such as 30m, 12h or 7d. By default, an hour.
     """
     for body in read_prefixes(file):
-        _show(server.ask("/v1/cache/pin", body | {"ttl": ttl} if ttl else body))
+        _show(server.call("/v1/cache/pin", body | {"ttl": ttl} if ttl else body))
 
 
 @cache.command
@@ -80,7 +74,7 @@ def unpin(*ids: str, server: Server = _LOCAL) -> None:
     if not ids:
         raise InvalidValue("Give the ids to unpin. `reprise cache ls` shows them.")
     for id_ in ids:
-        server.ask("/v1/cache/unpin", {"id": id_})
+        server.call("/v1/cache/unpin", {"id": id_})
 
 
 @cache.command
@@ -94,16 +88,13 @@ def ls(*, cache_dir: Path | None = None, as_json: Json = False, server: Server =
     as_json
         Print JSON.
     """
-    listing = _summary(cache_dir) if cache_dir else server.ask("/v1/cache")
+    listing = _summary(cache_dir) if cache_dir else server.call("/v1/cache")
     if as_json:
         print(json.dumps(listing, indent=2))
     elif cache_dir:
         for row in listing["stored"]:
-            print(
-                "{tokens:>10,} tokens  {model!r} in {arithmetic}, blocks of {block_size}".format(
-                    **row
-                )
-            )
+            line = "{tokens:>10,} tokens  {model!r} in {arithmetic}, blocks of {block_size}"
+            print(line.format(**row))
     else:
         for prefix in listing["prefixes"]:
             _show(prefix)
@@ -124,12 +115,12 @@ def clear(*ids: str, cache_dir: Path | None = None, server: Server = _LOCAL) -> 
     if cache_dir and ids:
         raise InvalidValue("Single prefixes are dropped through a server. Leave out --cache-dir.")
     if cache_dir:
-        with suppress(StoreDamaged):  # That empties it too.
+        with suppress(StoreDamaged):  # Repairing a damaged store empties it too.
             remove(_database(cache_dir, repairs=True))
     elif not ids:
-        server.ask("/reset_prefix_cache?reset_running_requests=true", {})
+        server.call("/reset_prefix_cache?reset_running_requests=true", {})
     for id_ in ids:
-        server.ask("/v1/cache/drop", {"id": id_})
+        server.call("/v1/cache/drop", {"id": id_})
 
 
 @cache.command

@@ -52,7 +52,7 @@ def serve(
         return serve_fleet(LaunchSettings(model, config, settings, fleet), listener)
     _require_files(settings)
     log.info("Loading %s.", model)
-    # Starting makes many objects and little garbage.
+    # Loading allocates many objects and frees few, so collecting would only slow it.
     gc.disable()
     folder = locate(model, config.revision, config.download_dir)
     # The web framework takes about as long to import as a small model's weights take to pack.

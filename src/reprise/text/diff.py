@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-# Texts have met again once they agree for this many characters.
+# After a difference, two texts are back in step once they agree for this many characters.
 RESYNC_CHARS = 32
 
 
 class Gap(NamedTuple):
-    """A stretch of each of two texts, and how many characters agree after them."""
+    """One difference: its range in each text, and how many characters agree after it."""
 
     mine: range
     theirs: range
@@ -16,7 +16,7 @@ class Gap(NamedTuple):
 
 
 def common_prefix_len(a: Sequence[object], b: Sequence[object]) -> int:
-    """Both must be of one type. Halving lets the comparisons run in C."""
+    """Both must be of one type. A binary search over slices keeps the comparisons in C."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -37,13 +37,13 @@ def gaps(a: str, b: str) -> Iterator[Gap]:
     tail = common_suffix_len(a[i:], b[j:])
     a, b = a[: len(a) - tail], b[: len(b) - tail]
     while i < len(a) or j < len(b):
-        x, y = _rejoin(a, b, i, j)
+        x, y = _resync(a, b, i, j)
         run = common_prefix_len(a[x:], b[y:])
         yield Gap(range(i, x), range(j, y), run or tail)
         i, j = x + run, y + run
 
 
-def _rejoin(a: str, b: str, i: int, j: int) -> tuple[int, int]:
+def _resync(a: str, b: str, i: int, j: int) -> tuple[int, int]:
     for x in _probes(i, len(a) - RESYNC_CHARS):
         if (y := b.find(a[x : x + RESYNC_CHARS], j)) >= 0:
             back = common_suffix_len(a[i:x], b[j:y])
@@ -52,7 +52,7 @@ def _rejoin(a: str, b: str, i: int, j: int) -> tuple[int, int]:
 
 
 def _probes(first: int, last: int) -> Iterator[int]:
-    """Close together near either end, so that their number is logarithmic."""
+    """Positions that are dense near either end and sparse between, so that they are few."""
     place = first
     while place <= last:
         yield place

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from reprise.engine.delta import Delta
 from reprise.text.formats.reply import ReplyFormat
-from reprise.text.parsing.reply import Fragment, ReplyParser
+from reprise.text.parsing.reply import ReplyParser
+from reprise.text.parsing.scanner import Fragment
 
 
 @dataclass

@@ -10,18 +10,18 @@ Tool = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """What every chat protocol turns into. Messages and tools have OpenAI's shapes."""
+    """Messages and tools have OpenAI's shapes."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: str = "auto"  # Or none, or required.
-    callable_tools: Sequence[str] | None = None  # Where not all of them are.
+    callable_tools: Sequence[str] | None = None  # The names that may be called. None means all.
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
-    """What templates call OpenAI's reasoning effort."""
+    """The template variables for OpenAI's `reasoning_effort`."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

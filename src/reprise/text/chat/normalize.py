@@ -1,4 +1,4 @@
-"""Messages and tools in the one shape that templates are given, whatever the client sent."""
+"""Normalizing messages and tools, so that equal conversations give equal prompts."""
 
 import json
 import re
@@ -7,10 +7,10 @@ from typing import Any
 
 from reprise.errors import InvalidValue
 from reprise.text.chat.conversation import Message, Tool
-from reprise.text.chat.template import Number, Verbatim
+from reprise.text.formats.arguments import VerbatimNumber, VerbatimObject
 
 # Claude Code starts its system prompt with this line, which differs in every request.
-# It must start a line. Asking that after a literal lets the search skip ahead.
+# The lookbehind (start of a line) comes after the "x", so that the search can skip to each "x".
 _BILLING_LINE = re.compile(r"x(?<![^\n]x)-anthropic-billing-header:.*\n?")
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
@@ -22,32 +22,38 @@ _SERIALIZERS: list[dict[str, Any]] = [
 
 
 def normalize_message(message: Message) -> dict[str, Any] | None:
-    """No nulls, text in one string, and arguments as an object. None if nothing is left."""
+    """Drop nulls, join the text parts, and parse the arguments of calls. None if it is empty."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidValue("Each of messages must be an object with a role.", "messages")
-    plain = {key: value for key, value in message.items() if value is not None}
-    plain.pop("cache_control", None)
-    parts = _listed(plain.get("content", ""))
-    if thoughts := [part.get("thinking") for part in parts if _is_thought(part)]:
-        plain["reasoning"] = "".join(text for thought in thoughts for text in _texts(thought))
+    fields = {key: value for key, value in message.items() if value is not None}
+    fields.pop("cache_control", None)
+    parts = _listed(fields.get("content", ""))
+    if thoughts := [part.get("thinking") for part in parts if _is_reasoning(part)]:
+        fields["reasoning"] = "".join(text for thought in thoughts for text in _texts(thought))
     texts = _texts(
-        [part for part in parts if not _is_thought(part)] if thoughts else plain.get("content", "")
+        [part for part in parts if not _is_reasoning(part)]
+        if thoughts
+        else fields.get("content", "")
     )
-    if plain["role"] in ("system", "developer"):
+    if fields["role"] in ("system", "developer"):
         texts = [kept for text in texts if (kept := _BILLING_LINE.sub("", text)) or not text]
         if not texts:
             return None
-    plain["content"] = "\n".join(texts)
-    if reasoning := next((plain[name] for name in _REASONING_NAMES if plain.get(name)), None):
-        plain |= as_reasoning(reasoning)
-    if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = [_plain_call(call) for call in _listed(calls)]
-    return plain
+    fields["content"] = "\n".join(texts)
+    if reasoning := next((fields[name] for name in _REASONING_NAMES if fields.get(name)), None):
+        fields |= as_reasoning(reasoning)
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = [_normalize_call(call) for call in _listed(calls)]
+    return fields
 
 
 def as_reasoning(text: str) -> dict[str, str]:
-    """Under each name that templates look for."""
+    """The reasoning under every key that some template looks for."""
     return dict.fromkeys(_REASONING_NAMES, text)
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def normalize_tool(tool: Tool, sort: bool) -> dict[str, Any]:
@@ -65,7 +71,7 @@ def normalize_tool(tool: Tool, sort: bool) -> dict[str, Any]:
     return {"type": "function", "function": fields}
 
 
-def _is_thought(part: object) -> bool:
+def _is_reasoning(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "thinking"
 
 
@@ -92,30 +98,26 @@ def _texts(content: object) -> list[str]:
     return texts
 
 
-def _plain_call(call: Any) -> dict[str, Any]:
+def _normalize_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InvalidValue("In messages, each of tool_calls must name a function.", "messages")
     arguments = _arguments(function.get("arguments") or {})
-    return {
-        "id": str(call.get("id") or ""),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
+    return tool_call(str(call.get("id") or ""), function["name"], arguments)
 
 
 def _arguments(given: Any) -> Any:
-    """A call's arguments, such that a template writes what the model wrote.
+    """Parse a call's arguments so that the template writes what the model wrote, and it hits.
 
-    Many clients parse them and serialize them again. Such text gets the template's own spelling,
-    which is the one that models use. Any other text, even broken JSON, is the model's and stays.
+    Many clients parse the JSON and serialize it again. Such text is left to the template to format,
+    since models write as their templates do. Any other text, even broken JSON, is kept verbatim.
     """
     if not isinstance(given, str):
         return given
     try:
-        value = json.loads(given, parse_float=Number)
+        value = json.loads(given, parse_float=VerbatimNumber)
         if any(given == json.dumps(value, **options) for options in _SERIALIZERS):
             return value
     except (ValueError, RecursionError):
         value = None
-    return Verbatim(value if isinstance(value, dict) else {}, given)
+    return VerbatimObject(value if isinstance(value, dict) else {}, given)

@@ -1,30 +1,34 @@
-"""Turning a conversation into the prompt that one model's template makes of it."""
+"""Rendering a conversation into a prompt, and working around what the template lacks."""
 
 import logging
+import re
+import uuid
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Any
 
 from reprise.errors import InvalidValue
-from reprise.text.chat.capabilities import Abilities, probe
-from reprise.text.chat.conversation import Conversation
-from reprise.text.chat.normalize import as_reasoning, normalize_message, normalize_tool
-from reprise.text.chat.placeholders import Prefaces
-from reprise.text.chat.template import to_json
-from reprise.text.formats.reply import THINKING, CallFormat, ReplyFormat
+from reprise.text.chat.capabilities import Capabilities, probe
+from reprise.text.chat.conversation import Conversation, Tool
+from reprise.text.chat.normalize import as_reasoning, normalize_message, normalize_tool, tool_call
+from reprise.text.formats.arguments import to_json
+from reprise.text.formats.reply import REASONING_FORMATS, CallFormat, ReplyFormat
 from reprise.text.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_Messages = list[dict[str, Any]]
+_STAND_IN = uuid.uuid4().hex  # A function name that no client can know.
 _NO_THOUGHTS = "<think>\n\n</think>\n\n"
 _EMPTY_CHANNEL = "<|channel>thought\n<channel|>"
 _TOOL_NOTE = "You can call these functions:\n{definitions}\n\nTo call one, write:\n{example}"
-_EXAMPLE = {"name": "the function's name", "arguments": {"an argument's name": "its value"}}
+_EXAMPLE = tool_call("123456789", "the function's name", {"an argument's name": "its value"})
 
 
 @dataclass(frozen=True)
 class ChatRenderer:
-    """What the template cannot express is rewritten where it stands, so earlier turns still hit."""
+    """An unsupported message is rewritten in place, so the prompt before it is still a hit."""
 
     tokenizer: Tokenizer
     template: str | None = None
@@ -33,42 +37,43 @@ class ChatRenderer:
     sort_tools: bool = False
 
     def render(self, conversation: Conversation) -> tuple[str, ReplyFormat]:
-        """The prompt, and the form that a reply to it takes."""
-        tools = [normalize_tool(tool, self.sort_tools) for tool in conversation.tools]
+        """The prompt, and the format of the reply to it."""
+        tools: list[Tool] = [normalize_tool(tool, self.sort_tools) for tool in conversation.tools]
         if self.sort_tools:
             tools.sort(key=lambda tool: tool["function"]["name"])
-        messages = [plain for given in conversation.messages if (plain := normalize_message(given))]
-        messages = self._fit_roles(list(map(self._fit_turn, messages)))
-        if tools and messages and not self._able.shows_tools:
-            messages = _with_tool_note(messages, tools, self._able.calls)
+        messages = list(filter(None, map(normalize_message, conversation.messages)))
+        messages = self._adapt_roles(list(map(self._adapt_turn, messages)))
+        if tools and messages and not self._caps.supports_tools:
+            messages = _with_tool_note(messages, tools, self._caps.calls)
+        shown = list(map(self._adapt_tool, tools)) if self._caps.supports_tools else []
         variables = {
             **conversation.variables,
-            "tools": list(map(self._fit_tool, tools)) if tools and self._able.shows_tools else None,
+            "tools": shown or None,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
-        ending = conversation.continue_final_message
-        if self._able.moves_text_behind_results:
+        continuing = conversation.continue_final_message
+        if self._caps.moves_text_behind_results:
             self._add_empty_channels(messages, variables)
-        prompt = self._prompt(messages, variables, ending)
+        prompt = self._prompt(messages, variables, continuing)
         if prompt.endswith(_NO_THOUGHTS) and _add_empty_thoughts(messages):
-            prompt = self._prompt(messages, variables, ending)
-        return prompt, self._reply_form(conversation, tools, prompt)
+            prompt = self._prompt(messages, variables, continuing)
+        return prompt, self._reply_format(conversation, tools, prompt)
 
-    def _prompt(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], ending: bool
-    ) -> str:
-        if not self._able.moves_text_behind_results:
-            return self.tokenizer.render_chat(messages, self.template, variables, ending)
-        prefaces = Prefaces(self._able.calls)
-        hidden = list(map(prefaces.hide, messages))
-        return prefaces.restore(
-            self.tokenizer.render_chat(hidden, self.template, variables, ending)
-        )
+    def _prompt(self, messages: _Messages, variables: dict[str, Any], continuing: bool) -> str:
+        texts: list[str] = []
+        if self._caps.moves_text_behind_results:
+            # Text before a call must stay where the model wrote it. The template is given an extra
+            # call in its place, and what it renders for that call is then replaced by the text.
+            messages = [_text_as_call(message, texts) for message in messages]
+        prompt = self.tokenizer.render_chat(messages, self.template, variables, continuing)
+        if not texts:
+            return prompt
+        written = re.escape(self._caps.calls.write([tool_call(_STAND_IN, _STAND_IN, {})]))
+        pattern = written.replace(_STAND_IN, rf"{_STAND_IN}(\d+)")
+        return re.sub(pattern, lambda found: texts[int(found[1])], prompt)
 
-    def _add_empty_channels(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any]
-    ) -> None:
-        """With thinking off, each of Gemma's tool loops began with an empty thought."""
+    def _add_empty_channels(self, messages: _Messages, variables: dict[str, Any]) -> None:
+        """With thinking off, Gemma saw an empty thought at each tool loop's start. Restore it."""
         starts = [
             turn
             for last, turn in pairwise(messages)
@@ -80,8 +85,8 @@ class ChatRenderer:
             for turn in starts:
                 turn["content"] = _EMPTY_CHANNEL + turn["content"]
 
-    def _reply_form(
-        self, conversation: Conversation, tools: list[dict[str, Any]], prompt: str
+    def _reply_format(
+        self, conversation: Conversation, tools: list[Tool], prompt: str
     ) -> ReplyFormat:
         names = conversation.callable_tools
         functions = [tool["function"] for tool in tools if conversation.tool_choice != "none"]
@@ -92,96 +97,102 @@ class ChatRenderer:
                 "tool_choice asks for a function that is not in tools. Define it there.",
                 "tool_choice",
             )
-        thinking = THINKING.get(self.reasoning_parser or "") or next(
-            (marks for marks in THINKING.values() if marks.closing in self._source), None
+        reasoning = REASONING_FORMATS.get(self.reasoning_parser or "") or next(
+            (known for known in REASONING_FORMATS.values() if known.closing in self._source), None
         )
         ending = prompt[-100:].rstrip()
-        if thinking and ending.endswith(thinking.closing):
-            thinking = None
+        if reasoning and ending.endswith(reasoning.closing):
+            reasoning = None
+        # A model that was not trained on calls, once forced to call, may go on calling for ever.
+        may_not_stop = must_call and not self._caps.supports_calls
         return ReplyFormat(
-            thinking,
-            starts_in_reasoning=thinking is not None and ending.endswith(thinking.opening),
-            calls=self._able.calls if functions else None,
+            reasoning,
+            starts_in_reasoning=reasoning is not None and ending.endswith(reasoning.opening),
+            calls=self._caps.calls if functions else None,
             tools=tuple(functions),
             must_call=must_call,
-            # A model that was never taught to call may never stop once it is made to.
-            parallel_calls=conversation.parallel_calls
-            and (self._able.shows_calls or not must_call),
+            parallel_calls=conversation.parallel_calls and not may_not_stop,
         )
 
-    def _fit_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        if self._able.takes_bare_tools:
+    def _adapt_tool(self, tool: Tool) -> Tool:
+        if self._caps.supports_bare_tools:
             return tool
         bare = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
-        return tool | {"function": bare | tool["function"]}
+        return {**tool, "function": bare | tool["function"]}
 
-    def _fit_turn(self, message: dict[str, Any]) -> dict[str, Any]:
-        able, calls = self._able, message.get("tool_calls", ())
+    def _adapt_turn(self, message: dict[str, Any]) -> dict[str, Any]:
+        caps, calls = self._caps, message.get("tool_calls", ())
         if "tool_call_id" in message:
-            message["tool_call_id"] = able.calls.call_id(str(message["tool_call_id"]))
+            message["tool_call_id"] = caps.calls.call_id(str(message["tool_call_id"]))
         for call in calls:
-            call["id"] = able.calls.call_id(call["id"])
-        too_many = len(calls) > 1 and able.calls.between is None
+            call["id"] = caps.calls.call_id(call["id"])
+        too_many = len(calls) > 1 and caps.calls.between is None
         # Mistral's templates would count such a turn as an answer, and refuse the next.
-        loses_text = not able.shows_text_with_calls and able.calls.family == "hermes"
-        if calls and (not able.shows_calls or too_many or (loses_text and message["content"])):
-            parts = message["content"], able.calls.write(message.pop("tool_calls"))
-            message["content"] = able.calls.after_text.join(filter(None, parts))
-        if (
-            message["role"] == "assistant"
-            and able.wants_reasoning_as_part
-            and "thinking" in message
-        ):
+        loses_text = not caps.supports_text_with_calls and caps.calls.parser == "hermes"
+        if calls and (not caps.supports_calls or too_many or (loses_text and message["content"])):
+            parts = message["content"], caps.calls.write(message.pop("tool_calls"))
+            message["content"] = caps.calls.after_text.join(filter(None, parts))
+        is_answer = message["role"] == "assistant"
+        if is_answer and caps.needs_reasoning_as_part and "thinking" in message:
             thought = {"type": "thinking", "thinking": message["thinking"]}
             message["content"] = [thought, {"type": "text", "text": message["content"]}]
-        elif message["role"] == "assistant" and not (calls or able.takes_empty_answer):
+        elif is_answer and not (calls or caps.supports_empty_answer):
             message["content"] = message["content"] or " "
         return message
 
-    def _fit_roles(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """A role that the template lacks becomes the user's. A refused turn joins the last."""
-        able, joins_next = self._able, False
-        fitted: list[dict[str, Any]] = []
+    def _adapt_roles(self, messages: _Messages) -> _Messages:
+        """Give unsupported roles to the user, and merge turns that may not follow each other."""
+        caps, joins_next = self._caps, False
+        adapted: _Messages = []
         for message in messages:
             if message["role"] == "developer" and "developer" not in self._source:
                 message["role"] = "system"
-            last = fitted[-1]["role"] if fitted else None
+            last = adapted[-1]["role"] if adapted else None
             joins, joins_next = joins_next, False
-            if message["role"] == "system" and last and not able.shows_late_system:
+            if message["role"] == "system" and last and not caps.supports_late_system:
                 joins = joins_next = True
                 message["role"] = "system" if last == "system" else "user"
-            elif message["role"] == "tool" and not able.shows_results:
+            elif message["role"] == "tool" and not caps.supports_results:
                 joins = joins_next = True
                 content = f"<tool_response>\n{message['content']}\n</tool_response>"
                 message = {"role": "user", "content": content}
-            refused = last in ("user", "tool") and last not in able.takes_user_after
+            refused = last in ("user", "tool") and last not in caps.allows_user_after
             if (joins and last == message["role"]) or (refused and message["role"] == "user"):
-                fitted[-1]["content"] += "\n\n" + message["content"]
+                adapted[-1]["content"] += "\n\n" + message["content"]
             else:
-                fitted.append(message)
-        return fitted
+                adapted.append(message)
+        return adapted
 
     @cached_property
     def _source(self) -> str:
         return self.tokenizer.template_source(self.template, with_tools=False)
 
     @cached_property
-    def _able(self) -> Abilities:
-        def render(messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
+    def _caps(self) -> Capabilities:
+        def render(messages: _Messages, tools: list[Any] | None) -> str:
             variables = {"tools": tools, "add_generation_prompt": True}
             return self.tokenizer.render_chat(messages, self.template, variables)
 
-        able = probe(render, self.tool_parser)
-        if able.shows_tools and not able.shows_calls and not self.tool_parser:
+        caps = probe(render, self.tool_parser)
+        if caps.supports_tools and not caps.supports_calls and not self.tool_parser:
             log.warning(
                 "The chat template writes tool calls in no known format. Only calls in Hermes "
                 "format are parsed, unless --tool-call-parser names another."
             )
-        return able
+        return caps
 
 
-def _add_empty_thoughts(messages: list[dict[str, Any]]) -> bool:
-    """With thinking off, each answer of a tool loop followed an empty thought. Put those back."""
+def _text_as_call(message: dict[str, Any], texts: list[str]) -> dict[str, Any]:
+    """Move a calling turn's text to `texts`, leaving a stand-in call that has its index."""
+    if not (message["content"] and message.get("tool_calls")):
+        return message
+    stand_in = tool_call(_STAND_IN, f"{_STAND_IN}{len(texts)}", {})
+    texts.append(message["content"])
+    return message | {"content": "", "tool_calls": [stand_in, *message["tool_calls"]]}
+
+
+def _add_empty_thoughts(messages: _Messages) -> bool:
+    """With thinking off, the model saw an empty thought before each answer. Restore those."""
     loop = takewhile(lambda message: message["role"] != "user", reversed(messages))
     answers = [turn for turn in loop if turn["role"] == "assistant" and "thinking" not in turn]
     for answer in answers:
@@ -189,13 +200,9 @@ def _add_empty_thoughts(messages: list[dict[str, Any]]) -> bool:
     return bool(answers)
 
 
-def _with_tool_note(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]], calls: CallFormat
-) -> list[Any]:
-    note = _TOOL_NOTE.format(
-        definitions="\n".join(to_json(tool["function"]) for tool in tools),
-        example=calls.write([{"id": "123456789", "function": _EXAMPLE}]),
-    )
+def _with_tool_note(messages: _Messages, tools: list[Tool], calls: CallFormat) -> _Messages:
+    definitions = "\n".join(to_json(tool["function"]) for tool in tools)
+    note = _TOOL_NOTE.format(definitions=definitions, example=calls.write([_EXAMPLE]))
     first, *rest = messages
     if first["role"] != "system":
         return [{"role": "system", "content": note}, *messages]

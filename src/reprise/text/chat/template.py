@@ -1,6 +1,5 @@
 """Chat templates, rendered as transformers renders them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -16,13 +15,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from reprise.errors import InvalidValue, ModelError
 from reprise.files import read_text
 from reprise.text.chat.conversation import Message
+from reprise.text.formats.arguments import to_json
 
 # Marks where the final message ends, to cut there. The space shows whether the template trims.
 _END_MARK = "REPRISE_CONTINUES_HERE "
 
 
 def read_template(given: str) -> str:
-    """A template that the operator gives, as itself or as the path of its file."""
+    """The source of --chat-template, which is either a template or the path of one."""
     source = given if "{" in given else read_text(Path(given).expanduser())
     try:
         _compile(source)
@@ -54,31 +54,6 @@ def render(
             f"The chat template refuses these messages: {error!s:.500}", "messages"
         ) from error
     return _cut_at_mark(text) if continue_final_message else text
-
-
-class Verbatim(dict[str, Any]):
-    """A JSON object that `tojson` writes as it was spelled."""
-
-    def __init__(self, value: Mapping[str, Any], spelling: str) -> None:
-        super().__init__(value)
-        self._spelling = spelling
-
-
-class Number(float):
-    """A number that a template prints as it was spelled."""
-
-    def __init__(self, spelling: str) -> None:
-        self._spelling = spelling
-
-    def __str__(self) -> str:
-        return self._spelling
-
-
-def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    """The `tojson` filter. Jinja's own would sort keys and escape HTML."""
-    if isinstance(value, Verbatim):
-        return value._spelling
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _cut_at_mark(text: str) -> str:

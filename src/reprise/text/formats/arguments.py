@@ -1,21 +1,46 @@
-"""How arguments are spelled where they are not JSON."""
+"""How a tool call's arguments are written: as JSON, as Qwen's XML, or in Gemma's syntax."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
-from reprise.text.chat.template import to_json
-
-QUOTE = '<|"|>'  # Gemma's. Nothing between two of them is escaped.
+QUOTE = '<|"|>'  # Gemma's string delimiter. Nothing inside it is escaped.
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 
 
+class VerbatimObject(dict[str, Any]):
+    """A parsed JSON object that `to_json` writes back as its original text."""
+
+    def __init__(self, value: Mapping[str, Any], source: str) -> None:
+        super().__init__(value)
+        self._source = source
+
+
+class VerbatimNumber(float):
+    """A parsed number that prints as its original text, so that 1.50 stays 1.50."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def __str__(self) -> str:
+        return self._source
+
+
+def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Also the templates' `tojson` filter. Jinja's own would sort keys and escape HTML."""
+    if isinstance(value, VerbatimObject):
+        return value._source
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
 @dataclass(frozen=True)
-class Notation:
+class ArgumentSyntax:
+    """Writes arguments as a chat template does."""
+
     kind: Literal["json", "xml", "gemma"] = "json"
     # Many templates print `True` or `None` where JSON has `true` or `null`.
-    python_words: frozenset[str] = frozenset()
+    python_constants: frozenset[str] = frozenset()
 
     def arguments(self, arguments: Any) -> str:
         if self.kind == "json":
@@ -30,7 +55,7 @@ class Notation:
         if isinstance(value, str):
             return QUOTE + value + QUOTE if self.kind == "gemma" else value
         if value is None or isinstance(value, bool):
-            return str(value) if str(value) in self.python_words else to_json(value)
+            return str(value) if str(value) in self.python_constants else to_json(value)
         if isinstance(value, int | float):
             return str(value)
         if self.kind != "gemma":
@@ -42,16 +67,16 @@ class Notation:
 
 
 def read_value(text: str) -> tuple[Any, str]:
-    """The value that unquoted text stands for, and JSON for it. What is no JSON is a string."""
-    spelled = _CONSTANTS.get(text.strip().lower(), text.strip())
+    """Parse unquoted text into a value and its JSON. Text that is not JSON is a string."""
+    source = _CONSTANTS.get(text.strip().lower(), text.strip())
     try:
-        return json.loads(spelled, parse_constant=_refuse), spelled
+        return json.loads(source, parse_constant=_refuse), source
     except (ValueError, RecursionError):
         return text, to_json(text)
 
 
 def escaped(text: str) -> str:
-    """As a part of a JSON string."""
+    """The text as it would stand inside a JSON string."""
     return to_json(text)[1:-1]
 
 

@@ -7,45 +7,45 @@ from dataclasses import astuple, dataclass, replace
 from hashlib import sha256
 from typing import Any
 
-from reprise.text.formats.arguments import Notation
+from reprise.text.formats.arguments import ArgumentSyntax
 
-SLOT = re.compile("(NAME|ARGUMENTS|CALL_NUMBER)")
-TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")  # What may be one special token.
+SLOT = re.compile("(NAME|ARGUMENTS|CALL_NUMBER)")  # The placeholders in `CallFormat.call`.
+TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")  # Text that may be a special token.
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningFormat:
     opening: str
     closing: str
-    padding: str  # What templates put around the reasoning, and so is no part of it.
-    gap: str = ""  # Between the closing and the answer.
+    padding: str  # Templates add this around the reasoning, so the parser strips it.
+    separator: str = ""  # Between the closing tag and the answer.
 
 
-THINK_TAGS = Thinking("<think>", "</think>", "\n", gap="\n\n")
-THINK_BRACKETS = Thinking("[THINK]", "[/THINK]", "")
-THOUGHT_CHANNEL = Thinking("<|channel>thought", "<channel|>", "\n")
-# By vLLM's names for its parsers.
-THINKING = {
+THINK_TAGS = ReasoningFormat("<think>", "</think>", "\n", separator="\n\n")
+THINK_BRACKETS = ReasoningFormat("[THINK]", "[/THINK]", "")
+THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>", "\n")
+# By the values of --reasoning-parser.
+REASONING_FORMATS = {
     "qwen3": THINK_TAGS,
     "deepseek_r1": THINK_TAGS,
     "mistral": THINK_BRACKETS,
     "gemma4": THOUGHT_CHANNEL,
 }
-FAMILY_ALIASES = {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"}
+PARSER_ALIASES = {"llama4_json": "llama3_json", "qwen3_xml": "qwen3_coder"}
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are `opening`, then `call` with its slots filled, `between` each two, and `closing`."""
+    """A turn's calls are written as `opening + between.join(calls) + closing`."""
 
-    family: str
+    parser: str  # Its name for --tool-call-parser.
     call: str
-    between: str | None = None  # None where a turn has one call at most.
+    between: str | None = None  # None if a turn can hold only one call.
     opening: str = ""
     closing: str = ""
     after_text: str = "\n"  # Between a turn's text and its calls.
-    notation: Notation = Notation()  # noqa: RUF009
-    ends_thought: str = ""  # For models that may start a call with their reasoning left open.
+    syntax: ArgumentSyntax = ArgumentSyntax()  # noqa: RUF009
+    ends_reasoning: str = ""  # A tag that starts a call even inside unclosed reasoning.
 
     def write(self, calls: Sequence[dict[str, Any]]) -> str:
         def written(call: dict[str, Any]) -> str:
@@ -55,22 +55,22 @@ class CallFormat:
         between = "; " if self.between is None else self.between
         return self.opening + between.join(map(written, calls)) + self.closing
 
-    def as_spelled_in(self, text: str, call: dict[str, Any]) -> "CallFormat | None":
-        """This format with the white space that it has in `text`, if that holds the call."""
+    def as_rendered_in(self, text: str, call: dict[str, Any]) -> "CallFormat | None":
+        """This format with the white space that `text` uses. None if `text` lacks the call."""
         written = replace(self, opening="", closing="").write([call])
         opening, middle = (
             r"\s*".join(map(re.escape, "".join(part.split()))) for part in (self.opening, written)
         )
         if not (found := re.search(f"({opening})({middle})", text)):
             return None
-        spelled = found[2]
+        pattern = found[2]
         for slot, value in self._slots(call).items():
-            spelled = spelled.replace(value, slot)
-        return replace(self, opening=found[1], call=spelled) if "ARGUMENTS" in spelled else None
+            pattern = pattern.replace(value, slot)
+        return replace(self, opening=found[1], call=pattern) if "ARGUMENTS" in pattern else None
 
     def call_id(self, given: str) -> str:
-        """Mistral's templates take nothing but nine letters and digits."""
-        if self.family != "mistral" or re.fullmatch("[a-zA-Z0-9]{9}", given):
+        """Mistral's templates accept only ids of nine letters and digits."""
+        if self.parser != "mistral" or re.fullmatch("[a-zA-Z0-9]{9}", given):
             return given
         alphabet = string.ascii_letters + string.digits
         digest = sha256(given.encode(errors="replace")).digest()
@@ -80,7 +80,7 @@ class CallFormat:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         return {
             "NAME": name,
-            "ARGUMENTS": self.notation.arguments(arguments),
+            "ARGUMENTS": self.syntax.arguments(arguments),
             "CALL_NUMBER": call["id"],
         }
 
@@ -105,38 +105,38 @@ CALL_FORMATS = (
         "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
         between="\n",
         after_text="\n\n",
-        notation=Notation("xml"),
-        ends_thought="<tool_call>",
+        syntax=ArgumentSyntax("xml"),
+        ends_reasoning="<tool_call>",
     ),
     CallFormat(
         "gemma4",
         "<|tool_call>call:NAMEARGUMENTS<tool_call|>",
         between="",
         after_text="",
-        notation=Notation("gemma"),
-        ends_thought="<|tool_call>",
+        syntax=ArgumentSyntax("gemma"),
+        ends_reasoning="<|tool_call>",
     ),
 )
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What may stand in one reply besides its content."""
+    """The reasoning and tool calls that one reply may hold. Parser and grammar both follow it."""
 
-    thinking: Thinking | None = None
-    starts_in_reasoning: bool = False  # The prompt ends with the opening.
+    reasoning: ReasoningFormat | None = None
+    starts_in_reasoning: bool = False  # The prompt ends with the opening tag.
     calls: CallFormat | None = None
     tools: tuple[dict[str, Any], ...] = ()  # The functions that may be called.
     must_call: bool = False
     parallel_calls: bool = True
 
     def tool(self, name: str) -> dict[str, Any]:
-        """The function of this name, or nothing."""
+        """The function with this name, or {}."""
         return next((tool for tool in self.tools if tool["name"] == name), {})
 
     @property
     def tags(self) -> list[str]:
-        """The tags that set the reply's parts apart."""
-        written = [*astuple(self.thinking)] if self.thinking else []
+        """The tags that the parser must see, even if they are special tokens."""
+        written = [*astuple(self.reasoning)] if self.reasoning else []
         written += [self.calls.opening, self.calls.call] if self.calls else []
         return TAG.findall("".join(written))

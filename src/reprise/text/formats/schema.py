@@ -1,4 +1,4 @@
-"""What a tool's JSON schema allows. Schemas come from everywhere, so a broken part allows all."""
+"""Reading a tool's JSON schema. A malformed part is not an error: it allows any value."""
 
 from typing import Any, TypeVar
 
@@ -18,13 +18,13 @@ TYPES = {
 
 
 def keyword(schema: Schema, name: str, default: _T) -> _T:
-    """Its value, if that is of the default's type."""
+    """The keyword's value, or the default if it is missing or of another type."""
     value = schema.get(name)
     return value if isinstance(value, type(default)) else default
 
 
-def options(schema: object, root: Schema) -> list[Schema]:
-    """The schema as alternatives with one `type` each, and maybe a `const`. None if it is open."""
+def alternatives(schema: object, root: Schema) -> list[Schema]:
+    """Flatten a schema into ones with a single `type` and maybe a `const`. [] means any value."""
     found: list[Schema] = []
     waiting, seen = [schema], set()
     for node in waiting:
@@ -36,9 +36,9 @@ def options(schema: object, root: Schema) -> list[Schema]:
         if values := [node["const"]] if "const" in node else keyword(node, "enum", list[Any]()):
             found += [{"type": TYPES.get(type(value)), "const": value} for value in values]
         elif "$ref" in node:
-            waiting.append(_target(str(node["$ref"]), root))
-        elif "properties" not in node and (members := _members(node)):
-            waiting += members
+            waiting.append(_resolve(str(node["$ref"]), root))
+        elif "properties" not in node and (branches := _branches(node)):
+            waiting += branches
         elif types := _types(node):
             found += [node | {"type": name} for name in types]
         else:
@@ -46,14 +46,14 @@ def options(schema: object, root: Schema) -> list[Schema]:
     return found
 
 
-def objects(root: Schema) -> list[Schema]:
-    """What a function with these parameters takes."""
-    found = [option for option in options(root, root) if option["type"] == "object"]
+def argument_objects(root: Schema) -> list[Schema]:
+    """The object schemas that a function's `parameters` allow."""
+    found = [option for option in alternatives(root, root) if option["type"] == "object"]
     return found or [{} if root else {"properties": {}}]
 
 
 def properties(schema: Schema) -> dict[str, Any]:
-    """An object's named members, with those that are only required."""
+    """An object's properties, including those that only `required` names."""
     named = keyword(schema, "properties", ANYTHING)
     return named | {key: ANYTHING for key in required(schema) if key not in named}
 
@@ -62,8 +62,8 @@ def required(schema: Schema) -> list[str]:
     return [key for key in keyword(schema, "required", list[Any]()) if isinstance(key, str)]
 
 
-def _members(schema: Schema) -> list[Any]:
-    """Beside a type they only narrow it. Of several that must all hold, the first is taken."""
+def _branches(schema: Schema) -> list[Any]:
+    """The branches of anyOf or oneOf, or the first of allOf. Beside a `type`, all are ignored."""
     one, other, every = (keyword(schema, name, list[Any]()) for name in ("anyOf", "oneOf", "allOf"))
     return [] if "type" in schema else one or other or every[:1]
 
@@ -74,7 +74,7 @@ def _types(schema: Schema) -> list[str]:
     return [name for name in TYPES.values() if name in listed]
 
 
-def _target(reference: str, root: Schema) -> object:
+def _resolve(reference: str, root: Schema) -> object:
     start, *path = reference.split("/")
     node: object = root if start == "#" else None
     for key in path:

@@ -1,39 +1,44 @@
-"""Lark rules for arguments that fit a schema, in the notations that are not JSON."""
+"""Lark rules for arguments that fit a schema, in Qwen's XML and Gemma's syntax."""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from reprise.text.formats.arguments import QUOTE, Notation
+from reprise.text.formats.arguments import QUOTE, ArgumentSyntax
 from reprise.text.formats.schema import (
     ANYTHING,
     TYPES,
     Schema,
+    alternatives,
+    argument_objects,
     keyword,
-    objects,
-    options,
     properties,
     required,
 )
 
 # JSON as chat templates write it. Free white space would also let a weak model pad for ever.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Tools come from everywhere, so a keyword that cannot be enforced is let pass.
+# Tools come from everywhere, so a keyword that cannot be enforced is ignored.
 LENIENT = {"x-guidance": ONE_LINE | {"lenient": True, "coerce_one_of": True}}
 _FREE_KEY = "/[a-zA-Z0-9_.-]{1,64}/"
 
 
+def lazy_before(closing: str) -> str:
+    """A rule for free text would run past its closing tag, unless that is a special token."""
+    return "[lazy]" if closing.startswith('"') else ""
+
+
 class Rules(ABC):
-    """`lines` define the rule `name` for a function's arguments. `literal` makes Lark of text."""
+    """`lines` define the rule `name` for a function's arguments. `literal` quotes text as Lark."""
 
     def __init__(
-        self, name: str, root: Schema, notation: Notation, literal: Callable[[str], str]
+        self, name: str, root: Schema, syntax: ArgumentSyntax, literal: Callable[[str], str]
     ) -> None:
         self.lines: list[str] = []
-        self._name, self._root, self._notation, self._literal = name, root, notation, literal
+        self._name, self._root, self._syntax, self._literal = name, root, syntax, literal
         self._values: dict[int, str] = {}
-        self.lines.append(f"{name}: " + " | ".join(map(self._object, objects(root))))
+        self.lines.append(f"{name}: " + " | ".join(map(self._object, argument_objects(root))))
 
     @abstractmethod
     def _object(self, schema: Schema) -> str: ...
@@ -42,16 +47,16 @@ class Rules(ABC):
     def _choices(self, allowed: list[Schema]) -> Iterable[str]: ...
 
     def _value(self, schema: object) -> str:
-        """One rule for each part of the schema, so that a part may hold itself."""
+        """One named rule for each subschema, so that a schema may be recursive."""
         if id(schema) not in self._values:
             name = self._values[id(schema)] = f"{self._name}_value_{len(self._values)}"
-            choices = " | ".join(self._choices(options(schema, self._root)))
+            choices = " | ".join(self._choices(alternatives(schema, self._root)))
             self.lines.append(f"{name}: {choices}")
         return self._values[id(schema)]
 
-    def _rule(self, body: str, options: str = "") -> str:
+    def _rule(self, body: str, attributes: str = "") -> str:
         name = f"{self._name}_{len(self.lines)}"
-        self.lines.append(f"{name}{options}: {body}")
+        self.lines.append(f"{name}{attributes}: {body}")
         return name
 
     def _constants(self, option: Schema) -> list[Any]:
@@ -60,10 +65,8 @@ class Rules(ABC):
         return [True, False] if option["type"] == "boolean" else [None] * (option["type"] == "null")
 
     def _text(self, schema: Schema, closing: str) -> str:
-        """Any text includes `closing`, unless that is a special token or the rule is lazy."""
         closing = self._literal(closing)
-        lazy = "[lazy]" if closing.startswith('"') else ""
-        return self._rule(f"/(?s:.{_repeats(schema, 'Length')})/ {closing}", lazy)
+        return self._rule(f"/(?s:.{_repeats(schema, 'Length')})/ {closing}", lazy_before(closing))
 
     def _json(self, schema: Schema) -> str:
         if '"$ref"' in json.dumps(schema):
@@ -88,13 +91,13 @@ class XmlRules(Rules):
     def _choices(self, allowed: list[Schema]) -> Iterable[str]:
         texts = [option for option in allowed if option["type"] == "string"]
         if texts := [text for text in texts if "const" not in text] if allowed else [ANYTHING]:
-            # Any other value is a text too, and the parser tells which is meant.
+            # Free text also covers the other types. The parser decides which is meant.
             bounds = texts[0] if len(texts) == 1 else ANYTHING
             yield self._text(bounds, self._CLOSING)
             return
         for option in allowed:
             for value in (constants := self._constants(option)):
-                yield self._literal(self._notation.value(value) + self._CLOSING)
+                yield self._literal(self._syntax.value(value) + self._CLOSING)
             if not constants:
                 yield f"{self._json(option)} {self._literal(self._CLOSING)}"
 
@@ -116,7 +119,7 @@ class GemmaRules(Rules):
     def _choices(self, allowed: list[Schema]) -> Iterable[str]:
         for option in allowed or [{"type": name} for name in TYPES.values()]:
             if constants := self._constants(option):
-                yield from (self._literal(self._notation.value(value)) for value in constants)
+                yield from (self._literal(self._syntax.value(value)) for value in constants)
             elif option["type"] == "string":
                 text = self._text(option, QUOTE)
                 yield f"{self._literal(QUOTE)} {text}"
@@ -137,7 +140,7 @@ class GemmaRules(Rules):
 
 
 def _is_open(schema: Schema) -> bool:
-    """An object that names members gets no others."""
+    """Whether any key is allowed. An object that names properties gets no others."""
     named = "properties" in schema or required(schema)
     return not named and schema.get("additionalProperties") is not False
 

@@ -1,4 +1,4 @@
-"""GrammarCompiler that an answer must follow, for llguidance to enforce."""
+"""Compiling structured outputs and required tool calls into llguidance grammars."""
 
 import json
 import threading
@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from reprise.errors import InvalidValue
 from reprise.sampling_params import StructuredOutputsParams
-from reprise.text.formats.reply import SLOT, TAG, CallFormat, ReplyFormat, Thinking
-from reprise.text.grammar.arguments import LENIENT, ONE_LINE, GemmaRules, XmlRules
+from reprise.text.formats.reply import SLOT, TAG, CallFormat, ReasoningFormat, ReplyFormat
+from reprise.text.grammar.arguments import LENIENT, ONE_LINE, GemmaRules, XmlRules, lazy_before
 from reprise.text.grammar.matcher import GrammarMatcher
 from reprise.text.tokenizing.tokenizer import Tokenizer, well_formed
 
@@ -41,11 +41,11 @@ class GrammarCompiler:
                 self._vocabulary = LLTokenizer(source, size, self._end_tokens)
             return self._vocabulary
 
-    def compile(self, wanted: StructuredOutputsParams | None, form: ReplyFormat) -> GrammarMatcher:
-        """A reply of this form that is a call where it must be, and otherwise as wanted."""
-        field = wanted.field if wanted and not form.must_call else "tools"
+    def compile(self, wanted: StructuredOutputsParams | None, fmt: ReplyFormat) -> GrammarMatcher:
+        """Optional reasoning, and then a tool call if one is required, or else `wanted`."""
+        field = wanted.field if wanted and not fmt.must_call else "tools"
         try:
-            grammar = well_formed(json.dumps(self._grammars(wanted, form), ensure_ascii=False))
+            grammar = well_formed(json.dumps(self._grammars(wanted, fmt), ensure_ascii=False))
         except (ValueError, RecursionError) as error:
             raise _unusable(field, str(error)) from error
         if len(grammar) > MAX_GRAMMAR_BYTES:
@@ -57,30 +57,30 @@ class GrammarCompiler:
             raise _unusable(field, matcher.get_error())
         return started
 
-    def _grammars(self, wanted: StructuredOutputsParams | None, form: ReplyFormat) -> _Grammar:
+    def _grammars(self, wanted: StructuredOutputsParams | None, fmt: ReplyFormat) -> _Grammar:
         choices, rules, parts = [], [], []
-        if wanted and not form.must_call:
+        if wanted and not fmt.must_call:
             choices.append("@answer")
             parts.append(_answer(wanted) | {"name": "answer"})
-        if form.calls and (form.must_call or (wanted and wanted.is_json)):
+        if fmt.calls and (fmt.must_call or (wanted and wanted.is_json)):
             choices.append("calls")
-            rules += self._call_rules(form.calls, form)
-            notation = form.calls.notation
-            for number, tool in enumerate(form.tools):
+            rules += self._call_rules(fmt.calls, fmt)
+            syntax = fmt.calls.syntax
+            for number, tool in enumerate(fmt.tools):
                 name, schema = f"arguments_{number}", tool.get("parameters") or {}
-                if notation.kind in _RULES:
-                    rules += _RULES[notation.kind](name, schema, notation, self._literal).lines
+                if syntax.kind in _RULES:
+                    rules += _RULES[syntax.kind](name, schema, syntax, self._literal).lines
                 else:
                     rules.append(f"{name}: @{name}")
                     parts.append({"json_schema": _arguments(schema), "name": name})
         lead = ""
-        if form.thinking:
-            lead = "thoughts" if form.starts_in_reasoning else "thoughts?"
-            rules += self._thinking_rules(form.thinking, form.starts_in_reasoning)
+        if fmt.reasoning:
+            lead = "thoughts" if fmt.starts_in_reasoning else "thoughts?"
+            rules += self._reasoning_rules(fmt.reasoning, fmt.starts_in_reasoning)
         start = f"start: {lead} ({' | '.join(choices)})"
         return {"grammars": [{"lark_grammar": "\n".join([start, *rules])}, *parts]}
 
-    def _call_rules(self, calls: CallFormat, form: ReplyFormat) -> list[str]:
+    def _call_rules(self, calls: CallFormat, fmt: ReplyFormat) -> list[str]:
         def call(number: int, name: str) -> str:
             slots = {"ARGUMENTS": f"arguments_{number}", "CALL_NUMBER": "/[a-zA-Z0-9]{9}/"}
             symbols, literal = [], ""
@@ -92,25 +92,23 @@ class GrammarCompiler:
                     literal += name if part == "NAME" else part
             return " ".join([*symbols, self._literal(literal)])
 
-        several = form.parallel_calls and calls.between is not None
+        several = fmt.parallel_calls and calls.between is not None
         more = f"({self._literal(calls.between or '')} call)*" if several else ""
         return [
             f"calls: {self._literal(calls.opening)} call {more} {self._literal(calls.closing)}",
-            "call: " + " | ".join(call(n, tool["name"]) for n, tool in enumerate(form.tools)),
+            "call: " + " | ".join(call(n, tool["name"]) for n, tool in enumerate(fmt.tools)),
         ]
 
-    def _thinking_rules(self, thinking: Thinking, begun: bool) -> list[str]:
-        opening = "" if begun else self._literal(thinking.opening)
-        closing = self._literal(thinking.closing)
-        # Any text includes the closing mark, unless that is a special token or the rule is lazy.
-        lazy = "[lazy]" if closing.startswith('"') else ""
+    def _reasoning_rules(self, reasoning: ReasoningFormat, begun: bool) -> list[str]:
+        opening = "" if begun else self._literal(reasoning.opening)
+        closing = self._literal(reasoning.closing)
         return [
-            f"thoughts: {opening} thought {self._literal(thinking.gap)}",
-            f"thought{lazy}: /(?s:.*)/ {closing}",
+            f"thoughts: {opening} thought {self._literal(reasoning.separator)}",
+            f"thought{lazy_before(closing)}: /(?s:.*)/ {closing}",
         ]
 
     def _literal(self, text: str) -> str:
-        """Lark for a text. llguidance never matches a special token by its spelling."""
+        """Lark that matches the text. llguidance matches special tokens only by their ids."""
         symbols, plain = [], ""
         for part in TAG.split(text):
             token = self._tokenizer.convert_tokens_to_ids(part)
@@ -138,8 +136,8 @@ def _answer(wanted: StructuredOutputsParams) -> _Grammar:
         converted: _Grammar = json.loads(grammar_from("regex", wanted.regex))["grammars"][0]
         return converted
     if wanted.choice is not None:
-        spelled = (json.dumps(well_formed(text), ensure_ascii=False) for text in wanted.choice)
-        return {"lark_grammar": "start: " + " | ".join(spelled)}
+        quoted = (json.dumps(well_formed(text), ensure_ascii=False) for text in wanted.choice)
+        return {"lark_grammar": "start: " + " | ".join(quoted)}
     if len(wanted.grammar or "") > MAX_GRAMMAR_BYTES:
         raise ValueError(f"it is over {MAX_GRAMMAR_BYTES:,} characters long")
     return {"lark_grammar": grammar_from("grammar", well_formed(wanted.grammar or ""))}

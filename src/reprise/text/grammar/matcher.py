@@ -1,4 +1,4 @@
-"""Keeping an answer within its grammar."""
+"""Masking logits, so that an answer stays within its grammar."""
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -6,12 +6,12 @@ from numpy.typing import NDArray
 
 from reprise.errors import Unsatisfiable
 
-# With more ways to go on than this, the model is left to find the tokenizer's.
-_FEW_WAYS = 32
+# With more allowed tokens than this, looking for merges costs too much.
+_MAX_FOLLOWERS = 32
 
 
 class GrammarMatcher:
-    """How far one answer has got."""
+    """One answer's position in a grammar."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
         self._matcher = matcher
@@ -32,15 +32,15 @@ class GrammarMatcher:
         logits[self._allowed[: len(logits)] == 0] = -np.inf
 
     def advance(self, token: int, logits: NDArray[np.float32]) -> int:
-        """Take the token or, if the tokenizer would join it to whatever may follow, the best join.
+        """Consume the token, or the likeliest longer one if it would merge with all that follows.
 
         A model that wanted a number may choose a lone space, and then be made to say `true`.
         Sent back, that text would become the token ` true`, and miss the cache from there on.
         """
         self._consume(token)
-        joins = [t for t in self._joins(token) if t < len(logits) and logits[t] > -np.inf]
-        if joins:
-            token = max(joins, key=lambda joined: logits[joined])
+        merges = [t for t in self._merges(token) if t < len(logits) and logits[t] > -np.inf]
+        if merges:
+            token = max(merges, key=lambda merged: logits[merged])
             self._matcher.rollback(1)
             self._consume(token)
         return token
@@ -49,12 +49,12 @@ class GrammarMatcher:
         self._matcher.consume_token(token)
         self._allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
 
-    def _joins(self, token: int) -> list[int]:
-        """The longer tokens that swallow this one, or none if it can stand as it is."""
+    def _merges(self, token: int) -> list[int]:
+        """The tokens that this one merges into. Empty if some next token leaves it alone."""
         vocabulary = self._vocabulary
-        if self._matcher.is_accepting() or np.count_nonzero(self._allowed) > _FEW_WAYS:
+        if self._matcher.is_accepting() or np.count_nonzero(self._allowed) > _MAX_FOLLOWERS:
             return []
-        own, joins = vocabulary.decode_bytes([token]), []
+        own, merges = vocabulary.decode_bytes([token]), []
         for following in np.flatnonzero(self._allowed).tolist():
             if vocabulary.is_special_token(token) or vocabulary.is_special_token(following):
                 return []
@@ -62,5 +62,5 @@ class GrammarMatcher:
             if first == token:
                 return []
             if vocabulary.decode_bytes([first]).startswith(own):
-                joins.append(first)
-        return joins
+                merges.append(first)
+        return merges

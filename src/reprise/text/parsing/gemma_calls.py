@@ -2,28 +2,27 @@
 
 import re
 
-from reprise.text.chat.template import to_json
-from reprise.text.formats.arguments import QUOTE, escaped, read_value
+from reprise.text.formats.arguments import QUOTE, escaped, read_value, to_json
 from reprise.text.formats.reply import ReplyFormat
 from reprise.text.formats.schema import Schema, properties
-from reprise.text.parsing.scanner import Reader, Step
+from reprise.text.parsing.scanner import Scanner, Step
 
 _END = "<tool_call|>"
 _NAME = re.compile(r"\s*call:([^\s<{}]+)\s*\{")
 _KEY = re.compile(r'(?:<\|"\|>|")?([^:{}<"]+)(?:<\|"\|>|")?:')
 
 
-def read_gemma(reader: Reader, form: ReplyFormat) -> Step[None]:
-    while (yield from reader.until(reader.content, "<|tool_call>")):
-        if name := (yield from reader.head(_NAME, "{")):
-            reader.call(name[1])
-            yield from _arguments(reader, _keys_with_colons(form.tool(name[1])))
+def read_gemma(scanner: Scanner, fmt: ReplyFormat) -> Step[None]:
+    while (yield from scanner.until(scanner.content, "<|tool_call>")):
+        if name := (yield from scanner.match(_NAME, "{")):
+            scanner.call(name[1])
+            yield from _arguments(scanner, _keys_with_colons(fmt.tool(name[1])))
         else:
-            reader.content(reader.passed)
+            scanner.content(scanner.consumed)
 
 
 def _keys_with_colons(tool: Schema) -> list[str]:
-    """A colon ends any other key. The longest come first."""
+    """The schema's keys that contain a colon, longest first. A colon ends every other key."""
     keys, nodes = set[str](), list[object]([tool])
     for node in nodes:
         if isinstance(node, dict):
@@ -32,64 +31,64 @@ def _keys_with_colons(tool: Schema) -> list[str]:
     return sorted(keys, key=len, reverse=True)
 
 
-def _arguments(reader: Reader, odd_keys: list[str]) -> Step[None]:
+def _arguments(scanner: Scanner, colon_keys: list[str]) -> Step[None]:
     """A call that breaks off stays broken JSON, so that no client runs half of it."""
-    reader.arguments("{")
+    scanner.arguments("{")
     closers, comma = ["}"], ""
-    while closers and not (yield from reader.accept(_END)):
-        if (yield from reader.accept(closers[-1])):
-            reader.arguments(closers.pop())
+    while closers and not (yield from scanner.accept(_END)):
+        if (yield from scanner.accept(closers[-1])):
+            scanner.arguments(closers.pop())
             comma = ", "
-        elif (yield from reader.accept(",")):
-            reader.passed = ""
+        elif (yield from scanner.accept(",")):
+            scanner.consumed = ""
         else:
-            if not (yield from _member(reader, comma, closers[-1] == "}", odd_keys)):
+            if not (yield from _member(scanner, comma, closers[-1] == "}", colon_keys)):
                 return
-            closer = yield from _value(reader)
+            closer = yield from _value(scanner)
             closers += closer
             comma = "" if closer else ", "
     if closers:
-        reader.arguments("".join(reversed(closers)))
+        scanner.arguments("".join(reversed(closers)))
     else:
-        yield from reader.accept(_END)
-    yield from reader.skip(" \n")
+        yield from scanner.accept(_END)
+    yield from scanner.skip(" \n")
 
 
-def _member(reader: Reader, comma: str, keyed: bool, odd_keys: list[str]) -> Step[bool]:
+def _member(scanner: Scanner, comma: str, keyed: bool, colon_keys: list[str]) -> Step[bool]:
     """Read up to where a value starts. False if none does."""
-    yield from reader.skip(" \t\r\n")
+    yield from scanner.skip(" \t\r\n")
     if keyed:
-        if (key := (yield from _key(reader, odd_keys))) is None:
+        if (key := (yield from _key(scanner, colon_keys))) is None:
             return False
         comma += f"{to_json(key)}: "
-    elif not (yield from reader.has(0)) or reader.text[0] == "}":
+    elif not (yield from scanner.has(0)) or scanner.text[0] == "}":
         return False
-    reader.arguments(comma)
+    scanner.arguments(comma)
     return True
 
 
-def _key(reader: Reader, odd_keys: list[str]) -> Step[str | None]:
-    for key in odd_keys:
+def _key(scanner: Scanner, colon_keys: list[str]) -> Step[str | None]:
+    for key in colon_keys:
         for quote in ("", QUOTE):
-            if (yield from reader.accept(f"{quote}{key}{quote}:")):
+            if (yield from scanner.accept(f"{quote}{key}{quote}:")):
                 return key
-    found = yield from reader.head(_KEY, ":")
+    found = yield from scanner.match(_KEY, ":")
     return found[1].strip() if found else None
 
 
-def _value(reader: Reader) -> Step[str]:
-    """Read a value, or only the bracket that opens it. Then returns the one that will close it."""
+def _value(scanner: Scanner) -> Step[str]:
+    """Read a scalar and return "", or read an opening bracket and return its closing one."""
     for opener, closer in (("{", "}"), ("[", "]")):
-        if (yield from reader.accept(opener)):
-            reader.arguments(opener)
+        if (yield from scanner.accept(opener)):
+            scanner.arguments(opener)
             return closer
-    if (yield from reader.accept(QUOTE)):
-        reader.arguments('"')
-        if (yield from reader.until(lambda text: reader.arguments(escaped(text)), QUOTE)):
-            reader.arguments('"')
+    if (yield from scanner.accept(QUOTE)):
+        scanner.arguments('"')
+        if (yield from scanner.until(lambda text: scanner.arguments(escaped(text)), QUOTE)):
+            scanner.arguments('"')
         return ""
     parts: list[str] = []
-    yield from reader.until(parts.append, ",", "}", "]", _END)
-    reader.put_back()
-    reader.arguments(read_value("".join(parts).strip())[1])
+    yield from scanner.until(parts.append, ",", "}", "]", _END)
+    scanner.put_back()
+    scanner.arguments(read_value("".join(parts).strip())[1])
     return ""

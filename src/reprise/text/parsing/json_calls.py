@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from reprise.text.chat.template import to_json
+from reprise.text.formats.arguments import to_json
 from reprise.text.formats.reply import ReplyFormat
-from reprise.text.parsing.scanner import Reader, Sink, Step
+from reprise.text.parsing.scanner import Scanner, Sink, Step
 
 _OBJECT_HEAD = re.compile(
     r'\s*\{\s*"name"\s*:\s*"([\w.:-]+)"\s*,\s*"(arguments|parameters)"\s*:\s*'
@@ -14,98 +14,98 @@ _OBJECT_HEAD = re.compile(
 _BARE_HEAD = re.compile(r"\s*([\w.:-]+)(?:\[CALL_ID\](\w+))?(?:\[ARGS\])?\s*(?=\{)")
 
 
-def read_hermes(reader: Reader, form: ReplyFormat) -> Step[None]:
-    while (yield from reader.until(reader.content, "\n<tool_call>", "<tool_call>")):
-        if (yield from _object(reader, form)):
-            yield from reader.accept("</tool_call>")
-            yield from reader.skip(" \n")
+def read_hermes(scanner: Scanner, fmt: ReplyFormat) -> Step[None]:
+    while (yield from scanner.until(scanner.content, "\n<tool_call>", "<tool_call>")):
+        if (yield from _object(scanner, fmt)):
+            yield from scanner.accept("</tool_call>")
+            yield from scanner.skip(" \n")
 
 
-def read_llama(reader: Reader, form: ReplyFormat) -> Step[None]:
-    yield from reader.accept("<|python_tag|>")
-    while (yield from _object(reader, form)):
-        if not (yield from reader.accept(";")):
-            return (yield from reader.skip(" \n"))
-    return None
+def read_llama(scanner: Scanner, fmt: ReplyFormat) -> Step[None]:
+    yield from scanner.accept("<|python_tag|>")
+    while (yield from _object(scanner, fmt)):
+        if not (yield from scanner.accept(";")):
+            yield from scanner.skip(" \n")
+            break
 
 
-def read_mistral(reader: Reader, form: ReplyFormat) -> Step[None]:
-    while (yield from reader.until(reader.content, "[TOOL_CALLS]")):
-        if (yield from reader.accept("[")):
-            while (yield from _object(reader, form)):
-                if not (yield from reader.accept(",")):
-                    yield from reader.accept("]")
+def read_mistral(scanner: Scanner, fmt: ReplyFormat) -> Step[None]:
+    while (yield from scanner.until(scanner.content, "[TOOL_CALLS]")):
+        if (yield from scanner.accept("[")):
+            while (yield from _object(scanner, fmt)):
+                if not (yield from scanner.accept(",")):
+                    yield from scanner.accept("]")
                     break
-        elif head := (yield from reader.head(_BARE_HEAD, "{")):
-            reader.call(head[1], head[2] or "")
-            yield from _bracketed(reader, reader.arguments)
+        elif head := (yield from scanner.match(_BARE_HEAD, "{")):
+            scanner.call(head[1], head[2] or "")
+            yield from _bracketed(scanner, scanner.arguments)
         else:
-            reader.content(reader.passed)
+            scanner.content(scanner.consumed)
 
 
-def _object(reader: Reader, form: ReplyFormat) -> Step[bool]:
+def _object(scanner: Scanner, fmt: ReplyFormat) -> Step[bool]:
     """Read a call that is a JSON object. Its arguments stream if its name comes first."""
-    start = yield from reader.first_visible()
-    if not reader.text.startswith("{", start):
-        reader.content(reader.passed)
+    start = yield from scanner.next_non_blank()
+    if not scanner.text.startswith("{", start):
+        scanner.content(scanner.consumed)
         return False
     # The id that follows the arguments has to be known before the call is announced.
-    streams = form.calls and "CALL_NUMBER" not in form.calls.call
+    streams = fmt.calls and "CALL_NUMBER" not in fmt.calls.call
     brackets, at = _Brackets(), start
-    while (at == start or brackets.depth) and (yield from reader.has(at)):
-        if streams and brackets.depth == 1 and reader.text[at] == "{":
+    while (at == start or brackets.depth) and (yield from scanner.has(at)):
+        if streams and brackets.depth == 1 and scanner.text[at] == "{":
             streams = False
-            head = _OBJECT_HEAD.fullmatch(reader.text, 0, at)
-            if head and _may_call(reader, form, head[1]):
-                reader.take(at)
-                reader.call(head[1])
-                yield from _bracketed(reader, reader.arguments)
-                if (yield from reader.accept(",")):
-                    yield from _bracketed(reader, lambda _: None, depth=1)
+            head = _OBJECT_HEAD.fullmatch(scanner.text, 0, at)
+            if head and _may_call(scanner, fmt, head[1]):
+                scanner.take(at)
+                scanner.call(head[1])
+                yield from _bracketed(scanner, scanner.arguments)
+                if (yield from scanner.accept(",")):
+                    yield from _bracketed(scanner, lambda _: None, depth=1)
                 else:
-                    yield from reader.accept("}")
-                reader.passed = ""
+                    yield from scanner.accept("}")
+                scanner.consumed = ""
                 return True
-        brackets.step(reader.text[at])
+        brackets.step(scanner.text[at])
         at += 1
-    return _whole_object(reader, form, reader.take(at))
+    return _whole_object(scanner, fmt, scanner.take(at))
 
 
-def _whole_object(reader: Reader, form: ReplyFormat, text: str) -> bool:
+def _whole_object(scanner: Scanner, fmt: ReplyFormat, text: str) -> bool:
     try:
         call: dict[str, Any] = json.loads(text)
-        arguments = call.get("arguments", call.get("parameters", {} if reader.passed else None))
-        spelled = arguments if isinstance(arguments, str) else to_json(arguments, allow_nan=False)
+        arguments = call.get("arguments", call.get("parameters", {} if scanner.consumed else None))
+        source = arguments if isinstance(arguments, str) else to_json(arguments, allow_nan=False)
     except (ValueError, RecursionError):
         arguments = None
-    if arguments is None or not _may_call(reader, form, call.get("name")):
-        reader.content(reader.passed + text)
+    if arguments is None or not _may_call(scanner, fmt, call.get("name")):
+        scanner.content(scanner.consumed + text)
         return False
     call_id = call.get("id")
-    reader.call(call["name"], str(call_id) if type(call_id) in (str, int) else "")
-    reader.arguments(spelled)
+    scanner.call(call["name"], str(call_id) if type(call_id) in (str, int) else "")
+    scanner.arguments(source)
     return True
 
 
-def _may_call(reader: Reader, form: ReplyFormat, name: object) -> bool:
-    """Where no mark announces a call, only a function's name tells it from other JSON."""
-    return isinstance(name, str) and bool(name) and bool(reader.passed or form.tool(name))
+def _may_call(scanner: Scanner, fmt: ReplyFormat, name: object) -> bool:
+    """Without a tag before it, only a known function's name tells a call from other JSON."""
+    return isinstance(name, str) and bool(name) and bool(scanner.consumed or fmt.tool(name))
 
 
-def _bracketed(reader: Reader, sink: Sink, depth: int = 0) -> Step[None]:
-    """Hand on JSON up to the bracket that closes it."""
+def _bracketed(scanner: Scanner, sink: Sink, depth: int = 0) -> Step[None]:
+    """Stream JSON to `sink`, up to the bracket that closes it."""
     brackets = _Brackets(depth)
-    while (yield from reader.has(0)):
-        for at, character in enumerate(reader.text):
+    while (yield from scanner.has(0)):
+        for at, character in enumerate(scanner.text):
             brackets.step(character)
             if not brackets.depth:
-                return sink(reader.take(at + 1))
-        sink(reader.take(len(reader.text)))
+                return sink(scanner.take(at + 1))
+        sink(scanner.take(len(scanner.text)))
     return None
 
 
 class _Brackets:
-    """How deep in JSON a text is, a character at a time."""
+    """Tracks the nesting depth of JSON, a character at a time."""
 
     def __init__(self, depth: int = 0) -> None:
         self.depth = depth

@@ -1,12 +1,10 @@
-"""Splitting a reply into reasoning, content and tool calls, as it arrives."""
+"""The streaming parser for one reply."""
 
-from reprise.text.formats.reply import ReplyFormat, Thinking
+from reprise.text.formats.reply import ReasoningFormat, ReplyFormat
 from reprise.text.parsing.gemma_calls import read_gemma
 from reprise.text.parsing.json_calls import read_hermes, read_llama, read_mistral
-from reprise.text.parsing.scanner import Fragment, Reader, Step
+from reprise.text.parsing.scanner import Fragment, Scanner, Step
 from reprise.text.parsing.xml_calls import read_xml
-
-__all__ = ["Fragment", "ReplyParser"]
 
 _READ_CALLS = {
     "hermes": read_hermes,
@@ -15,44 +13,48 @@ _READ_CALLS = {
     "qwen3_coder": read_xml,
     "gemma4": read_gemma,
 }
-# Each step copies the unread text, so a long one is let in by portions.
-_PORTION = 512
+# Each step copies the unread text, so long text is fed in chunks.
+_CHUNK = 512
 
 
 class ReplyParser:
-    """The pieces add up to the same reply however the text is cut. What is no call is content."""
+    """Gives the same reply however the text is chunked. A malformed call is left as content."""
 
-    def __init__(self, form: ReplyFormat) -> None:
-        self._form = form
-        self._reader = Reader()
+    def __init__(self, fmt: ReplyFormat) -> None:
+        self._fmt = fmt
+        self._scanner = Scanner()
         self._steps = self._reply()
 
     def feed(self, text: str, final: bool = False) -> list[Fragment]:
-        reader = self._reader
-        for start in range(0, len(text) or 1, _PORTION):
-            reader.text += text[start : start + _PORTION]
-            reader.final = final and start + _PORTION >= len(text)
+        scanner = self._scanner
+        for start in range(0, len(text) or 1, _CHUNK):
+            scanner.text += text[start : start + _CHUNK]
+            scanner.final = final and start + _CHUNK >= len(text)
             next(self._steps, None)
-        pieces, reader.pieces = reader.pieces, []
-        return pieces
+        fragments, scanner.fragments = scanner.fragments, []
+        return fragments
 
     def _reply(self) -> Step[None]:
-        form, reader = self._form, self._reader
-        thinking = form.thinking
-        if thinking and (form.starts_in_reasoning or (yield from reader.accept(thinking.opening))):
-            yield from self._reasoning(thinking)
-        if form.calls:
-            yield from _READ_CALLS[form.calls.family](reader, form)
-        yield from reader.until(reader.content)
+        fmt, scanner = self._fmt, self._scanner
+        reasoning = fmt.reasoning
+        if reasoning and (
+            fmt.starts_in_reasoning or (yield from scanner.accept(reasoning.opening))
+        ):
+            yield from self._reasoning(reasoning)
+        if fmt.calls:
+            yield from _READ_CALLS[fmt.calls.parser](scanner, fmt)
+        yield from scanner.until(scanner.content)
 
-    def _reasoning(self, thinking: Thinking) -> Step[None]:
-        form, reader = self._form, self._reader
-        ends = [thinking.closing]
-        if form.calls and form.calls.ends_thought and not form.must_call:
-            ends.append(form.calls.ends_thought)
-        yield from reader.skip(thinking.padding)
-        padded = [thinking.padding + end for end in ends]
-        if (yield from reader.until(reader.reasoning, *padded, *ends)).endswith(thinking.closing):
-            reader.passed = ""
-        reader.put_back()
-        yield from reader.skip(thinking.padding)
+    def _reasoning(self, reasoning: ReasoningFormat) -> Step[None]:
+        fmt, scanner = self._fmt, self._scanner
+        ends = [reasoning.closing]
+        if fmt.calls and fmt.calls.ends_reasoning and not fmt.must_call:
+            ends.append(fmt.calls.ends_reasoning)
+        yield from scanner.skip(reasoning.padding)
+        padded = [reasoning.padding + end for end in ends]
+        if (yield from scanner.until(scanner.reasoning, *padded, *ends)).endswith(
+            reasoning.closing
+        ):
+            scanner.consumed = ""
+        scanner.put_back()
+        yield from scanner.skip(reasoning.padding)

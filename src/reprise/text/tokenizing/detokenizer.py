@@ -1,10 +1,10 @@
-"""Turning tokens into text as they come."""
+"""Incremental detokenization."""
 
 from collections.abc import Sequence
 
 from reprise.text.tokenizing.tokenizer import Tokenizer
 
-_BROKEN = "\ufffd"
+_REPLACEMENT = "\ufffd"
 _CONTEXT = 4  # Enough tokens for the bytes of one character.
 _MAX_HELD = 16
 
@@ -21,13 +21,13 @@ class Detokenizer:
         self._skip_special = skip_special
         self._held: list[int] = []
         self._set_context(list(prompt[-_CONTEXT:]))
-        if _BROKEN in self._context_text:
+        if _REPLACEMENT in self._context_text:
             self._set_context(tokenizer.encode("a", add_special_tokens=False))
 
     def add(self, token: int) -> str:
         self._held.append(token)
         text = self._pending()
-        if text.endswith(_BROKEN) and len(self._held) < _MAX_HELD:
+        if text.endswith(_REPLACEMENT) and len(self._held) < _MAX_HELD:
             return ""
         if text:
             self._set_context(self._held)

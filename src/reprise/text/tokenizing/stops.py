@@ -1,10 +1,10 @@
-"""Finding strings in text that arrives in pieces."""
+"""Finding stop strings in streamed text."""
 
 from collections.abc import Sequence
 
 
 def safe_length(text: str, strings: Sequence[str]) -> int:
-    """How much of the text is certainly not the start of one of the strings."""
+    """The length of the text, less any ending that could grow into one of the strings."""
     safe = len(text)
     for string in strings:
         start = text.find(string[0], max(0, len(text) - len(string) + 1))

@@ -10,7 +10,7 @@ import tokenizers
 from reprise.errors import InvalidValue
 from reprise.text.chat.conversation import Message
 from reprise.text.chat.template import render
-from reprise.text.tokenizing.encoding_cache import EncodingMemo
+from reprise.text.tokenizing.encoding_cache import EncodingCache
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSUPPORTED = (
@@ -49,7 +49,7 @@ class Tokenizer:
         special_tokens: dict[str, str],
         templates: Mapping[str, str],
     ) -> None:
-        """Special tokens go by roles such as "eos_token", and templates by names as "default"."""
+        """Special tokens are keyed like "eos_token", and templates like "default"."""
         self.backend_tokenizer = backend
         self.special_tokens_map = special_tokens
         self.bos_token, self.bos_token_id = self._special("bos_token")
@@ -60,7 +60,7 @@ class Tokenizer:
         self.all_special_tokens = [added[id_].content for id_ in self.all_special_ids]
         self.vocab_size: int = backend.get_vocab_size(with_added_tokens=False)
         self._templates = templates
-        self._memo = EncodingMemo(added.values(), lambda texts: self._encode(texts, False))
+        self._cache = EncodingCache(added.values(), lambda texts: self._encode(texts, False))
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
 
     def __len__(self) -> int:
@@ -83,7 +83,7 @@ class Tokenizer:
 
     def encode_conversations(self, texts: Iterable[str], scope: bytes) -> Sequence[Sequence[int]]:
         """`encode` with no tokens added, but quick for messages seen before in the same scope."""
-        return self._memo.encode(map(well_formed, texts), scope)
+        return self._cache.encode(map(well_formed, texts), scope)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
@@ -101,7 +101,7 @@ class Tokenizer:
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
 
     def piece_bytes(self, token: int) -> bytes:
-        """Unlike its text, right for a token that holds part of a character."""
+        """A token's bytes, which are exact even if it holds only part of a character."""
         text, spelled = self.piece(token), self.backend_tokenizer.id_to_token(token) or ""
         if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", spelled):
             return bytes.fromhex(spelled[3:5])
@@ -124,7 +124,7 @@ class Tokenizer:
         return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
 
     def could_fit(self, text: str, tokens: int) -> bool:
-        """False if the text is sure to take more than so many tokens. Costs nothing to ask."""
+        """A cheap bound: False only if the text is sure to take more than this many tokens."""
         return len(text) <= 16 * tokens or len(text) <= self._longest_token * tokens
 
     def apply_chat_template(
