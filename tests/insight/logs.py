@@ -1,4 +1,4 @@
-"""Logs with planted causes. Each maker can also give its log as the advice would mend it."""
+"""Logs with planted causes. Each maker can also give its log as the advice would fix it."""
 
 import json
 import random

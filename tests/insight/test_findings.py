@@ -32,24 +32,24 @@ from tests.insight.logs import POLICY, chat, prose, question
     ],
 )
 def test_a_planted_cause_is_found_and_its_fix_keeps_the_promise(analyze, make, cause, where):
-    report, mended = analyze(make()), analyze(make(fixed=True))
+    report, fixed = analyze(make()), analyze(make(fixed=True))
     (finding,) = report["findings"]
     assert (finding["cause"], finding["where"]) == (cause, where)
     assert finding["excerpts"][0] != finding["excerpts"][1]
-    assert finding["hit_rate_if_fixed"] == pytest.approx(mended["hit_rate"], abs=0.003)
+    assert finding["hit_rate_if_fixed"] == pytest.approx(fixed["hit_rate"], abs=0.003)
     saved = (report["prompt_tokens"] - report["hit_tokens"]) - (
-        mended["prompt_tokens"] - mended["hit_tokens"]
+        fixed["prompt_tokens"] - fixed["hit_tokens"]
     )
     assert finding["lost_tokens"] == pytest.approx(saved, rel=0.02)
-    assert mended["findings"] == []
+    assert fixed["findings"] == []
 
 
 def test_the_size_that_is_advised_ends_the_evictions(analyze):
     (finding,) = analyze(logs.applications(), "--num-gpu-blocks-override", 30)["findings"]
     assert finding["cause"] == "evicted"
     flag = re.search(r"--kv-cache-memory-bytes [\d.]+[mg]", finding["fix"])[0]
-    mended = analyze(logs.applications(), *flag.split())
-    assert (mended["hit_rate"], mended["findings"]) == (finding["hit_rate_if_fixed"], [])
+    fixed = analyze(logs.applications(), *flag.split())
+    assert (fixed["hit_rate"], fixed["findings"]) == (finding["hit_rate_if_fixed"], [])
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_billing_line_costs_nothing_but_a_date_is_reported(analyze):
     assert (finding["cause"], finding["where"]) == ("volatile-text", "system")
 
 
-def test_sort_tools_mends_shuffled_tools(analyze):
+def test_sort_tools_fixes_shuffled_tools(analyze):
     (finding,) = analyze(logs.shuffled_tools())["findings"]
     assert (
         analyze(logs.shuffled_tools(), "--sort-tools")["hit_rate"] == finding["hit_rate_if_fixed"]

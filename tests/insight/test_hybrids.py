@@ -32,25 +32,25 @@ def tier_hits(server):
 
 
 def send(server, traffic):
-    """One request, as it was foretold."""
+    """One request, as it was predicted."""
     draw, prompt = traffic.draw, traffic.prompt()
     rare = draw.choice(["skip_reading_prefix_cache", "skip_writing_prefix_cache", *["_"] * 20])
     if draw.random() < 0.05:
-        foretold = explain(server, {"prompt": prompt})
+        predicted = explain(server, {"prompt": prompt})
         got = server.http.post("/v1/cache/warm", json={"prompt": prompt}).json()["cached_tokens"]
         traffic.known.append(prompt)
     else:
-        foretold = explain(server, {"prompt": prompt, rare: True})
+        predicted = explain(server, {"prompt": prompt, rare: True})
         reply = server.complete(prompt, max_tokens=draw.randint(1, 24), **{rare: True})
         got = cached(reply)
         traffic.known.append(prompt + reply.choices[0].token_ids)
-    assert foretold["cached_tokens"] == got
-    return foretold
+    assert predicted["cached_tokens"] == got
+    return predicted
 
 
 @pytest.mark.parametrize("tiered", [False, True])
 @pytest.mark.parametrize(("family", "blocks"), [(SLIDING, 24), (RECURRENT, 90)])
-def test_each_hit_is_foretold_and_replayed(
+def test_each_hit_is_predicted_and_replayed(
     babbler_family, analyze, tmp_path, family, blocks, tiered
 ):
     log, traffic = tmp_path / "log", Traffic()
@@ -107,7 +107,7 @@ def test_states_that_were_never_saved_are_not_blamed_on_the_size(babbler_family,
 
 
 @pytest.mark.parametrize("family", [SLIDING, RECURRENT])
-def test_the_size_that_is_advised_has_room_for_the_extras(babbler_family, analyze, family):
+def test_the_size_that_is_advised_has_room_for_windows_and_states(babbler_family, analyze, family):
     log = [{"prompt": tokens(100, n)} for n in range(20)] * 3
     report = analyze(log, "--num-gpu-blocks-override", "40", model=babbler_family(family))
     (finding,) = report["findings"]

@@ -97,3 +97,13 @@ def test_lines_are_in_order_of_admission_with_their_output(babbler, tmp_path):
 def test_a_full_disk_fails_no_answer(babbler):
     with serving(babbler, "--request-log", "/dev/full") as server:
         assert [cached(server.complete(prose(1, 20))) > 0 for _ in range(2)] == [False, True]
+
+
+def test_a_request_that_ended_in_its_prefill_leaves_what_it_computed(babbler, analyze, tmp_path):
+    log = tmp_path / "served"
+    with serving(babbler, "--request-log", str(log), "--max-num-batched-tokens", "64") as server:
+        server.complete(list(range(5, 155)))
+    line = json.loads(log.read_text())
+    for computed in 0, 40, 64, 100:
+        aborted = line | {"computed_tokens": computed, "output_token_ids": [[]]}
+        assert predicted(analyze, [aborted, line], babbler) == [0, computed]

@@ -107,45 +107,43 @@ def analyze(
 
     if fail_under is not None:
         require_number("fail_under", fail_under, 0, 1)
-    for name, count in (
-        ("block_size", block_size),
-        ("num_gpu_blocks_override", num_gpu_blocks_override),
-    ):
+    counts = {"block_size": block_size, "num_gpu_blocks_override": num_gpu_blocks_override}
+    for name, count in counts.items():
         require_integer(name, 1 if count is None else count, 1, 2**31)
     if html and html.exists() and log.exists() and html.samefile(log):
         raise InvalidValue("--html names the log itself. Choose another file.")
     size = parse_size("kv_cache_memory_bytes", kv_cache_memory_bytes)
     source = "standard input" if str(log) == "-" else str(log)
     file = cast(BufferedReader, sys.stdin.buffer) if str(log) == "-" else open_file(log)
-    setup, records = _with_setup(scan_records(file))
+    server, records = _with_server_settings(scan_records(file))
 
     files = open_model(model, revision)
     shape, positions = estimate_cache(files.config())
-    chosen = {
+    flags = {
         "default_chat_template_kwargs": default_chat_template_kwargs,
         "sort_tools": sort_tools,
     }
-    block_size = block_size or (setup.block_size if setup else EngineConfig.block_size)
-    layout = _layout(shape, setup, block_size)
+    block_size = block_size or (server.block_size if server else EngineConfig.block_size)
+    layout = _layout(shape, server, block_size)
     hybrid = bool(layout and not layout.resumes_anywhere and not whole_blocks)
-    processor = _processor(files, files.tokenizer(chat_template), setup, positions, chosen, hybrid)
-    blocks = max(1, setup.blocks * setup.block_size // block_size) if setup else None
+    processor = _processor(files, files.tokenizer(chat_template), server, positions, flags, hybrid)
+    blocks = max(1, server.blocks * server.block_size // block_size) if server else None
     if size:
         if not layout:
             raise InvalidValue(
                 f"The config of {model} has no sizes. Use --num-gpu-blocks-override."
             )
         blocks = max(1, size // layout.whole)
-    usual = setup.eviction_policy if setup else EngineConfig.eviction_policy
+    default_policy = server.eviction_policy if server else EngineConfig.eviction_policy
     cache = CacheSettings(
         block_size=block_size,
         whole_blocks=whole_blocks,
         blocks=num_gpu_blocks_override or blocks,
-        eviction_policy=eviction_policy or ("lru" if whole_blocks else usual),
+        eviction_policy=eviction_policy or ("lru" if whole_blocks else default_policy),
         layout=layout,
         boundaries=processor.boundaries,
-        step_tokens=setup.step_tokens if setup else CacheSettings.step_tokens,
-        tiered=bool(setup and setup.tiered and not whole_blocks),
+        step_tokens=server.step_tokens if server else CacheSettings.step_tokens,
+        tiered=bool(server and server.tiered and not whole_blocks),
     )
 
     gc.freeze()
@@ -171,23 +169,25 @@ def analyze(
         sys.exit(f"reprise: The hit rate is {analysis.hit_rate:.4f}, under {fail_under:g}.")
 
 
-def _with_setup(records: Iterable[Record]) -> tuple["ServerSettings | None", Iterable[Record]]:
+def _with_server_settings(
+    records: Iterable[Record],
+) -> tuple["ServerSettings | None", Iterable[Record]]:
     """The settings of the server that wrote the log, if it was ours. Its first line may be torn."""
     from reprise.server.logs.reader import own_line
 
-    setup, first = None, list(islice(records, 2))
+    server, first = None, list(islice(records, 2))
     for _, record in reversed(first):
         with suppress(InvalidValue):
             own = None if isinstance(record, str) else own_line(record)
-            setup = own.reprise if own else setup
-    return setup, chain(first, records)
+            server = own.reprise if own else server
+    return server, chain(first, records)
 
 
-def _layout(shape: CacheShape | None, setup: "ServerSettings | None", size: int) -> Layout | None:
+def _layout(shape: CacheShape | None, server: "ServerSettings | None", size: int) -> Layout | None:
     """The server's own for blocks of this size, or else with keys in 16 bits and states in 32."""
-    if setup:
-        own = setup.layout
-        block, sliding = (-(-n * size // setup.block_size) for n in (own.block, own.window_block))
+    if server:
+        own = server.layout
+        block, sliding = (-(-n * size // server.block_size) for n in (own.block, own.window_block))
         return replace(own, block=block, window_block=sliding)
     if not shape:
         return None
@@ -200,16 +200,18 @@ def _layout(shape: CacheShape | None, setup: "ServerSettings | None", size: int)
 def _processor(
     model: ModelSource,
     tokenizer: Tokenizer,
-    setup: "ServerSettings | None",
+    server: "ServerSettings | None",
     positions: int | None,
-    chosen: dict[str, Any],
+    flags: dict[str, Any],
     hybrid: bool,
 ) -> InputProcessor:
     logged = (
-        setup.model_dump(include={*chosen, "tool_call_parser", "reasoning_parser"}) if setup else {}
+        server.model_dump(include={*flags, "tool_call_parser", "reasoning_parser"})
+        if server
+        else {}
     )
-    config = EngineConfig(**logged | {name: v for name, v in chosen.items() if v is not None})
-    context = setup.max_model_len if setup else positions or 2**31
+    config = EngineConfig(**logged | {name: v for name, v in flags.items() if v is not None})
+    context = server.max_model_len if server else positions or 2**31
     defaults = GenerationDefaults({}, None, frozenset())
     if hybrid:  # It resumes at the ends of turns.
         defaults = read_generation_defaults(model, "vllm", {})

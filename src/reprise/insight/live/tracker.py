@@ -36,14 +36,12 @@ class MissTracker(Observer):
         self._stores_states = bool(engine.tiers and engine.tiers.has_states)
         self._histories: defaultdict[str, History] = defaultdict(lambda: History(remembered))
 
-    def explain(self, request: Request, hit: int, reach: int, reads: bool) -> Diagnosis:
-        """`reach` is how far the pool has the prompt's blocks."""
+    def explain(self, request: Request, hit: int, cached: int, reads: bool) -> Diagnosis:
+        """The pool has the prompt's first `cached` tokens, whether or not it can resume there."""
         if self._stores_states:
-            size = request.chain.block_size
-            reach = max(
-                (blocks * size for blocks, _ in blocks_in_tiers(request, reach)), default=reach
-            )
-        return diagnose(request, hit, reach, reads, self._histories[request.options.tenant])
+            for blocks, _ in blocks_in_tiers(request, cached):
+                cached = blocks * request.chain.block_size
+        return diagnose(request, hit, cached, reads, self._histories[request.options.tenant])
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
         request, sequence = state.request, state.branches[0].sequence

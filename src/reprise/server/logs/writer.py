@@ -22,11 +22,11 @@ from reprise.errors import InvalidValue
 from reprise.server.http.json_io import to_json
 
 log = logging.getLogger(__name__)
-# So many ended requests wait for an earlier one. Then that is written as far as it has got.
-MOST_HELD = 256
+# At most so many ended requests wait for an earlier one, which is then written unfinished.
+MAX_HELD = 256
 
 
-def _possible(layout: Layout) -> Layout:
+def _check_layout(layout: Layout) -> Layout:
     if min(astuple(layout)) < 0 or layout.least < 1 or (layout.window_block and not layout.window):
         raise ValueError("no model has this layout")
     return layout
@@ -39,7 +39,7 @@ class ServerSettings(BaseModel, frozen=True):
     run: str
     block_size: Annotated[int, Field(gt=0, le=MAX_BLOCK_SIZE)]
     blocks: Annotated[int, Field(gt=0)]
-    layout: Annotated[Layout, AfterValidator(_possible)]
+    layout: Annotated[Layout, AfterValidator(_check_layout)]
     step_tokens: Annotated[int, Field(gt=0)]
     eviction_policy: EvictionPolicy
     tiered: bool
@@ -59,11 +59,11 @@ class RequestLog(Observer):
         try:
             self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
             size = os.fstat(self._file).st_size
-            self._torn = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
+            self._mid_line = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
         except OSError as error:
             raise InvalidValue(f"Cannot write --request-log {path}: {error.strerror}.") from error
         config = engine.config
-        self._setup = ServerSettings(
+        self._settings = ServerSettings(
             run=uuid.uuid4().hex[:12],
             blocks=engine.scheduler.pool.capacity,
             layout=engine.runner.layout,
@@ -78,21 +78,21 @@ class RequestLog(Observer):
         self._resets: Counter[str] = Counter()  # By realm.
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
-        request = state.request
+        request, realm = state.request, state.request.options.namespace.realm
         url, body = request.own_raw_request
         self._lines[state] = {
             "time": round(time.time(), 3),
             "url": url,
             "body": body,
-            "tenant": request.options.namespace.realm[:16],
-            "resets": self._resets[request.options.namespace.realm],
+            "tenant": realm[:16],
+            "resets": self._resets[realm],
             "prompt_tokens": len(request.chain.tokens),
             "cached_tokens": state.cached_tokens,
         }
         # Those of a pin or a warmed prefix end a block, and the body may not show them.
         points = request.resume_points
-        lasting = (stop for stop in points if points[stop] is RetentionPriority.HIGH)
-        if resume_points := sorted(stop for stop in lasting if not stop % request.chain.block_size):
+        high = (stop for stop in points if points[stop] is RetentionPriority.HIGH)
+        if resume_points := sorted(stop for stop in high if not stop % request.chain.block_size):
             self._lines[state]["resume_points"] = resume_points
 
     def on_sequence_end(self, state: RequestState, sequence: Sequence) -> None:
@@ -104,7 +104,7 @@ class RequestLog(Observer):
             self._ended.add(state)
         while self._lines:
             first = next(iter(self._lines))
-            if first not in self._ended and len(self._ended) < MOST_HELD:
+            if first not in self._ended and len(self._ended) < MAX_HELD:
                 break
             self._ended.discard(first)
             replies = [branch.token_ids for branch in first.branches]
@@ -115,11 +115,11 @@ class RequestLog(Observer):
         self._resets[tenant or ""] += wholly
 
     def _write(self, line: dict[str, Any]) -> None:
-        data = ("\n" * self._torn + to_json(line | {"reprise": self._setup}) + "\n").encode()
+        data = ("\n" * self._mid_line + to_json(line | {"reprise": self._settings}) + "\n").encode()
         try:
             while data:
                 data = data[os.write(self._file, data) :]
         except OSError as error:
-            if not self._torn:
+            if not self._mid_line:
                 log.warning("Requests are left out of the request log: %s.", error.strerror)
-        self._torn = bool(data)
+        self._mid_line = bool(data)
