@@ -57,6 +57,7 @@ def test_options_of_the_other_device(tiny, caplog):
     assert "no effect on a CPU" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_benchmark_needs_no_extension_and_no_web_framework(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     absent = "reprise.backends.cpu._native cbor2 fastapi llguidance msgspec pydantic zmq"

@@ -8,6 +8,8 @@ import pytest
 
 from reprise.models.families.config import FULL, SLIDING
 
+pytestmark = pytest.mark.slow
+CACHE = Path(__file__).parents[3] / "build" / "triton"  # Kept between runs.
 QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 16384,
@@ -41,11 +43,10 @@ TARGETS = {80: (163 << 10, "mma"), 90: (227 << 10, "wgmma")}
 
 @pytest.fixture(scope="module")
 def compilers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("compiled")
     models = [tmp_path_factory.mktemp("model") for _ in range(2)]
     for model, config in zip(models, (QWEN3, GEMMA4), strict=True):
         (model / "config.json").write_text(json.dumps(config))
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(CACHE)}
     command = [sys.executable, Path(__file__).with_name("compile.py")]
     return {
         capability: subprocess.Popen(

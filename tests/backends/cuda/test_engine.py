@@ -42,6 +42,7 @@ SMALLER = {
     "gemma4_text": WINDOW | {"enable_moe_block": False},
     "gemma4_unified_text": WINDOW,
 }
+QUICK = "llama", "gemma3_text"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,12 +64,16 @@ def expected(model):
     return answers(ask(llm, PROMPTS, PARAMS))
 
 
-@pytest.mark.parametrize("family", SMALLER)
+@pytest.mark.parametrize(
+    "family",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SMALLER],
+)
 def test_matches_transformers(tmp_path, family):
     folder = write_model(tmp_path, family, intermediate_size=100, **SMALLER[family])
     assert errors(folder, tokens(15), **CUDA)[0] < 1e-4
 
 
+@pytest.mark.slow
 def test_long_prompts_match_the_cpu(model, expected):
     on_cpu = answers(ask(LLM(model, dtype="float32"), PROMPTS, PARAMS))
     for ((ours, _, scores),), ((theirs, _, reference),) in zip(expected, on_cpu, strict=True):
@@ -77,6 +82,7 @@ def test_long_prompts_match_the_cpu(model, expected):
             assert row[token].logprob == pytest.approx(other[token].logprob, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_batched_and_cached(model, expected):
     llm = load(model)
     together, again = ask(llm, PROMPTS, PARAMS), ask(llm, PROMPTS, PARAMS)
@@ -85,12 +91,14 @@ def test_batched_and_cached(model, expected):
     assert answers(together) == answers(again) == expected
 
 
+@pytest.mark.slow
 def test_chunked_in_other_blocks_with_little_room_to_split(model, expected, monkeypatch):
     monkeypatch.setattr(step, "PARTS", 20)
     llm = load(model, max_num_batched_tokens=37, block_size=48)
     assert answers(ask(llm, PROMPTS, PARAMS)) == expected
 
 
+@pytest.mark.slow
 def test_two_groups_of_layers_are_exact(tmp_path, monkeypatch):
     monkeypatch.setattr(step, "SEGMENT", 32)
     options = GEMMA4 | {"intermediate_size": 60, "sliding_window": 20}
