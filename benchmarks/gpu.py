@@ -142,11 +142,11 @@ def limits(bench):
 def against_library(bench, llm, rows):
     """The time of our products over that of PyTorch's, on the MLP's shapes."""
     runner, hidden = llm._engine.runner, bench.config["hidden_size"]
-    (mlp,), every = runner._forward.__self__.layers[0].branches, runner._step.all
+    (mlp,), every = runner._forward.__self__.body.layers[0].feed_forwards, runner._step.all
     gate_up, down = mlp.gate_up, mlp.down.matrix
     ops, x = runner._launcher, bench.random(rows, hidden)
     every.count.fill_(rows)
-    ops.room[every] = rows
+    ops.max_rows[every] = rows
 
     def library():
         gates, ups = (x @ gate_up.weights.T).chunk(2, 1)

@@ -20,7 +20,7 @@ from reprise.backends.base import (
 
 @dataclass(slots=True)
 class Step:
-    """What the layers of one step output_gate."""
+    """What the layers of one step share."""
 
     ops: Ops
     embedded: Tensor
