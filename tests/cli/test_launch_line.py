@@ -83,6 +83,20 @@ def test_a_bad_line_is_explained(line, complaint):
         read(line)
 
 
+@pytest.mark.parametrize("name", ["sort_tools", "enable_prefix_caching", "share_cache_across_keys"])
+def test_a_switch_means_what_its_value_says(name):
+    def state(flag):
+        _, server, engine = read(f"m {flag}")
+        return getattr(server if hasattr(server, name) else engine, name)
+
+    for on, off in [("true", "False"), ("yes", "no"), ("ON", "off"), ("1", "0"), ("y", "n")]:
+        assert (state(f"--{name}={on}"), state(f"--{name}={off}")) == (True, False)
+        assert (state(f"--no-{name}={on}"), state(f"--no-{name}={off}")) == (False, True)
+    for flag in (f"--{name}=flase", f"--no-{name}=2", f"--{name}="):
+        with pytest.raises(InvalidValue, match=f"{name} cannot be .* Use true or false"):
+            state(flag)
+
+
 def test_the_library_checks_choices_and_takes_numpy_integers():
     config = EngineConfig(speculative_config={"num_speculative_tokens": np.int64(3)})
     assert config.speculation.num_speculative_tokens == 3
@@ -168,6 +182,18 @@ def test_the_line_overrides_a_config_file(tmp_path, saved):
     assert read(f"other --config {tmp_path}/c.yaml")[0] == "other"
 
 
+def test_several_config_files_add_up_in_order(tmp_path):
+    (tmp_path / "a.yaml").write_text("api-key: secret\nport: 1\nseed: 1")
+    (tmp_path / "b.yaml").write_text("port: 2\nseed: 2")
+    model, server, engine = read(
+        f"--config {tmp_path}/a.yaml m --config={tmp_path}/b.yaml --seed 3"
+    )
+    assert (model, server.api_key, server.port, engine.seed) == ("m", ("secret",), 2, 3)
+    (tmp_path / "a.yaml").write_text("api-key:")
+    with pytest.raises(InvalidValue, match="api_key is empty"):
+        read(f"m --config {tmp_path}/a.yaml --config {tmp_path}/b.yaml")
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"), [("a: [", "not valid YAML"), ("- a", "flag: value")]
 )
@@ -204,7 +230,8 @@ def test_an_empty_or_unreadable_key_in_a_serve_config_stops_the_start(value):
         "--ssl-certfile ''",
         "--ssl-keyfile key.pem",
         "--host=",
-        "--share-cache-across-keys=off",
+        "--share-cache-across-keys=never",
+        "--share-cache-across-keys=",
     ],
 )
 def test_a_line_that_would_open_the_server_by_accident_stops_the_start(flags):

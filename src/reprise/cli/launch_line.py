@@ -21,12 +21,13 @@ _DEFAULTS = {"model": None, "config": None, "help": False} | {
     for field in fields(kind)
 }
 _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(\.(?P<key>[\w.-]*))?(=(?P<value>.*))?", re.DOTALL)
+_ON, _OFF = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
 
 
 def read_launch_line(options: Options) -> LaunchSettings:
-    """Options on the line override those in the file."""
-    if "config" in options:
-        options = _read_file(Path(str(options.pop("config")))) | options
+    """A later --config file overrides an earlier one, and the line overrides them all."""
+    for name in reversed(options.pop("config", [])):
+        options = _read_file(Path(name)) | options
     if isinstance(token := options.pop("hf_token", None), str):  # Bare, it means the saved one.
         os.environ["HF_TOKEN"] = token
     return LaunchSettings.from_options(options)
@@ -36,7 +37,7 @@ def parse_arguments(arguments: list[str]) -> Options:
     """Any dotted key or unknown switch is legal here, so each flag is declared as it is met."""
     parser = _Parser(add_help=False, argument_default=SUPPRESS)
     parser.add_argument("model", nargs="?", action=_Model)
-    for flag in filter(None, map(_FLAG.fullmatch, set(arguments))):
+    for flag in filter(None, map(_FLAG.fullmatch, dict.fromkeys(arguments))):
         name = option_name(flag["name"])
         if _is_switch(name):
             dest, state = name.removeprefix("no_"), _switch_state(name, flag["value"])
@@ -64,7 +65,7 @@ class _Model(Action):
 
 
 class _Value(Action):
-    """Sets an option, or one key of a JSON option. A repeated list grows."""
+    """Sets an option, or one key of a JSON option. Lists and --config add up when repeated."""
 
     def __call__(self, _: object, namespace: Namespace, after: Any, word: Any = None) -> None:
         name, options, flag = self.dest, vars(namespace), _FLAG.fullmatch(word)
@@ -73,7 +74,9 @@ class _Value(Action):
         values = [value for value in given if value is not None]
         if not values and name in _DEFAULTS:
             raise InvalidValue(f"{name} needs a value.", name)
-        if values and flag["key"] and isinstance(options.setdefault(name, {}), dict):
+        if name == "config":
+            options[name] = [*options.get(name, ()), *values]
+        elif values and flag["key"] and isinstance(options.setdefault(name, {}), dict):
             options[name][flag["key"]] = json_or_text(values[0])
         elif values and _is_list(name):
             options[name] = [*options.get(name, ()), *values]
@@ -91,11 +94,11 @@ def _is_switch(name: str) -> bool:
     return known or name.startswith(("enable_", "disable_"))
 
 
-def _switch_state(name: str, value: str | None) -> bool | str:
-    if value is not None and name == "share_cache_across_keys":
-        return value  # It opens tenants to each other, so it is read strictly, with the settings.
-    on = value is None or value.lower() not in ("false", "no", "0")
-    return on != name.startswith("no_")
+def _switch_state(name: str, value: str | None) -> bool:
+    word = "true" if value is None else value.lower()
+    if word not in _ON + _OFF:
+        raise InvalidValue(f"{name} cannot be {value!r}. Use true or false.", name)
+    return (word in _ON) != name.startswith("no_")
 
 
 def _read_file(path: Path) -> Options:
