@@ -106,3 +106,16 @@ import sys, reprise
 reprise.LLM({str(babbler)!r}).generate("Hello")
 print(sorted({{"torch", "transformers", "fastapi"}} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_an_interrupt_at_the_last_token_leaves_the_engine_usable(tiny, monkeypatch):
+    def interrupt(span):
+        raise KeyboardInterrupt
+
+    llm, prompts = LLM(tiny), [tokens(40)]
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._engine.scheduler, "commit", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            ask(llm, prompts, greedy(1))
+    assert not llm._engine.scheduler.pool.in_use
+    assert answers(ask(llm, prompts)) == answers(ask(LLM(tiny), prompts))

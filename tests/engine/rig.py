@@ -102,7 +102,7 @@ class Rig:
             first = sequence.computed // self.size * self.size
             stop = first + int(share * (sequence.tier_tokens - first)) // self.size * self.size
             self._write(sequence, first, stop)
-            for slot in self.pool.own_slots(sequence):
+            for (slot,) in self.pool.fetch_slots(sequence, range(0)):
                 if stop == sequence.tier_tokens:
                     self.memory[slot] = [_prefix(sequence, stop - 1)]
                 else:
@@ -142,7 +142,7 @@ class Rig:
     def _recur(self, span):
         sequence = span.sequence
         for source, saves in self.pool.state_plans([sequence]):
-            ((group, _),) = self.pool.own_slots(sequence)
+            [((group, _),)] = self.pool.fetch_slots(sequence, range(0))
             if span.start:
                 assert self.memory[Slot(group, source)] == [_prefix(sequence, span.start - 1)]
             assert (source is None) == (span.start == 0)

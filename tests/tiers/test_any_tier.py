@@ -154,3 +154,15 @@ def test_a_block_that_cannot_be_copied_out_is_a_counted_miss(tiny, tier):
     llm._engine.runner.export = export
     assert answers(ask(llm, [tokens(50)])) == answers(ask(LLM(tiny), [tokens(50)]))
     assert next(iter(llm._engine.tiers)).counts.errors == 1
+
+
+def test_blocks_that_vanish_after_the_lookup_are_stored_again(tiny, tier):
+    ask(LLM(tiny, **tier), [P])
+    llm = LLM(tiny, **tier)
+    request = llm._processor.request(P, greedy(1), RequestOptions())
+    (held,) = request.found.keys.values()
+    assert LLM(tiny, **tier).reset_prefix_cache()
+    (delta,) = llm._engine.run([request])
+    assert delta.prefill.cached_tokens == 0
+    assert held == set(request.chain.keys(WHOLE // 16))  # The request itself is left as it came.
+    assert reused(LLM(tiny, **tier), tiny) == WHOLE

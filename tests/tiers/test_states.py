@@ -76,10 +76,10 @@ def test_a_fetch_follows_its_slots_when_they_move(tiny_family, family, tmp_path,
         waiting = submit(P)
         engine.step()
         ((fetch, _),) = engine._offload._fetches.values()
-        before = fetch.block_slots
+        before = fetch.slots[: len(fetch.depths)]
         for seed in range(2, 14):
             serve(tokens(5 if family == "qwen3_5_text" else 400, seed))
-        assert fetch.block_slots != before
+        assert fetch.slots[: len(fetch.depths)] != before
     finally:
         go.set()
     (result,) = collect([waiting], list(engine.run([])))

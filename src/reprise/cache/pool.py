@@ -152,7 +152,7 @@ class BlockPool:
     def append_block(self, sequence: BaseSequence, original: int | None = None) -> None:
         """Add an empty block, or a copy of one, to the sequence's table. One must be available."""
         # The original is not held, so that a hit needs no more room than a miss.
-        were = () if original is None else self.slots.of_block(original)
+        old_slots = () if original is None else self.slots.of_block(original)
         self.make_room(self._whole_bytes)
         if not self._free:
             self._free.append(len(self._tenants))
@@ -165,7 +165,7 @@ class BlockPool:
         if original is None:
             self.slots.add_block(block)
         else:
-            self.slots.add_copy(block, original, were)
+            self.slots.add_copy(block, original, old_slots)
         for group in self._groups:
             group.allocated(block)
 
@@ -184,13 +184,14 @@ class BlockPool:
         """For the planned step. Like all slots, these are valid until the next allocation."""
         return list(map(self._states.state_plan, sequences)) if self._states else []
 
-    def own_slots(self, sequence: BaseSequence) -> list[Slot]:
-        """What a tier must fill besides the blocks, for the sequence to resume after them."""
-        return [self._states.own_slot(sequence)] if self._states else []
+    def fetch_slots(self, sequence: BaseSequence, depths: range) -> list[tuple[Slot, ...]]:
+        """What a tier must fill for a sequence to resume: these blocks, and then any state."""
+        slots = [self.slots.of_block(sequence.table[depth]) for depth in depths]
+        return [*slots, (self._states.own_slot(sequence),)] if self._states else slots
 
-    def checkpoints(self, chain: Chain, first: int, last: int) -> Iterable[tuple[int, Slot]]:
+    def checkpoints(self, chain: Chain, first: int, last: int) -> list[tuple[int, Slot]]:
         """The states saved after `first` to `last` blocks, last first, each with that count."""
-        return self._states.at_block_ends(chain, first, last) if self._states else ()
+        return list(self._states.at_block_ends(chain, first, last)) if self._states else []
 
     def publish(self, sequence: BaseSequence, start: int, stop: int, last: bool = False) -> None:
         """Let others find the sequence's tokens from `start` to `stop`, which are computed.

@@ -98,20 +98,20 @@ class SlotMap:
             del region.owners[slot]
             region.holes.add(slot)
 
-    def hand_over(self, group: int, owner: int, heir: int) -> None:
-        self._regions[group].put(heir, self._regions[group].slots.pop(owner))
+    def hand_over(self, group: int, owner: int, new_owner: int) -> None:
+        self._regions[group].put(new_owner, self._regions[group].slots.pop(owner))
 
     def add_block(self, block: int) -> None:
         for group in self._mapped_groups:
             self.add(group, block)
 
-    def add_copy(self, block: int, original: int, were: tuple[Slot, ...]) -> None:
-        """Add a block as a copy of another, which had the slots `were` before room was made."""
+    def add_copy(self, block: int, original: int, old_slots: tuple[Slot, ...]) -> None:
+        """Add a block as a copy of another, which had `old_slots` before room was made."""
         if self._direct:
-            self.copies.append(Copy(were[0], Slot(0, block)))
+            self.copies.append(Copy(old_slots[0], Slot(0, block)))
             return
         # What has just been evicted is taken over in place, before anything can overwrite it.
-        for group, slot in were:
+        for group, slot in old_slots:
             if slot in self._regions[group].holes:
                 self._regions[group].put(block, slot)
         for group, region in enumerate(self._kv_regions):

@@ -4,7 +4,6 @@ import time
 from collections import abc
 from dataclasses import dataclass, field
 
-from reprise.backends.base import Draw
 from reprise.config import SpeculativeConfig
 from reprise.engine.delta import Delta, Prefill
 from reprise.engine.request import Request
@@ -17,6 +16,7 @@ from reprise.outputs import Logprob, Scores
 from reprise.text.tokenizing.detokenizer import Detokenizer
 from reprise.text.tokenizing.stops import StopScanner
 from reprise.text.tokenizing.tokenizer import Tokenizer
+from reprise.tiers.tier import TierLookup
 
 
 class Branch:
@@ -53,7 +53,7 @@ class Branch:
             self.sequence.tier_tokens = (
                 min(request.found.blocks, self.sequence.reusable // size) * size
             )
-        self._sampler = Sampler(request, index, self.token_ids)
+        self.sampler = Sampler(request, index, self.token_ids)
         self._prior_tokens = request.prior_tokens[index] if request.prior_tokens else ()
         self._drafter = Drafter(speculation) if speculation else None
         self._tokenizer = tokenizer if params.detokenize else None
@@ -71,20 +71,11 @@ class Branch:
     @property
     def can_run_ahead(self) -> bool:
         """Whether a second step can be launched before the token of the first is known."""
-        return not (self._sampler.modifies_logits or self._drafter or self.is_replaying)
+        return not (self.sampler.modifies_logits or self._drafter or self.is_replaying)
 
     @property
     def is_at_last_token(self) -> bool:
         return len(self.token_ids) + 1 == self.request.max_tokens
-
-    def draw(self, position: int) -> Draw:
-        """What a runner that draws should do with this position's logits."""
-        generated = position + 1 - len(self.request.chain.tokens)
-        if generated < 0:
-            return Draw(needs_logits=True)
-        return self._sampler.draw_rule(
-            generated, needs_logits=self.request.params.logprobs is not None
-        )
 
     def advance(
         self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
@@ -97,8 +88,10 @@ class Branch:
         tokens, draft = self.sequence.chain.tokens, iter(self.sequence.draft)
         try:
             for row, logits in enumerate(rows):
-                if position + row + 1 < len(tokens):
-                    self._score_prompt_token(logits, tokens[position + row + 1])
+                if (following := position + row + 1) < len(tokens):
+                    assert self.prompt_logprobs
+                    count = self.request.params.prompt_logprobs or 0
+                    self.prompt_logprobs.append(self._score(logits, tokens[following], count))
                     continue
                 deltas.append(self._generate(logits, drawn[row] if drawn else None, now))
                 # The next row was computed from the draft, so it is void if the draft was wrong.
@@ -119,7 +112,7 @@ class Branch:
         return list(self._prior_tokens[done : done + min(room, MAX_LOGIT_ROWS)])
 
     def _generate(self, logits: Row, drawn: int | None, now: float) -> Delta:
-        token, count = self._sampler.sample(logits, drawn), self.request.params.logprobs
+        token, count = self.sampler.sample(logits, drawn), self.request.params.logprobs
         logprobs = None if count is None else self._score(logits, token, count)
         latency = now - self.last_token_time if self.token_ids else None
         self.last_token_time = now
@@ -152,11 +145,6 @@ class Branch:
             self.finish_reason, self._stop_reason = "stop", stop
         return text
 
-    def _score_prompt_token(self, logits: Row, token: int) -> None:
-        assert self.prompt_logprobs is not None
-        count = self.request.params.prompt_logprobs or 0
-        self.prompt_logprobs.append(self._score(logits, token, count))
-
     def _score(self, logits: Row, token: int, count: int) -> Scores:
         return {
             other: Logprob(logprob, rank, self._tokenizer.piece(other) if self._tokenizer else None)
@@ -169,16 +157,13 @@ class RequestState:
     """A request's progress. Only the engine's thread may touch it, and observers only read it."""
 
     request: Request
+    found: TierLookup  # The request's, less what a fetch has failed to read.
     branches: list[Branch] = field(default_factory=list)  # All but the first start after prefill.
     cached_tokens: int = 0
-    cache_creation_tokens: int = 0
+    prefill: Prefill | None = None  # Set at admission, and complete with the first token.
     # Each time is zero until it has happened.
     scheduled_time: float = 0
     first_token_time: float = 0
-
-    @property
-    def unfinished(self) -> list[Branch]:
-        return [branch for branch in self.branches if not branch.finish_reason]
 
     @property
     def reads_cache(self) -> bool:
@@ -186,12 +171,8 @@ class RequestState:
         return self.branches[0].sequence.reads_cache and self.request.params.prompt_logprobs is None
 
     def admit(self) -> None:
-        sequence = self.branches[0].sequence
+        first = self.branches[0]
         self.scheduled_time = time.monotonic()
-        self.cached_tokens = sequence.cached_tokens or 0
-        if sequence.writes_cache:
-            self.cache_creation_tokens = len(self.request.chain.tokens) - self.cached_tokens
-
-    def prefill(self) -> Prefill:
-        counts = self.cached_tokens, self.cache_creation_tokens
-        return Prefill(*counts, self.branches[0].prompt_logprobs, self.scheduled_time)
+        self.cached_tokens = cached = first.sequence.cached_tokens or 0
+        created = len(self.request.chain.tokens) - cached if first.sequence.writes_cache else 0
+        self.prefill = Prefill(cached, created, first.prompt_logprobs, self.scheduled_time)

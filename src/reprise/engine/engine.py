@@ -59,7 +59,7 @@ class Engine:
         self.scheduler.pool.changes = []
 
     def submit(self, request: Request) -> None:
-        state = self._requests[request] = RequestState(request)
+        state = self._requests[request] = RequestState(request, request.found)
         self._add_branch(state)
 
     def abort(self, request: Request) -> bool:
@@ -71,7 +71,7 @@ class Engine:
     def pause(self, request: Request) -> None:
         """Set a request aside until its reader has caught up."""
         for branch in self._unfinished(request):
-            self._flush_offload(branch)
+            self._flush_offload(self._requests[request], branch)
             self.scheduler.pause(branch.sequence)
 
     def resume(self, request: Request) -> None:
@@ -162,15 +162,15 @@ class Engine:
         self.scheduler.commit(span)
         is_first = not state.first_token_time and bool(deltas)
         if self._offload:
-            self._offload.save(state.request, span.sequence, now=is_first)
+            self._offload.save(state, span.sequence, now=is_first)
         if speculated:
-            self._report_draft(drafted, len(deltas) - 1)
+            self.observers.notify(lambda observer: observer.on_draft(drafted, len(deltas) - 1))
         if is_first:
-            deltas[0] = deltas[0]._replace(prefill=state.prefill())
+            deltas[0] = deltas[0]._replace(prefill=state.prefill)
             self._after_prefill(state, now)
         if branch.finish_reason:
             self._remove_branch(state, branch)
-            if not state.unfinished:
+            if not self._unfinished(state.request):
                 self._finish(state, state.branches[0].finish_reason or "stop")
         return deltas
 
@@ -189,7 +189,7 @@ class Engine:
         self._copy(plan.copies)
         for sequence in plan.fetches:
             assert offload
-            offload.fetch(self._branches[sequence].request, sequence)
+            offload.fetch(self._requests[self._branches[sequence].request], sequence)
         return plan
 
     def _copy(self, copies: abc.Sequence[Copy]) -> None:
@@ -212,17 +212,15 @@ class Engine:
         for _ in range(1, state.request.params.n):
             self._add_branch(state, sibling=first)
 
-    def _report_draft(self, proposed: int, accepted: int) -> None:
-        self.observers.notify(lambda observer: observer.on_draft(proposed, accepted))
-
     def _finish(self, state: RequestState, reason: str) -> None:
-        for branch in state.unfinished:
+        for branch in self._unfinished(state.request):
             self._remove_branch(state, branch)
         del self._requests[state.request]
         self.observers.notify(lambda observer: observer.on_finish(state, reason))
 
     def _unfinished(self, request: Request) -> list[Branch]:
-        return self._requests[request].unfinished if request in self._requests else []
+        branches = self._requests[request].branches if request in self._requests else []
+        return [branch for branch in branches if branch.sequence in self._branches]
 
     def _add_branch(self, state: RequestState, sibling: Sequence | None = None) -> None:
         caching, index = self.config.enable_prefix_caching, len(state.branches)
@@ -236,12 +234,12 @@ class Engine:
 
     def _remove_branch(self, state: RequestState, branch: Branch) -> None:
         self.observers.notify(lambda observer: observer.on_sequence_end(state, branch.sequence))
-        self._flush_offload(branch)
+        self._flush_offload(state, branch)
         self.scheduler.remove(branch.sequence)
         del self._branches[branch.sequence]
 
-    def _flush_offload(self, branch: Branch) -> None:
+    def _flush_offload(self, state: RequestState, branch: Branch) -> None:
         """End a branch's transfers. This must happen before its blocks can be reused."""
         if self._offload:
             self._offload.cancel(branch.sequence)
-            self._offload.save(branch.request, branch.sequence, now=True)
+            self._offload.save(state, branch.sequence, now=True)

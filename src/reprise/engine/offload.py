@@ -9,10 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from reprise.backends.base import Bytes, Export, Runner
-from reprise.cache.chain import Chain
 from reprise.cache.pool import BlockPool
-from reprise.cache.slots import Slot
-from reprise.engine.request import Request
+from reprise.engine.branch import RequestState
 from reprise.engine.retention import RetentionManager
 from reprise.engine.sequence import Sequence
 from reprise.tiers.stack import Tiers
@@ -26,61 +24,43 @@ _SAVE_BLOCKS = 16  # Fewer new blocks are not worth a write.
 class Fetch:
     """Reads blocks straight into an admitted sequence's slots, and then any state after them."""
 
-    def __init__(self, request: Request, sequence: Sequence, runner: Runner) -> None:
-        self.first = self.stop = sequence.computed // sequence.chain.block_size
-        self.end = sequence.tier_tokens // sequence.chain.block_size
-        self.sources: list[str] = []  # The tier of each block that has arrived.
+    def __init__(self, state: RequestState, sequence: Sequence, pool: BlockPool) -> None:
+        size = sequence.chain.block_size
+        self.depths = range(sequence.computed // size, sequence.tier_tokens // size)
+        self.state = state
+        self.found = state.found  # Less what turns out to be unreadable.
+        self.sources: list[str] = []  # The tier of each entry that has arrived.
         self.deadline = time.monotonic() + STALL_SECONDS
-        self.has_state = False
-        # The engine's thread changes the next three, under the lock.
+        # The engine's thread changes `cancelled` and `slots`, under the lock.
         self.lock = threading.Lock()
         self.cancelled = False
-        self.block_slots: dict[int, tuple[Slot, ...]] = {}  # By depth.
-        self.state_slots: list[Slot] = []
-        self._chain, self._found, self._runner = request.chain, request.found, runner
+        self.slots = pool.fetch_slots(sequence, self.depths)
 
-    def locate(self, sequence: Sequence, pool: BlockPool) -> None:
-        depths = range(self.stop, self.end)
-        self.block_slots = {depth: pool.slots.of_block(sequence.table[depth]) for depth in depths}
-        self.state_slots = pool.own_slots(sequence)
-
-    def run(self) -> None:
-        self._read_blocks()
-        if self.state_slots and self.stop == self.end:
-            self._read_state()
-
-    def _read_state(self) -> None:
-        found = self._found.keys
-        key, label = state_of(self._chain.key(self.stop))
-        for tier in (tier for tier, held in found.items() if key in held):
-            for state in tier.read(self._found.realm, [key], [label]):
-                with self.lock:
-                    if not self.cancelled:
-                        self._runner.restore(self.state_slots, state)
-                        self.has_state = True
+    def run(self, runner: Runner) -> None:
+        chain, first, stop = self.state.request.chain, self.depths.start, self.depths.stop
+        keys, labels = chain.keys(stop)[first:], chain.labels(stop)[first:]
+        if len(self.slots) > len(keys):
+            key, label = state_of(keys[-1])
+            keys, labels = [*keys, key], [*labels, label]
+        while (start := len(self.sources)) < len(keys) and not self.cancelled:
+            if not (tier := self.found.nearest(keys[start])):
                 return
-            found[tier].discard(key)
-
-    def _read_blocks(self) -> None:
-        chain, found = self._chain, self._found.keys
-        keys, labels = chain.keys(self.end), chain.labels(self.end)
-        while self.stop < self.end and not self.cancelled:
-            start = self.stop
-            tier = next((tier for tier, held in found.items() if keys[start] in held), None)
-            if tier is None:
-                return
-            with closing(tier.read(self._found.realm, keys[start:], labels[start:])) as blocks:
-                for kv in blocks:
+            with closing(tier.read(self.found.realm, keys[start:], labels[start:])) as entries:
+                for entry in entries:
                     with self.lock:
                         if self.cancelled:
                             return
-                        self._runner.restore(self.block_slots[self.stop], kv)
+                        runner.restore(self.slots[len(self.sources)], entry)
                         self.sources.append(tier.name)
-                        self.stop += 1
-            if self.stop < min(start + READ_BLOCKS, self.end):
+            if len(self.sources) < min(start + READ_BLOCKS, len(keys)):
                 # The tier has failed here, so the rest no longer counts as stored in it.
-                found[tier].difference_update(keys[self.stop :])
+                self.found = self.found.without(tier, keys[len(self.sources) :])
             self.deadline = time.monotonic() + STALL_SECONDS
+
+    def usable_sources(self) -> list[str]:
+        """The tier of each block. Blocks are of no use without the state after them, if any."""
+        lacks_state = len(self.slots) > max(len(self.depths), len(self.sources))
+        return [] if lacks_state else self.sources[: len(self.depths)]
 
 
 class Offload:
@@ -96,10 +76,9 @@ class Offload:
         self._readers = ThreadPoolExecutor(4, "tier-reader")
         self._fetches: dict[Sequence, tuple[Fetch, Future[None]]] = {}
 
-    def fetch(self, request: Request, sequence: Sequence) -> None:
-        fetch = Fetch(request, sequence, self._runner)
-        fetch.locate(sequence, self._pool)
-        self._fetches[sequence] = fetch, self._readers.submit(fetch.run)
+    def fetch(self, state: RequestState, sequence: Sequence) -> None:
+        fetch = Fetch(state, sequence, self._pool)
+        self._fetches[sequence] = fetch, self._readers.submit(fetch.run, self._runner)
 
     def cancel(self, sequence: Sequence) -> None:
         """From now on, nothing is written to the sequence's slots."""
@@ -107,6 +86,7 @@ class Offload:
             fetch, _ = self._fetches.pop(sequence)
             with fetch.lock:
                 fetch.cancelled = True
+            fetch.state.found = fetch.found
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -114,7 +94,7 @@ class Offload:
         with ExitStack() as locks:
             for sequence, (fetch, _) in self._fetches.items():
                 locks.enter_context(fetch.lock)
-                fetch.locate(sequence, self._pool)
+                fetch.slots = self._pool.fetch_slots(sequence, fetch.depths)
             yield
 
     def arrivals(self) -> list[tuple[Sequence, int, Counter[str]]]:
@@ -124,9 +104,7 @@ class Offload:
             if future.done() or now > fetch.deadline:
                 self.cancel(sequence)
                 reached, tokens = sequence.computed, Counter[str]()
-                # Blocks are of no use without the state after them, where there is one.
-                sources = fetch.sources if fetch.has_state or not fetch.state_slots else ()
-                for block, source in enumerate(sources, start=fetch.first + 1):
+                for block, source in enumerate(fetch.usable_sources(), fetch.depths.start + 1):
                     tokens[source] += block * sequence.chain.block_size - reached
                     reached = block * sequence.chain.block_size
                 over.append((sequence, reached, tokens))
@@ -136,32 +114,28 @@ class Offload:
         """Wait briefly for a fetch to end, when there is nothing else to do."""
         wait([future for _, future in self._fetches.values()], 0.01, FIRST_COMPLETED)
 
-    def save(self, request: Request, sequence: Sequence, *, now: bool = False) -> None:
+    def save(self, state: RequestState, sequence: Sequence, *, now: bool = False) -> None:
         """Hand the tiers what they lack of the sequence: `now`, or once that is worth a write."""
         if not sequence.writes_cache:
             return
-        size, before = sequence.chain.block_size, sequence.offloaded_blocks
-        blocks, hit = sequence.computed // size, (sequence.cached_tokens or 0) // size
+        chain, before = sequence.chain, sequence.offloaded_blocks
+        blocks = sequence.computed // chain.block_size
+        hit = (sequence.cached_tokens or 0) // chain.block_size
+        checkpoints = []
         # A long prompt has more states than the pool or a backlog holds, so each is saved at once.
-        eager = not self._pool.layout.can_rewind and sequence.computed < len(request.chain.tokens)
-        if blocks - before >= (1 if now or eager else _SAVE_BLOCKS):
+        if now or sequence.computed < len(state.request.chain.tokens):
+            checkpoints = self._pool.checkpoints(chain, hit if now else max(hit, before), blocks)
+        if blocks - before >= (1 if now or checkpoints else _SAVE_BLOCKS):
             depths, export = range(before, blocks), partial(self._export, sequence)
-            saved = {t: t.save(request.found, sequence.chain, depths, export) for t in self._tiers}
+            saved = {tier: tier.save(state.found, chain, depths, export) for tier in self._tiers}
             sequence.offloaded_blocks = min(new.stop for new in saved.values())
             for tier in self._tiers.persistent:
-                self._retention.pin_saved(tier, sequence.chain, saved[tier])
-        if now or eager:
-            first = hit if now else max(hit, before)
-            self._save_states(
-                request, sequence.chain, first, min(blocks, sequence.offloaded_blocks)
-            )
-
-    def _save_states(self, request: Request, chain: Chain, first: int, last: int) -> None:
-        for blocks, slot in self._pool.checkpoints(chain, first, last):
-            export = partial(self._runner.export, [slot])
-            for tier in self._tiers.persistent:
-                if tier.save_state(request.found, chain.keys(blocks), export):
-                    self._retention.pin_saved(tier, chain, range(blocks - 1, blocks + 1))
+                self._retention.pin_saved(tier, chain, saved[tier])
+        for end, slot in checkpoints:
+            export_state = partial(self._runner.export, [slot])
+            for tier in self._tiers.persistent if end <= sequence.offloaded_blocks else ():
+                if tier.save_state(state.found, chain.keys(end), export_state):
+                    self._retention.pin_saved(tier, chain, range(end - 1, end + 1))
 
     def _export(self, sequence: Sequence, depth: int, into: Bytes | None) -> Export | None:
         slots = self._pool.slots.of_block(sequence.table[depth])

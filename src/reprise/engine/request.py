@@ -50,7 +50,7 @@ class Request:
     reply_format: ReplyFormat
     grammar: "GrammarMatcher | None"  # In its initial state. Each branch takes a copy.
     options: RequestOptions
-    found: TierLookup  # What the tiers had on arrival. A failed fetch removes keys from it.
+    found: TierLookup  # What the tiers had on arrival.
     resume_points: Mapping[int, RetentionPriority]  # Where later prompts are likely to resume.
     pinned: tuple[tuple[int, float], ...] = ()  # Prefixes to pin, as (tokens, seconds).
     # For each branch, the tokens that a replica generated before it failed.

@@ -104,12 +104,15 @@ class Sampler:
             or request.grammar
         )
 
-    def draw_rule(self, position: int, needs_logits: bool) -> Draw:
-        """How a runner should draw the answer's token at this position."""
-        params = self._request.params
-        if self.modifies_logits or params.temperature < _GREEDY_BELOW:
-            return Draw(needs_logits=needs_logits or self.modifies_logits)
-        chance = uniform(self._request.seed, self._branch, position)
+    def draw_rule(self, position: int) -> Draw:
+        """What a runner that draws should do with this position's logits."""
+        params, generated = self._request.params, position + 1 - len(self._request.chain.tokens)
+        if self.modifies_logits or generated < 0:
+            return Draw(needs_logits=True)
+        needs_logits = params.logprobs is not None
+        if params.temperature < _GREEDY_BELOW:
+            return Draw(needs_logits=needs_logits)
+        chance = uniform(self._request.seed, self._branch, generated)
         top_k = min(params.top_k, 2**31)
         return Draw(params.temperature, _cutoff(params), top_k, params.top_p, chance, needs_logits)
 

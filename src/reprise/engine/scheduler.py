@@ -247,7 +247,8 @@ class Scheduler:
         if not queue or not self._may_admit(tenant, planning, reserve):
             return
         for sequence in candidates(queue, lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
-            if (hit := self._hit_unless_waiting(sequence)) is None:
+            hit = self.pool.match(sequence.chain, sequence.reusable)
+            if self._awaits_prefill(sequence, hit):
                 continue
             if short_only and len(sequence.chain.tokens) - hit.tokens > planning.budget - reserve:
                 continue
@@ -267,33 +268,21 @@ class Scheduler:
             self._refused = tenant
         return self._refused is None and planning.budget > reserve
 
-    def _hit_unless_waiting(self, sequence: Sequence) -> Hit | None:
-        """None while a running prompt computes what would make the hit longer."""
-        if not self.pool.layout.resumes_anywhere:
-            hit = self.pool.match(sequence.chain, sequence.reusable)
-            return None if self._keep_fork(sequence, hit) else hit
-        if self._prefilling and self._is_being_computed(sequence):
-            return None
-        return self.pool.match(sequence.chain, sequence.reusable)
+    def _awaits_prefill(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether a running prompt is computing what would make the hit longer.
 
-    def _is_being_computed(self, sequence: Sequence) -> bool:
-        """Whether a running prompt is about to publish the next block that this one needs."""
-        chain = sequence.chain
-        blocks = self.pool.cached_blocks(chain, sequence.reusable) + 1
-        stop = blocks * chain.block_size
-        return stop <= sequence.reusable and any(
-            other.writes_cache
-            and other.computed < stop <= len(other.chain.tokens)
-            and other.chain.key(blocks) == chain.key(blocks)
-            for other in self._prefilling
-        )
-
-    def _keep_fork(self, sequence: Sequence, hit: Hit) -> bool:
-        """Have a running prompt stay resumable where this one forks, if it has yet to get there."""
+        If so, that prompt is told to stay resumable where this one forks from it.
+        """
+        chain, blocks = sequence.chain, hit.tokens // sequence.chain.block_size + 1
+        if (stop := blocks * chain.block_size) > sequence.reusable:
+            return False
+        key = chain.key(blocks)
         for other in self._prefilling:
-            if other.writes_cache:
-                fork = sequence.chain.common(other.chain, sequence.reusable)
-                if fork > other.computed and fork >= hit.tokens + sequence.chain.block_size:
+            if len(other.chain.tokens) >= stop and other.chain.key(blocks) == key:
+                fork = chain.common(other.chain, sequence.reusable)
+                # A resume point that costs memory must gain a whole block.
+                gains = self.pool.layout.resumes_anywhere or fork >= hit.tokens + chain.block_size
+                if other.writes_cache and fork > other.computed and gains:
                     other.keep_fork(fork)
                     return True
         return False
@@ -304,7 +293,7 @@ class Scheduler:
             return
         for tenant in dict.fromkeys(sequence.tenant for sequence in admitted):
             for sequence in itertools.islice(self._waiting[tenant], LOOKAHEAD):
-                self._keep_fork(sequence, self.pool.match(sequence.chain, sequence.reusable))
+                self._awaits_prefill(sequence, self.pool.match(sequence.chain, sequence.reusable))
 
     def _start(self, sequence: Sequence, hit: Hit, planning: _Planning) -> None:
         sequence.cached_length = hit.cached_length

@@ -3,8 +3,8 @@
 import time
 from array import array
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from reprise.backends.base import Batch, Outcome, Runner
 from reprise.cache.pool import BlockPool
@@ -13,8 +13,7 @@ from reprise.engine.scheduler import Span
 from reprise.engine.sequence import Sequence
 
 
-@dataclass(frozen=True, slots=True)
-class PendingStep:
+class PendingStep(NamedTuple):
     """A step that has been launched, and whose results may not be ready."""
 
     spans: list[Span]
@@ -53,7 +52,7 @@ def launch(
         tables=pool.slots.tables(tables),
         state_plans=pool.state_plans(span.sequence for span in spans),
         draws=[
-            branches[span.sequence].draw(position)
+            branches[span.sequence].sampler.draw_rule(position)
             for span in drawing
             for position in range(span.stop - span.num_logits, span.stop)
         ],

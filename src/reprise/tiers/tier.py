@@ -1,8 +1,8 @@
 """What the engine asks of a place that keeps blocks beyond the pool."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence, Set
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from reprise.backends.base import Bytes, Export
@@ -26,9 +26,15 @@ class TierLookup:
 
     realm: str = ""
     time: float = 0
-    keys: "dict[Tier, set[bytes]]" = field(default_factory=dict)
+    keys: "Mapping[Tier, Set[bytes]]" = field(default_factory=dict)
     blocks: int = 0  # Up to the last one that any tier had, and that the model can resume after.
     contiguous_blocks: int = 0  # Those that they had with no gap, whether or not it can.
+
+    def nearest(self, key: bytes) -> "Tier | None":
+        return next((tier for tier, held in self.keys.items() if key in held), None)
+
+    def without(self, tier: "Tier", lost: Sequence[bytes]) -> "TierLookup":
+        return replace(self, keys={**self.keys, tier: self.keys[tier] - set(lost)})
 
 
 class Tier(Protocol):

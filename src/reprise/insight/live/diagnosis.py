@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reprise.cache.chain import Chain
 from reprise.engine.request import Request
 from reprise.insight.history import WINDOW, History, windows
 from reprise.insight.locations import locate
 from reprise.text.diff import common_prefix_len
 from reprise.text.tokenizing.tokenizer import Tokenizer
+from reprise.tiers.tier import TierLookup
 
 REASONS = ("first_seen", "diverged", "evicted", "not_resumable", "not_read", "last_token")
 _COMPARED_TOKENS = 256  # After a difference. The history's fingerprints cover the rest.
@@ -33,12 +35,11 @@ class MissContext(NamedTuple):
     text: dict[str, str | None] | None = None
 
 
-def blocks_in_tiers(request: Request, start: int) -> Iterator[tuple[int, str]]:
+def blocks_in_tiers(chain: Chain, found: TierLookup, start: int) -> Iterator[tuple[int, str]]:
     """Each reusable block from `start` on that a tier has: its number from 1, and the tier."""
-    chain, size = request.chain, request.chain.block_size
+    size = chain.block_size
     for blocks in range(start // size + 1, (len(chain.tokens) - 1) // size + 1):
-        tiers = (tier for tier, held in request.found.keys.items() if chain.key(blocks) in held)
-        if (tier := next(tiers, None)) is None:
+        if not (tier := found.nearest(chain.key(blocks))):
             return
         yield blocks, tier.name
 

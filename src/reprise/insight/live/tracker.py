@@ -18,6 +18,7 @@ from reprise.insight.live.diagnosis import (
 )
 from reprise.insight.live.traffic import Miss, TrafficStats
 from reprise.text.tokenizing.tokenizer import Tokenizer
+from reprise.tiers.tier import TierLookup
 
 # For each tenant. A token takes about 15 bytes here, and tens of kilobytes in the pool.
 HISTORY_TOKENS = 2**21
@@ -36,17 +37,21 @@ class MissTracker(Observer):
         self._stores_states = bool(engine.tiers and engine.tiers.has_states)
         self._histories: defaultdict[str, History] = defaultdict(lambda: History(remembered))
 
-    def explain(self, request: Request, hit: int, cached: int, reads: bool) -> Diagnosis:
+    def explain(
+        self, request: Request, found: TierLookup, hit: int, cached: int, reads: bool
+    ) -> Diagnosis:
         """The pool has the prompt's first `cached` tokens, whether or not it can resume there."""
         if self._stores_states:
-            for blocks, _ in blocks_in_tiers(request, cached):
+            for blocks, _ in blocks_in_tiers(request.chain, found, cached):
                 cached = blocks * request.chain.block_size
         return diagnose(request, hit, cached, reads, self._histories[request.options.tenant])
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
         request, sequence = state.request, state.branches[0].sequence
         chain, hit, now = request.chain, state.cached_tokens, time.time()
-        diagnosis = self.explain(request, hit, sequence.cached_length, state.reads_cache)
+        diagnosis = self.explain(
+            request, state.found, hit, sequence.cached_length, state.reads_cache
+        )
         self.missed.update(diagnosis.missed)
         traffic = self.traffic[request.options.tenant]
         traffic.count(now, "received", {"requests": 1, "tokens": len(chain.tokens)})

@@ -30,7 +30,9 @@ async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
         chain = request.chain
         hit = engine.scheduler.pool.match(chain, len(chain.tokens) - 1 if reads else 0)
         tiers = _sources(request, hit.tokens) if reads else Counter()
-        return tiers, service.miss_tracker.explain(request, tiers.total(), hit.cached_length, reads)
+        return tiers, service.miss_tracker.explain(
+            request, request.found, tiers.total(), hit.cached_length, reads
+        )
 
     tiers, diagnosis = await service.client.call(look)
     tokenizer = service.miss_tracker.tokenizer
@@ -57,7 +59,7 @@ def _request(body: AnyBody, service: EngineService) -> Request:
 def _sources(request: Request, pooled: int) -> Counter[str]:
     """How many tokens would come from each tier, starting with the pool."""
     sources, size = Counter(memory=pooled), request.chain.block_size
-    for blocks, tier in blocks_in_tiers(request, pooled):
+    for blocks, tier in blocks_in_tiers(request.chain, request.found, pooled):
         if blocks <= request.found.blocks:
             sources[tier] += blocks * size - sources.total()
     return sources
