@@ -158,15 +158,23 @@ def against_library(bench, llm, rows):
 
 def transformers_rate(bench, prefix):
     """Tokens a second. Its manager is kept, so that it is as warm as we are."""
-    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+    from transformers import (
+        AutoConfig,
+        AutoModelForCausalLM,
+        ContinuousBatchingConfig,
+        GenerationConfig,
+    )
 
     with bench.device.place:
         config = AutoConfig.from_pretrained(bench.folder)
         model = AutoModelForCausalLM.from_config(config, dtype=bench.device.dtype).eval()
     settings = GenerationConfig(max_new_tokens=bench.sizes.answer, eos_token_id=-1, do_sample=False)
+    # Left alone, it sizes its buffers to the device's memory, which on a CPU takes minutes to fill.
+    sizes = {} if bench.device.is_real else {"num_blocks": 16, "max_batch_tokens": 64}
+    batching = {"continuous_batching_config": ContinuousBatchingConfig(**sizes)}
     for _ in range(2):
         prompts, start = bench.with_prefix(prefix, bench.sizes.streams), time.perf_counter()
-        outputs = model.generate_batch(prompts, settings, persistent_manager=True)
+        outputs = model.generate_batch(prompts, settings, persistent_manager=True, **batching)
         seconds = time.perf_counter() - start
     model.destroy_cached_continuous_batching_manager()
     tokens = sum(len(output.generated_tokens) for output in outputs.values())
