@@ -25,7 +25,7 @@ class Watched:
         self.processor, self.engine = load(str(model), EngineConfig(num_gpu_blocks_override=blocks))
         self.pool, self.member = self.engine.scheduler.pool, Member()
         self.router = Router("cache-aware", SIZE, self.engine.runner.layout)
-        self._reporter, self._cursor = BlockReporter(blocks, SIZE), 0
+        self._reporter = BlockReporter(blocks, SIZE)
         self.engine.follow_changes(self._reporter)
 
     def request(self, prompt, answer=1):
@@ -34,11 +34,7 @@ class Watched:
         )
 
     def poll(self):
-        report = self._reporter.since(self._cursor)
-        if report.is_snapshot:
-            self.member.held.clear()
-        self.member.update(report.changes.items())
-        self._cursor = report.cursor
+        self._reporter.since(self.member.cursor).apply(self.member)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tests.support import tokens
 SIZE = 16
 
 
-class GatewayDep:
+class Fleet:
     """Replicas that never evict."""
 
     def __init__(self, count=2, routing="cache-aware"):
@@ -42,12 +42,12 @@ class GatewayDep:
 
 
 def test_a_request_only_just_routed_draws_its_like():
-    fleet = GatewayDep(8)
+    fleet = Fleet(8)
     assert len({fleet.send(tokens(2000) + tokens(30, seed)).name for seed in range(8)}) == 1
 
 
 def test_a_short_system_prompt_steers_nothing():
-    fleet = GatewayDep(4)
+    fleet = Fleet(4)
     names = [fleet.ask(tokens(100) + tokens(900, seed)) for seed in range(1, 9)]
     assert set(Counter(names).values()) == {2}
 
@@ -55,26 +55,26 @@ def test_a_short_system_prompt_steers_nothing():
 @pytest.mark.parametrize("how", ["in turn", "at once"])
 @pytest.mark.parametrize("count", [2, 4, 8])
 def test_a_hot_prefix_spreads(how, count):
-    fleet = GatewayDep(count)
+    fleet = Fleet(count)
     ask = fleet.ask if how == "in turn" else lambda prompt: fleet.send(prompt).name
     names = Counter(ask(tokens(4000) + tokens(20, seed)) for seed in range(32 * count))
     assert max(names.values()) <= 1.6 * 32
 
 
 def test_one_long_conversation_is_not_a_hot_prefix():
-    fleet = GatewayDep(4)
+    fleet = Fleet(4)
     assert len({fleet.ask(tokens(50 * turn)) for turn in range(1, 200)}) == 1
 
 
 def test_a_long_queue_outweighs_a_match():
-    fleet = GatewayDep()
+    fleet = Fleet()
     home = fleet.ask(tokens(200))
     fleet.members[home].queued = 100_000
     assert fleet.ask(tokens(220)) != home
 
 
 def test_another_salt_or_an_eviction_is_no_match():
-    fleet = GatewayDep()
+    fleet = Fleet()
     home = fleet.ask(tokens(500))
     held = fleet.hashes
     assert fleet.ask(tokens(500), salt="other") != home
@@ -84,7 +84,7 @@ def test_another_salt_or_an_eviction_is_no_match():
 
 
 def test_the_other_routings_ignore_the_cache():
-    turns, loads = GatewayDep(3, "round-robin"), GatewayDep(2, "least-loaded")
+    turns, loads = Fleet(3, "round-robin"), Fleet(2, "least-loaded")
     assert [turns.ask(tokens(500)) for _ in range(4)] == ["0", "1", "2", "0"]
     busy = loads.send(tokens(500)).name
     assert busy not in {loads.ask(tokens(500)) for _ in range(3)}
@@ -93,7 +93,7 @@ def test_the_other_routings_ignore_the_cache():
 @given(st.lists(st.none() | st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=60))
 def test_the_index_is_the_pool_however_seldom_it_is_polled(script):
     """None is a poll."""
-    pool, feed, member, cursor, seen = BlockPool(8), BlockReporter(8, 1), Member(), 0, {}
+    pool, feed, member, seen = BlockPool(8), BlockReporter(8, 1), Member(), {}
     pool.changes = []
     for prompt in [*script, None]:
         if prompt:
@@ -102,11 +102,7 @@ def test_the_index_is_the_pool_however_seldom_it_is_polled(script):
             feed.on_cache_changed(pool.take_changes())
             seen[tuple(prompt)] = chain
             continue
-        report = feed.since(cursor)
-        if report.is_snapshot:
-            member.held.clear()
-        member.update(report.changes.items())
-        cursor = report.cursor
+        feed.since(member.cursor).apply(member)
         assert len(member.held) == pool.cached
         for chain in seen.values():
             assert (
@@ -115,7 +111,7 @@ def test_the_index_is_the_pool_however_seldom_it_is_polled(script):
 
 
 def test_tickets_leave_nothing_behind():
-    fleet = GatewayDep()
+    fleet = Fleet()
     for ticket in [fleet.send(tokens(100) + tokens(100, seed % 5)) for seed in range(50)]:
         ticket.on_finish()
         ticket.on_report()

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from reprise.cache.labels import hash_blocks, label_of
+from reprise.cache.labels import common_length, hash_blocks, label_of
 
 
 class Chain:
@@ -72,9 +72,7 @@ class Chain:
         blocks = bisect_left(depths, True, key=lambda n: self.key(n) != other.key(n)) - 1
         if blocks < 0:
             return 0
-        start, stop = blocks * size, min(limit, (blocks + 1) * size)
-        pairs = zip(self.ids(start, stop), other.ids(start, stop), strict=True)
-        return next((start + i for i, (own, others) in enumerate(pairs) if own != others), stop)
+        return blocks * size + common_length(self.label(blocks, limit), other.label(blocks, limit))
 
     def copy(self, stop: int) -> "Chain":
         """A new chain of the first `stop` positions, which need not be hashed again."""

@@ -91,16 +91,14 @@ class Pins:
         del self._pins[pin.tenant][pin.key]
         held = self._held[pin.tenant]
         for label in pin.labels:
-            held[label] -= 1
-            if not held[label]:
-                del held[label]
+            if others := held.pop(label) - 1:
+                held[label] = others
         self._pool.pin(pin.labels, -1)
 
     def overlap(self, gone: Pin) -> tuple[int, float]:
         """How many blocks of a removed pin others still hold, and until when at the latest."""
         others = [pin for pin in self.of() if pin.chain.key(1) == gone.chain.key(1)]
-        holdings = [self._held[tenant] for tenant in {pin.tenant for pin in others}]
-        blocks = sum(any(label in held for held in holdings) for label in gone.labels)
+        blocks = sum(label in self._pool.pins for label in gone.labels)
         return blocks, max((pin.expires for pin in others), default=0)
 
     def expire(self, now: float) -> None:

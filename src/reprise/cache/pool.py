@@ -233,9 +233,8 @@ class BlockPool:
     def pin(self, labels: Sequence[bytes], change: int) -> None:
         """Add a pin to each of a chain's blocks or, with -1, take one away."""
         for label in labels:
-            self.pins[label] += change
-            if not self.pins[label]:
-                del self.pins[label]
+            if count := self.pins.pop(label, 0) + change:
+                self.pins[label] = count
             if (block := self.index.get(label)) is not None:
                 self._protect(block)
                 self._expose_if_leaf(block)

@@ -42,9 +42,8 @@ class BaseSequence:
     # These describe it while it holds blocks.
     table: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0
-    kept_points: dict[int, RetentionPriority] = field(
-        default_factory=dict
-    )  # With those found since.
+    # `resume_points`, and the forks that have been found since.
+    kept_points: dict[int, RetentionPriority] = field(default_factory=dict)
 
     def keep_fork(self, position: int) -> None:
         """Another prompt differs from this one from here on, so more are likely to."""

@@ -30,7 +30,6 @@ class _Checkpoint:
     """A state that any sequence with this prefix can resume from."""
 
     name: bytes  # The key of the whole blocks before it, and the tokens after them.
-    block_label: bytes | None  # Of the block that it ends, if it ends one.
     priority: RetentionPriority
     hits: int = 0
 
@@ -53,7 +52,7 @@ class StateGroup(LayerGroup):
         """Tiers store only the checkpoints that end a block, so if `tiered` it adds such ones."""
         super().__init__(pool, len(pool.layout.slots(pool.capacity)) - 1, pool.layout.state)
         self.sequence_bytes = self.entry_bytes
-        self._pinned_ends: Counter[bytes] = Counter()  # The labels of each pin's last two blocks.
+        self._pinned_ends: Counter[bytes] = Counter()  # The keys of each pin's last two blocks.
         self._rule = StateRule(block_size)
         self._tiered = tiered
         self._ids = itertools.count()
@@ -141,10 +140,10 @@ class StateGroup(LayerGroup):
                 self._forget(self._by_name[name])
 
     def pin(self, labels: Sequence[bytes], change: int) -> None:
-        self._pinned_ends += Counter(dict.fromkeys(labels[-2:], change))
+        self._pinned_ends += Counter(dict.fromkeys(map(key_of, labels[-2:]), change))
 
     def is_pinned(self, entry: int) -> bool:
-        return self._checkpoints[entry].block_label in self._pinned_ends
+        return self._checkpoints[entry].name in self._pinned_ends
 
     def drop(self, entry: int) -> None:
         super().drop(entry)
@@ -194,11 +193,9 @@ class StateGroup(LayerGroup):
     ) -> None:
         """Make a held state a checkpoint. The tokens before it must be published."""
         chain = sequence.chain
-        depth, offset = divmod(position, chain.block_size)
-        if sequence.writes_cache and (name := chain.label(depth, position)) not in self._by_name:
-            self._by_name[name] = state
-            block_label = None if offset else chain.label(depth - 1)
-            self._checkpoints[state] = _Checkpoint(name, block_label, priority)
+        name = chain.label(position // chain.block_size, position)
+        if sequence.writes_cache and name not in self._by_name:
+            self._by_name[name], self._checkpoints[state] = state, _Checkpoint(name, priority)
             self._count(parent_of(name), +1)
 
     def _release_source(self, running: _Running) -> None:

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from reprise.text.grammar.compiler import GrammarCompiler
 
 MAX_SALT_LENGTH = 128
-_PLAIN = ReplyFormat()
 
 
 class InputProcessor:
@@ -129,10 +128,14 @@ class InputProcessor:
         reply_format: ReplyFormat | None = None,
         *,
         add_special_tokens: bool = True,
+        root: bytes | None = None,
     ) -> Request:
-        """Raises InvalidValue for anything that cannot run. Only a chat has a `reply_format`."""
+        """Raises InvalidValue for anything that cannot run. Only a chat has a `reply_format`.
+
+        `root` stands in for the namespace's, for stored tokens whose salt is not known.
+        """
         arrival, field = time.monotonic(), "messages" if reply_format else "prompt"
-        reply_format = reply_format or _PLAIN
+        reply_format = reply_format or ReplyFormat()
         # The reply's parser needs its tags, even if they are special tokens.
         special_tags = (tag in self.tokenizer.all_special_tokens for tag in reply_format.tags)
         skip_special = params.skip_special_tokens and not any(special_tags)
@@ -141,23 +144,9 @@ class InputProcessor:
         self._check(params, options)
         if self._config.scheduling_policy != "priority":
             options = replace(options, priority=0)
-        root = options.namespace.root
+        root = root or options.namespace.root
         tokens = self._tokens(prompt, root, add_special_tokens, options.truncate, field)
         chain = Chain(root, tokens, self._config.block_size)
-        text = well_formed(prompt) if isinstance(prompt, str) else None
-        return self.request_for(chain, params, options, reply_format, text, arrival)
-
-    def request_for(
-        self,
-        chain: Chain,
-        params: SamplingParams,
-        options: RequestOptions,
-        reply_format: ReplyFormat = _PLAIN,
-        text: str | None = None,
-        arrival: float = 0,
-    ) -> Request:
-        """Like `request`, for tokens and parameters that need no checks."""
-        tokens = chain.tokens
         chain.key(len(tokens) // chain.block_size)  # Hashed here, off the engine's thread.
         grammar = None
         if params.structured_outputs or reply_format.must_call:
@@ -170,7 +159,7 @@ class InputProcessor:
         request = Request(
             id=uuid.uuid4().hex,
             arrival_time=arrival,
-            prompt=text,
+            prompt=well_formed(prompt) if isinstance(prompt, str) else None,
             chain=chain,
             params=params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,

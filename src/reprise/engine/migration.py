@@ -49,13 +49,14 @@ def migrate(
     # In the order of their last use, so that they are evicted in the same order as before.
     work = [(part, key) for part in old for key in trees[part].labels if key in ends[part]]
     for partition, key in progress(work):
-        tree, old_size = trees[partition], partition.space.block_size
-        old_keys = tree.chain(key, old_size).keys(ends[partition][key] // old_size)
+        old_size = partition.space.block_size
+        chain = trees[partition].chain(key, old_size)
+        old_keys = chain.keys(ends[partition][key] // old_size)
         states = [n * old_size for n, own in enumerate(old_keys, 1) if own in resumable[partition]]
-        chain = tree.chain(key, engine.config.block_size)
         options = RequestOptions(tenant=partition.realm, namespace=Namespace(partition.realm))
-        list(engine.run([processor.request_for(chain, _ONE_TOKEN, options).resumable_at(states)]))
+        request = processor.request(chain.tokens, _ONE_TOKEN, options, root=chain.root)
+        list(engine.run([request.resumable_at(states)]))
     change(remove)
-    if tiers.disk.evictions or tiers.disk.refusals:
+    if disk.counts.evicted or tiers.disk.refusals:
         log.warning("Not all of it fits --cache-dir-size now, so the least recently used is gone.")
     return engine.counts.computed

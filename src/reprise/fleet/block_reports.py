@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reprise.cache.changes import Change
 from reprise.engine.observer import Observer
-from reprise.fleet.router import hash_changes
+from reprise.fleet.router import Member, hash_changes
 
 
 class BlockReport(NamedTuple):
@@ -17,29 +17,35 @@ class BlockReport(NamedTuple):
     changes: dict[int, bool]
     is_snapshot: bool  # If so, `changes` lists everything that is cached.
 
+    def apply(self, member: Member) -> None:
+        if self.is_snapshot:
+            member.held.clear()
+        if self.is_snapshot or self.start == member.cursor:
+            member.update(self.changes.items())
+            member.cursor = self.cursor
+
 
 class BlockReporter(Observer):
     """It keeps the last `capacity` changes. A gateway that is further behind gets a snapshot."""
 
     def __init__(self, capacity: int, block_size: int) -> None:
         self._block_size = block_size
-        self._held: set[int] = set()
+        self._own = Member()  # What a gateway that is up to date knows.
         self._latest: deque[tuple[int, bool]] = deque(maxlen=capacity)
-        self._count = 0
         self._lock = threading.Lock()
 
     def on_cache_changed(self, changes: Sequence[Change]) -> None:
         hashes = hash_changes(changes, self._block_size)
         with self._lock:
-            for hash_, held in hashes:
-                (self._held.add if held else self._held.discard)(hash_)
+            self._own.update(hashes)
+            self._own.cursor += len(hashes)
             self._latest += hashes
-            self._count += len(hashes)
 
     def since(self, cursor: int) -> BlockReport:
         with self._lock:
-            if (missed := self._count - cursor) > len(self._latest):
-                snapshot = dict.fromkeys(self._held, True)
-                return BlockReport(cursor, self._count, snapshot, is_snapshot=True)
-            latest_first = list(islice(reversed(self._latest), missed))
-            return BlockReport(cursor, self._count, dict(reversed(latest_first)), is_snapshot=False)
+            now = self._own.cursor
+            if now - cursor > len(self._latest):
+                snapshot = dict.fromkeys(self._own.held, True)
+                return BlockReport(cursor, now, snapshot, is_snapshot=True)
+            latest_first = list(islice(reversed(self._latest), now - cursor))
+            return BlockReport(cursor, now, dict(reversed(latest_first)), is_snapshot=False)

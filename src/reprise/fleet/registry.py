@@ -23,7 +23,6 @@ class ReplicaRegistry:
         self.members: dict[str, Member] = {}
         self.unreported: list[Ticket] = []  # Of requests that ended after the last poll began.
         self.joined = asyncio.Event()
-        self._cursors: dict[str, int] = {}
 
     async def keep_polling(self) -> None:
         while True:
@@ -37,18 +36,16 @@ class ReplicaRegistry:
 
     async def poll(self) -> None:
         ended = len(self.unreported)
-        reports = await self._broadcast(_REPORT_SECONDS, "report", dict(self._cursors))
+        cursors = {name: member.cursor for name, member in self.members.items()}
+        reports = await self._broadcast(_REPORT_SECONDS, "report", cursors)
         for name in self.members.keys() - {info.name for info, _ in reports}:
             self.remove(name)
         for info, report in reports:
-            if info.name not in self.members:
-                self._join(info)
-            if report.start == self._cursors[info.name] or report.is_snapshot:
-                member = self.members[info.name]
-                if report.is_snapshot:
-                    member.held.clear()
-                member.update(report.changes.items())
-                self._cursors[info.name] = report.cursor
+            if (name := info.name) not in self.members:
+                log.info("Replica %s has joined: %s, %s.", name, info.location, info.arithmetic)
+                self.infos[name], self.members[name] = info, Member()
+                self.joined.set()
+            report.apply(self.members[name])
         for ticket in self.unreported[:ended]:
             ticket.on_report()
         del self.unreported[:ended]
@@ -56,7 +53,6 @@ class ReplicaRegistry:
     def remove(self, name: str) -> None:
         """If it is alive after all, the next poll brings it back."""
         if self.members.pop(name, None):
-            del self._cursors[name]
             log.warning("Replica %s has left.", self.infos.pop(name).name)
 
     async def call_all(
@@ -65,12 +61,6 @@ class ReplicaRegistry:
         """Call one of a single server's routes on every replica, and return the answers by rank."""
         answers = await self._broadcast(None, "run", route, tenant, arguments)
         return sorted(answers, key=lambda answer: answer[0].rank)
-
-    def _join(self, info: ReplicaInfo) -> None:
-        log.info("Replica %s has joined: %s, %s.", info.name, info.location, info.arithmetic)
-        self.infos[info.name], self.members[info.name] = info, Member()
-        self._cursors[info.name] = 0
-        self.joined.set()
 
     async def _broadcast(self, seconds: float | None, *call: Any) -> list[tuple[ReplicaInfo, Any]]:
         """A replica that fails is left out. Ray replaces it."""

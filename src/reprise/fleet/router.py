@@ -1,17 +1,20 @@
-"""A gateway's view of each replica's cache and load. Integers only: no I/O and no clock."""
+"""A gateway's view of each replica's cache and load. Integers only: no I/O and no clock.
+
+Besides its blocks, a replica reports a *flag* for each that has lost its window or has a state.
+"""
 
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from reprise.cache.chain import Chain
 from reprise.cache.changes import BlockChange, Change, StateChange
 from reprise.cache.labels import key_of, length_of
 from reprise.cache.layout import Layout
-from reprise.cache.resume import StateRule, WindowRule
-from reprise.fleet.resumption import Resumption, flag
-from reprise.fleet.rule import ReplicaLoad, Routing, choose
+from reprise.cache.resume import Rule, StateRule, WindowRule, resume_rules
+from reprise.fleet.rule import HOT_REQUESTS, ReplicaLoad, Routing, choose
 
 _RECENT = 64  # How many requests count as recent, for each replica.
 
@@ -28,7 +31,7 @@ def hash_changes(changes: Iterable[Change], block_size: int) -> list[tuple[int, 
         name, present = change
         if not isinstance(change, BlockChange):
             rule = StateRule if isinstance(change, StateChange) else WindowRule
-            hashes.append((flag(_short_hash(name), rule), present))
+            hashes.append((_flag(_short_hash(name), rule), present))
         elif length_of(name) == block_size:
             hashes.append((_short_hash(key_of(name)), present))
     return hashes
@@ -38,16 +41,18 @@ def _short_hash(key: bytes) -> int:
     return int.from_bytes(key[:8])
 
 
-@dataclass(eq=False)
-class Member:
-    """One replica. See `ReplicaLoad` for the counts."""
+def _flag(hash_: int, kind: type[Rule]) -> int:
+    """Flags are negative, so they can share a set with the blocks' hashes."""
+    return ~(2 * hash_ + (kind is StateRule))
 
-    held: set[int] = field(default_factory=set)  # Its blocks, as it last reported them.
+
+@dataclass(eq=False)
+class Member(ReplicaLoad):
+    """One replica."""
+
+    held: set[int] = field(default_factory=set)  # Its blocks and flags, as it last reported them.
     promised: Counter[int] = field(default_factory=Counter)  # Those that its requests will add.
-    queued: int = 0
-    running: int = 0
-    recent: int = 0
-    chosen: int = 0
+    cursor: int = 0  # How many of its changes have been reported.
 
     def update(self, changes: Iterable[tuple[int, bool]]) -> None:
         for hash_, held in changes:
@@ -60,88 +65,95 @@ class Member:
         )
 
 
+@dataclass(eq=False)
 class Ticket:
     """What a request adds to its replica's load and blocks, from the moment that it is routed."""
 
-    def __init__(
-        self, name: str, member: Member, hashes: list[int], uncached: int, transient: list[int]
-    ) -> None:
-        """It promises `hashes` until they are reported, and `transient` ones during its prefill."""
-        self.name = name
-        self._member, self._hashes, self._queued, self._transient = (
-            member,
-            hashes,
-            uncached,
-            transient,
-        )
-        member.promised.update([*hashes, *transient])
-        member.queued += uncached
-        member.running += 1
+    name: str
+    member: Member
+    hashes: list[int]  # Promised until the replica has reported them.
+    transient: list[int]  # Promised until the first token.
+    queued: int
+
+    def __post_init__(self) -> None:
+        self.member.promised.update([*self.hashes, *self.transient])
+        self.member.queued += self.queued
+        self.member.running += 1
 
     def on_first_token(self) -> None:
-        self._member.queued -= self._queued
-        self._withdraw(self._transient)
-        self._queued, self._transient = 0, []
+        self.member.queued -= self.queued
+        _subtract(self.member.promised, self.transient)
+        self.queued, self.transient = 0, []
 
     def on_finish(self) -> None:
         self.on_first_token()
-        self._member.running -= 1
+        self.member.running -= 1
 
     def on_report(self) -> None:
         """The replica's report now covers this request's blocks."""
-        self._withdraw(self._hashes)
-
-    def _withdraw(self, hashes: Iterable[int]) -> None:
-        promised = self._member.promised
-        for hash_ in hashes:
-            if others := promised.pop(hash_) - 1:
-                promised[hash_] = others
+        _subtract(self.member.promised, self.hashes)
 
 
 class Router:
     def __init__(self, routing: Routing, block_size: int, layout: Layout | None = None) -> None:
         self._routing: Routing = routing
-        self._resumption = Resumption(layout, block_size)
+        self._rules = resume_rules(layout, block_size) if layout else []
         self._block_size = block_size
         self._routed = 0
         self._recent: deque[tuple[Member, int]] = deque()  # With where each one's match ended.
-        self._crowds: Counter[int] = Counter()  # Recent requests, by where their match ended.
+        self._forks: Counter[int] = Counter()  # Recent requests, by where their match ended.
 
     def matched(self, hashes: Sequence[int], member: Member) -> int:
-        """The blocks after which the replica can resume."""
-        return self._resumption.blocks(
-            hashes[: member.matched(hashes)], member.held, member.promised
-        )
+        """The blocks after which the replica can resume. What is promised counts as there."""
+
+        def has(kind: type[Rule], depth: int) -> bool:
+            flag = _flag(hashes[depth], kind)
+            return flag in member.promised or (flag in member.held) == (kind is StateRule)
+
+        blocks = member.matched(hashes)
+        while True:
+            end = blocks * self._block_size
+            ends = (rule.last_resumable(end, partial(has, type(rule))) for rule in self._rules)
+            if (resumable := min(ends, default=end)) == end:
+                return blocks
+            blocks = resumable // self._block_size
 
     def route(
         self,
         hashes: Sequence[int],
         prompt: int,
         members: Mapping[str, Member],
-        resume_points: Iterable[int] = (),
+        resume_points: Collection[int] = (),
     ) -> Ticket:
-        matches = [self.matched(hashes, member) for member in members.values()]
-        fork = hashes[max(matches) - 1] if any(matches) else 0
-        loads = [
-            ReplicaLoad(blocks * self._block_size, m.queued, m.running, m.recent, m.chosen)
-            for blocks, m in zip(matches, members.values(), strict=True)
-        ]
-        index = choose(self._routing, prompt, self._crowds[fork] if fork else 0, loads)
-        name = list(members)[index]
+        size = self._block_size
+        hits = {name: self.matched(hashes, member) * size for name, member in members.items()}
+        longest = max(hits.values()) // size
+        fork = hashes[longest - 1] if longest else 0
+        hot = longest > 0 and self._forks[fork] >= HOT_REQUESTS
+        name = choose(self._routing, prompt, hits, members, hot)
         self._remember(members[name], fork, _RECENT * len(members))
-        hit = loads[index].matched
-        # A prompt that is still being computed stays resumable wherever another forks from it.
-        transient = self._resumption.flags(hashes[matches[index] :])
-        kept = self._resumption.flags_at(hashes, (point for point in resume_points if point >= hit))
-        return Ticket(name, members[name], [*hashes, *kept], prompt - hit, transient)
+
+        hit, kept, transient = hits[name], set[int](), list[int]()
+        for rule in self._rules:
+            needed = (rule.needs(point) for point in resume_points if point >= hit)
+            kept.update(_flag(hashes[depth], type(rule)) for depths in needed for depth in depths)
+            # A prompt that is still being computed stays resumable wherever another forks from it.
+            transient += (_flag(hash_, type(rule)) for hash_ in hashes[hit // size :])
+        return Ticket(name, members[name], [*hashes, *kept], transient, prompt - hit)
 
     def _remember(self, member: Member, fork: int, window: int) -> None:
         member.chosen = self._routed = self._routed + 1
         member.recent += 1
-        self._crowds[fork] += 1
+        self._forks[fork] += 1
         self._recent.append((member, fork))
         while len(self._recent) > window:
             member, fork = self._recent.popleft()
             member.recent -= 1
-            if others := self._crowds.pop(fork) - 1:
-                self._crowds[fork] = others
+            _subtract(self._forks, [fork])
+
+
+def _subtract(counts: Counter[int], keys: Iterable[int]) -> None:
+    """Unlike `Counter.subtract`, it removes a key that reaches zero."""
+    for key in keys:
+        if others := counts.pop(key) - 1:
+            counts[key] = others

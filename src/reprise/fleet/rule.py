@@ -1,7 +1,8 @@
 """Which replica gets a request. A pure function, for the gateway and the simulator alike."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 Routing = Literal["cache-aware", "round-robin", "least-loaded"]
 
@@ -13,34 +14,35 @@ RUNNING_COST = 32
 LEAST_MATCH = 0.2
 # A prefix is hot if this many recent requests diverge at its end. Another replica then computes it
 # too, whenever its best replica has this many times its share of the recent requests.
-HOT_CROWD = 16
+HOT_REQUESTS = 16
 HOT_SHARE = 1.5
 
 
-class ReplicaLoad(NamedTuple):
-    """A replica, as one request sees it."""
-
-    matched: int  # Tokens of the prompt that it can reuse, or is about to.
-    queued: int  # Tokens of other prompts that it has yet to compute.
-    running: int  # Requests that it has not finished.
-    recent: int  # How many of the fleet's recent requests it got.
-    chosen: int  # When it last got one.
+@dataclass(eq=False, kw_only=True)
+class ReplicaLoad:
+    queued: int = 0  # Tokens of prompts that it has yet to compute.
+    running: int = 0  # Requests that it has not finished.
+    recent: int = 0  # How many of the fleet's recent requests it got.
+    chosen: int = 0  # When it last got one.
 
 
-def choose(routing: Routing, prompt: int, crowd: int, loads: Sequence[ReplicaLoad]) -> int:
-    """Returns an index. `crowd` counts the recent requests whose match ended where this does."""
+def choose(
+    routing: Routing, prompt: int, hits: dict[str, int], loads: Mapping[str, ReplicaLoad], hot: bool
+) -> str:
+    """`hits` has the tokens of the prompt that each replica can reuse, or is about to."""
 
-    def cost(load: ReplicaLoad) -> tuple[int, int]:
+    def cost(name: str) -> tuple[int, int]:
+        load = loads[name]
         if routing == "round-robin":
             return 0, load.chosen
         if routing == "least-loaded":
             return load.running, load.chosen
-        matched = load.matched if load.matched >= LEAST_MATCH * prompt else 0
+        hit = hits[name] if hits[name] >= LEAST_MATCH * prompt else 0
         backlog = load.queued + RUNNING_COST * load.running
-        return MISS_COST * (prompt - matched) + backlog, load.chosen
+        return MISS_COST * (prompt - hit) + backlog, load.chosen
 
     best = min(loads, key=cost)
-    share = sum(load.recent for load in loads) / len(loads)
-    if routing == "cache-aware" and crowd >= HOT_CROWD and best.recent > HOT_SHARE * share:
-        best = min((load for load in loads if load.recent <= share), key=cost)
-    return loads.index(best)
+    share = sum(load.recent for load in loads.values()) / len(loads)
+    if routing == "cache-aware" and hot and loads[best].recent > HOT_SHARE * share:
+        return min((name for name, load in loads.items() if load.recent <= share), key=cost)
+    return best

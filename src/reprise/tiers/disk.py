@@ -13,6 +13,7 @@ from reprise.cache.labels import ids_of, key_of, label_bytes, label_of, length_o
 from reprise.cache.pins import Pin
 from reprise.tiers.database import Database, shrink, used_bytes
 from reprise.tiers.store import Entry, Space, pinned_keys
+from reprise.tiers.tier import TierCounts
 
 log = logging.getLogger(__name__)
 _DEFAULT_CAP = 10 << 30
@@ -26,7 +27,7 @@ class DiskStore:
 
     def __init__(self, folder: Path, cap: int | None, space: Space, model_name: str) -> None:
         self.database = Database(folder)
-        self.evictions = 0
+        self.counts = TierCounts()
         self.refusals = 0  # Writes that were cut short for want of room.
         # A folder is never shrunk just because no size was given.
         self._room = (cap or max(_DEFAULT_CAP, self.size)) - _RESERVE_BYTES
@@ -45,7 +46,8 @@ class DiskStore:
             with self.database.transaction(write=True) as db:
                 self._make_room(db, 0, before=math.inf)
                 shrink(db)
-            log.warning("The cache folder was over its size, and lost %d blocks.", self.evictions)
+            lost = self.counts.evicted
+            log.warning("The cache folder was over its size, and lost %d blocks.", lost)
 
     def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]:
         with self.database.transaction() as db:
@@ -143,7 +145,7 @@ class DiskStore:
         while used_bytes(db) + size > self._room:
             if not db.execute(f"DELETE FROM entries WHERE id = ({oldest})", (before,)).rowcount:
                 return False
-            self.evictions += 1
+            self.counts.evicted += 1
         return True
 
     def _has(self, db: sqlite3.Connection, key: bytes) -> bool:

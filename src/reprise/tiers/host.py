@@ -28,7 +28,6 @@ class HostTier:
     def __init__(self, slots: Bytes) -> None:
         """A row for each block."""
         self.counts = TierCounts()
-        self.evictions = 0
         self._slots = slots
         self._free = list(range(len(slots)))
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
@@ -58,7 +57,7 @@ class HostTier:
             for depth in new:
                 if not self._free:
                     self._free.append(self._entries.popitem(last=False)[1].slot)
-                    self.evictions += 1
+                    self.counts.evicted += 1
                 entry = _Entry(found.realm, chain.label(depth), self._free.pop())
                 export(depth, self._slots[entry.slot])
                 self._entries[keys[depth]] = entry

@@ -13,7 +13,7 @@ from reprise.backends.base import Export
 from reprise.cache.chain import Chain
 from reprise.cache.pins import Pin
 from reprise.tiers.store import Entry, Space, Store, StoreDamaged, state_of
-from reprise.tiers.tier import READ_BLOCKS, Exporter, TierCounts, TierLookup
+from reprise.tiers.tier import READ_BLOCKS, Exporter, TierLookup
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -37,7 +37,7 @@ class PersistentTier:
     def __init__(self, store: Store, space: Space, backlog_bytes: int) -> None:
         self.store = store
         self.name = store.name
-        self.counts = TierCounts()
+        self.counts = store.counts
         self._space = space
         self._writer = ThreadPoolExecutor(1, f"{store.name}-writer")
         self._lock = threading.Lock()
@@ -46,10 +46,6 @@ class PersistentTier:
         self._deleting: list[str] = []  # Realms whose entries are about to go.
         self._recent: OrderedDict[bytes, float] = OrderedDict()  # When keys were last saved.
         self._retry_at = {"read": 0.0, "write": 0.0, "copy to": 0.0}
-
-    @property
-    def evictions(self) -> int:
-        return self.store.evictions
 
     def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]:
         if realm in self._deleting or not keys:

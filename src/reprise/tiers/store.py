@@ -12,6 +12,7 @@ import xxhash
 
 from reprise.cache.labels import key_of, state_label
 from reprise.cache.pins import Pin
+from reprise.tiers.tier import TierCounts
 
 FORMAT = 1
 DIGEST_BYTES = 16
@@ -80,7 +81,7 @@ class Store(Protocol):
     """
 
     name: str
-    evictions: int
+    counts: TierCounts
 
     def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]: ...
 

@@ -16,6 +16,7 @@ Exporter = Callable[[int, Bytes | None], Export | None]
 @dataclass
 class TierCounts:
     written: int = 0  # Blocks.
+    evicted: int = 0
     damaged: int = 0
     errors: int = 0
 
@@ -45,9 +46,6 @@ class Tier(Protocol):
 
     name: str
     counts: TierCounts
-
-    @property
-    def evictions(self) -> int: ...
 
     def find(self, realm: str, keys: Sequence[bytes]) -> set[bytes]: ...
 

@@ -10,6 +10,7 @@ from reprise.cache.labels import key_of, label_bytes
 from reprise.cache.pins import Pin
 from reprise.errors import InvalidValue
 from reprise.tiers.store import DIGEST_BYTES, FORMAT, Entry, Space, StoreError, pinned_keys
+from reprise.tiers.tier import TierCounts
 
 LIFETIME_SECONDS = 24 * 3600  # Since an entry's last use.
 _WAIT_SECONDS = 1
@@ -17,7 +18,6 @@ _WAIT_SECONDS = 1
 
 class ValkeyStore:
     name = "valkey"
-    evictions = 0
 
     def __init__(self, url: str, space: Space) -> None:
         try:
@@ -29,6 +29,7 @@ class ValkeyStore:
             ) from error
         self._errors = valkey.ValkeyError, OSError
         self._space = space
+        self.counts = TierCounts()
         try:
             waits = {"socket_timeout": _WAIT_SECONDS, "socket_connect_timeout": _WAIT_SECONDS}
             self._client: Any = valkey.Valkey.from_url(url, **waits)

@@ -1,11 +1,12 @@
 """Numbered batches over ZeroMQ, with replay, as vLLM sends them."""
 
+import itertools
 import logging
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import zmq
@@ -24,7 +25,7 @@ class Publisher:
     def __init__(self, settings: KvEventsConfig) -> None:
         self._topic = settings.topic.encode()
         self._history: deque[tuple[int, bytes]] = deque(maxlen=settings.buffer_steps)
-        self._count = 0
+        self._numbers = itertools.count()
         self._thread = ThreadPoolExecutor(1, "events")
         context = zmq.Context()
         self._socket = _open(
@@ -38,13 +39,15 @@ class Publisher:
             threading.Thread(target=_replay, args=arguments, daemon=True).start()
 
     def send(self, encode: Callable[[], bytes]) -> None:
-        self._thread.submit(self._publish, encode).add_done_callback(_log_failure)
+        self._thread.submit(self._publish, encode)
 
     def _publish(self, encode: Callable[[], bytes]) -> None:
-        payload, number = encode(), self._count
-        self._count += 1
-        self._history.append((number, payload))
-        self._socket.send_multipart([self._topic, number.to_bytes(8), payload])
+        try:
+            payload, number = encode(), next(self._numbers)
+            self._history.append((number, payload))
+            self._socket.send_multipart([self._topic, number.to_bytes(8), payload])
+        except Exception as error:
+            log.error("KV events are lost: %r", error)
 
 
 def _replay(socket: Socket, topic: bytes, history: deque[tuple[int, bytes]]) -> None:
@@ -79,8 +82,3 @@ def _open(socket: Socket, endpoint: str, binds: bool, hwm: int) -> Socket:
             "kv_events_config",
         ) from error
     return socket
-
-
-def _log_failure(future: "Future[None]") -> None:
-    if error := future.exception():
-        log.error("KV events are lost: %r", error)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from hashlib import sha256
 from typing import Any
@@ -28,12 +28,15 @@ class EventSource(Observer):
 
     def __init__(self, config: EngineConfig, settings: KvEventsConfig, rank: int) -> None:
         self._publisher = Publisher(settings.for_rank(rank))
-        self._translator = _Translator(config)
+        self._hasher = BlockHasher(config.prefix_caching_hash_algo)
+        self._as_integers = os.environ.get("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"
         self._rank = rank
         self._block_size = config.block_size
         # A first block's hash includes its namespace, which cannot be read back from its label.
         self._namespaces: dict[RequestState, tuple[bytes, Namespace]] = {}
         self._finished: list[RequestState] = []  # Their last changes are yet to come.
+        # vLLM's hash of each cached block, by our key. Only the publisher's thread touches it.
+        self._digests: dict[bytes, bytes] = {}
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
         namespace = state.request.options.namespace
@@ -53,57 +56,46 @@ class EventSource(Observer):
             self._namespaces.pop(self._finished.pop(), None)
 
     def _batch(self, now: float, changes: list[BlockChange], roots: _Roots) -> bytes:
-        return msgspec.msgpack.encode([now, self._translator.events(changes, roots), self._rank])
-
-
-class _Translator:
-    def __init__(self, config: EngineConfig) -> None:
-        self._hasher = BlockHasher(config.prefix_caching_hash_algo)
-        self._block_size = config.block_size
-        self._as_integers = os.environ.get("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"
-        self._digests: dict[bytes, bytes] = {}  # vLLM's hash of each cached block, by our key.
-
-    def events(self, changes: list[BlockChange], roots: _Roots) -> list[Event]:
-        """Blocks that continue one another are stored in one event."""
         events: list[Event] = []
-        for event in self._one_by_one(changes, roots):
+        for label, cached in changes:
+            event = self._stored(label, roots) if cached else self._removed(label)
             last = events[-1] if events else {}
-            stored = event["type"] == last.get("type") == "BlockStored"
-            if stored and event["parent_block_hash"] == last["block_hashes"][-1]:
+            # Blocks that continue one another are stored in one event.
+            both_stored = event["type"] == last.get("type") == "BlockStored"
+            if both_stored and event["parent_block_hash"] == last["block_hashes"][-1]:
                 last["block_hashes"] += event["block_hashes"]
                 last["token_ids"] += event["token_ids"]
                 last.get("extra_keys", []).append(None)
             else:
                 events.append(event)
-        return events if self._digests else [{"type": "AllBlocksCleared"}]
+        events = events if self._digests else [{"type": "AllBlocksCleared"}]
+        return msgspec.msgpack.encode([now, events, self._rank])
 
-    def _one_by_one(self, changes: list[BlockChange], roots: _Roots) -> Iterator[Event]:
-        for label, cached in changes:
-            key, tokens = key_of(label), ids_of(label)
-            if not cached:
-                gone = self._wire_hash(self._digests.pop(key))
-                yield {"type": "BlockRemoved", "block_hashes": [gone], **_MEDIUM}
-                continue
-            extras = {}
-            if parent := self._digests.get(parent_of(label)):
-                self._digests[key] = self._hasher.next(parent, tokens)
-            else:
-                namespace = roots[parent_of(label)]
-                self._digests[key] = self._hasher.first(tokens, namespace)
-                if namespace.salt:  # vLLM sends the salt itself here.
-                    extras = {"extra_keys": [[sha256(namespace.salt.encode()).hexdigest()]]}
-            yield {
-                "type": "BlockStored",
-                "block_hashes": [self._wire_hash(self._digests[key])],
-                "parent_block_hash": parent and self._wire_hash(parent),
-                "token_ids": tokens.tolist(),
-                "block_size": self._block_size,
-                "lora_id": None,
-                "lora_name": None,
-                "kv_cache_spec_kind": "full_attention",
-                **_MEDIUM,
-                **extras,
-            }
+    def _removed(self, label: bytes) -> Event:
+        gone = self._wire_hash(self._digests.pop(key_of(label)))
+        return {"type": "BlockRemoved", "block_hashes": [gone], **_MEDIUM}
+
+    def _stored(self, label: bytes, roots: _Roots) -> Event:
+        key, tokens, extras = key_of(label), ids_of(label), {}
+        if parent := self._digests.get(parent_of(label)):
+            self._digests[key] = self._hasher.next(parent, tokens)
+        else:
+            namespace = roots[parent_of(label)]
+            self._digests[key] = self._hasher.first(tokens, namespace)
+            if namespace.salt:  # vLLM sends the salt itself here.
+                extras = {"extra_keys": [[sha256(namespace.salt.encode()).hexdigest()]]}
+        return {
+            "type": "BlockStored",
+            "block_hashes": [self._wire_hash(self._digests[key])],
+            "parent_block_hash": parent and self._wire_hash(parent),
+            "token_ids": tokens.tolist(),
+            "block_size": self._block_size,
+            "lora_id": None,
+            "lora_name": None,
+            "kv_cache_spec_kind": "full_attention",
+            **_MEDIUM,
+            **extras,
+        }
 
     def _wire_hash(self, digest: bytes) -> int | bytes:
         return int.from_bytes(digest[-8:]) if self._as_integers else digest

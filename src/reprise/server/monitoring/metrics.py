@@ -137,7 +137,7 @@ class Metrics(Collector, Observer):
         engine, pool = self._engine, self._engine.scheduler.pool
         tiers = {tier.name: tier for tier in engine.tiers or ()}
         hits = {"memory": engine.counts.hit} | {n: engine.counts.restored[n] for n in tiers}
-        evicted = {"memory": pool.evictions} | {n: t.evictions for n, t in tiers.items()}
+        evicted = {"memory": pool.evictions} | _each(tiers, "evicted")
         for name, text, totals in (
             ("hit_tokens", "Prompt tokens reused.", hits),
             ("evicted_blocks", "Blocks evicted to make room.", evicted),
