@@ -79,7 +79,7 @@ COMPARISONS = {
 def load(model, engine):
     llm = LLM(model, **ENGINES.get(engine, {}))
     if engine == "explaining":  # A server always has this observer.
-        llm._engine.observers.append(MissTracker(llm._engine, llm._engine.tokenizer))
+        llm._engine.observers.append(MissTracker(llm._engine))
     return llm
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from io import BufferedReader
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from cyclopts import Parameter
 
@@ -23,7 +23,7 @@ from reprise.files import open_file
 from reprise.insight.analysis.findings import FixSearch
 from reprise.insight.analysis.notes import notes_on
 from reprise.insight.analysis.summary import Analysis
-from reprise.insight.replay.entries import tokenized
+from reprise.insight.replay.entries import tokenized, with_progress
 from reprise.insight.replay.log import CacheSettings, LogReplay
 from reprise.models.families import estimate_cache
 from reprise.models.generation import GenerationDefaults, read_generation_defaults
@@ -34,9 +34,8 @@ from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.validation import require_integer, require_number
 
 if TYPE_CHECKING:
-    from reprise.server.logs.writer import ServerSettings
+    from reprise.server.logs.writer import LoggedSettings
 
-_T = TypeVar("_T")
 Switch = Annotated[bool, Parameter(negative="")]
 
 
@@ -148,13 +147,13 @@ def analyze(
 
     gc.freeze()
     reader = LogReader(processor, field)
-    entries = _progress(reader.entries(records), "Reading", None)
+    entries = with_progress(reader.entries(records), "Reading")
     replay = LogReplay(tokenized(entries, processor.tokenizer), cache)
     if reader.bad_lines:
         print(terminal.bad_lines(reader.bad_lines), file=sys.stderr)
     if not len(replay.log):
         raise InvalidValue(f"There is no request in {source}.")
-    search = FixSearch(replay, processor, _progress)
+    search = FixSearch(replay, processor)
     search.run()
     notes = list(notes_on(replay, reader.models, processor.max_model_len))
     analysis = Analysis(search, reader.bad_lines, notes)
@@ -171,7 +170,7 @@ def analyze(
 
 def _with_server_settings(
     records: Iterable[Record],
-) -> tuple["ServerSettings | None", Iterable[Record]]:
+) -> tuple["LoggedSettings | None", Iterable[Record]]:
     """The settings of the server that wrote the log, if it was ours. Its first line may be torn."""
     from reprise.server.logs.reader import own_line
 
@@ -183,8 +182,8 @@ def _with_server_settings(
     return server, chain(first, records)
 
 
-def _layout(shape: CacheShape | None, server: "ServerSettings | None", size: int) -> Layout | None:
-    """The server's own for blocks of this size, or else with keys in 16 bits and states in 32."""
+def _layout(shape: CacheShape | None, server: "LoggedSettings | None", size: int) -> Layout | None:
+    """The server's layout, scaled to this block size. Without one, KV is 16-bit, states 32-bit."""
     if server:
         own = server.layout
         block, sliding = (-(-n * size // server.block_size) for n in (own.block, own.window_block))
@@ -200,29 +199,20 @@ def _layout(shape: CacheShape | None, server: "ServerSettings | None", size: int
 def _processor(
     model: ModelSource,
     tokenizer: Tokenizer,
-    server: "ServerSettings | None",
+    server: "LoggedSettings | None",
     positions: int | None,
     flags: dict[str, Any],
     hybrid: bool,
 ) -> InputProcessor:
-    logged = (
-        server.model_dump(include={*flags, "tool_call_parser", "reasoning_parser"})
-        if server
-        else {}
-    )
+    names = {*flags, "tool_call_parser", "reasoning_parser"}
+    logged = server.model_dump(include=names) if server else {}
     config = EngineConfig(**logged | {name: v for name, v in flags.items() if v is not None})
     context = server.max_model_len if server else positions or 2**31
     defaults = GenerationDefaults({}, None, frozenset())
-    if hybrid:  # It resumes at the ends of turns.
+    if hybrid:  # It saves states at the ends of turns, which its end tokens mark.
         defaults = read_generation_defaults(model, "vllm", {})
     # A model may have more tokens than its tokenizer, and those decode to nothing.
     return InputProcessor(config, tokenizer, defaults, 2**32, context, resumes_anywhere=not hybrid)
-
-
-def _progress(items: Iterable[_T], name: str, total: int | None) -> Iterable[_T]:
-    from tqdm import tqdm
-
-    return tqdm(items, name, total, leave=False, unit=" requests", disable=None)
 
 
 def _write(path: Path, page: str) -> None:

@@ -74,11 +74,10 @@ class _Value(Action):
         values = [value for value in given if value is not None]
         if not values and name in _DEFAULTS:
             raise InvalidValue(f"{name} needs a value.", name)
-        if name == "config":
-            options[name] = [*options.get(name, ()), *values]
-        elif values and flag["key"] and isinstance(options.setdefault(name, {}), dict):
+        is_key = values and flag["key"] and name != "config"
+        if is_key and isinstance(options.setdefault(name, {}), dict):
             options[name][flag["key"]] = json_or_text(values[0])
-        elif values and _is_list(name):
+        elif values and (_is_list(name) or name == "config"):
             options[name] = [*options.get(name, ()), *values]
         else:
             options[name] = values[0] if values else True

@@ -39,17 +39,6 @@ class Match(NamedTuple):
 class _TextPool(BlockPool):
     """A pool whose labels are read back as tokens."""
 
-    def continuation(self, chain: Chain, count: int) -> "array[int]":
-        """Up to so many tokens that follow the whole chain in some cached prefix."""
-        start, chain = len(chain.tokens), chain.copy(len(chain.tokens))
-        while len(chain.tokens) < start + count:
-            label = chain.label(len(chain.tokens) // chain.block_size)
-            block, _ = self.index.relatives(label)
-            if block is None or not (more := ids_of(self.index[block])[length_of(label) :]):
-                break
-            chain.tokens += more
-        return chain.tokens[start : start + count]
-
     def prefix(self, label: bytes) -> "array[int]":
         """The tokens of a cached prefix that reaches this label's end, if there is one."""
         block, _ = self.index.relatives(label)
@@ -105,10 +94,18 @@ class History:
         return Match(hit.tokens, closest, votes.total() * _SPACING, sources)
 
     def continuation(self, root: bytes, tokens: Sequence[int], count: int) -> "array[int]":
-        return self._pool.continuation(Chain(root, tokens, BLOCK), count)
+        """Up to `count` tokens that follow these in some earlier sequence."""
+        index, chain, start = self._pool.index, Chain(root, tokens, BLOCK), len(tokens)
+        while len(chain.tokens) < start + count:
+            label = chain.label(len(chain.tokens) // BLOCK)
+            block, _ = index.relatives(label)
+            if block is None or not (more := ids_of(index[block])[length_of(label) :]):
+                break
+            chain.tokens += more
+        return chain.tokens[start : start + count]
 
     def tokens(self, source: Source) -> "array[int]":
-        """Empty, once it is forgotten."""
+        """The source's tokens. They are empty once it has been evicted."""
         return self._pool.prefix(source.label)
 
     def _index(self, prints: list[int], source: Source) -> None:

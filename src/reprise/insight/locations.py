@@ -9,11 +9,6 @@ _TEXT_KEYS = {*_FIELDS, "content", "text", "value", "output", "data"}
 _UNORDERED_KEYS = {"reasoning", "reasoning_content", "thinking", "arguments"}
 
 
-class Location(NamedTuple):
-    where: str  # Such as messages[0].content.
-    offset: int  # In characters.
-
-
 class _Span(NamedTuple):
     start: int
     stop: int
@@ -21,17 +16,20 @@ class _Span(NamedTuple):
     skipped: int = 0  # Characters of the field that come before the span.
 
 
-def locate(body: Mapping[str, Any], prompt: str, offset: int) -> Location:
-    """An offset in the template's own words belongs to the field that comes next."""
+def locate(body: Mapping[str, Any], prompt: str, offset: int) -> tuple[str, int]:
+    """The field, such as messages[0].content, and the offset in it, in characters.
+
+    Text that the template adds belongs to the field that comes next.
+    """
     spans = sorted([*_text_spans(body, prompt), *_tool_spans(body, prompt)])
     before = [span for span in spans if span.start <= offset]
     if before and before[-1].where.startswith("tools"):
-        return Location(before[-1].where, 0)
+        return before[-1].where, 0
     if before and (offset <= before[-1].stop or len(before) == len(spans)):
         start, stop, where, skipped = before[-1]
-        return Location(where, skipped + min(offset, stop) - start)
+        return where, skipped + min(offset, stop) - start
     named = next((field for field in _FIELDS if field in body), "prompt")
-    return Location(spans[len(before)].where if spans else named, 0)
+    return spans[len(before)].where if spans else named, 0
 
 
 def _text_spans(body: Mapping[str, Any], prompt: str) -> Iterator[_Span]:

@@ -7,7 +7,6 @@ import socket
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 from anyio.to_thread import current_default_thread_limiter
@@ -47,7 +46,7 @@ def create_app(
 def create_service(
     model: str, settings: ServerSettings, processor: InputProcessor, engine: Engine, rank: int = 0
 ) -> EngineService:
-    miss_tracker = MissTracker(engine, engine.tokenizer)
+    miss_tracker = MissTracker(engine)
     engine.observers.append(miss_tracker)
     if settings.request_log:
         path = Path(settings.request_log).expanduser()
@@ -82,15 +81,15 @@ async def run_engine(service: EngineService) -> AsyncIterator[None]:
 
 
 def build_app(
-    service: Service, life: AbstractAsyncContextManager[None], routers: Iterable[APIRouter]
+    service: Service, running: AbstractAsyncContextManager[None], routers: Iterable[APIRouter]
 ) -> FastAPI:
-    """An app with the routes that a gateway has too, and `routers`. `life` spans its run."""
+    """The routes that a gateway has too, and `routers`. It serves within `running`."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # Each thread that holds a request competes with the event loop for the GIL.
         current_default_thread_limiter().total_tokens = _REQUEST_THREADS
-        async with life:
+        async with running:
             yield
 
     # The interactive docs pages are off because they load scripts from other hosts.
@@ -104,8 +103,7 @@ def build_app(
         app.include_router(router)
     app.add_middleware(AccessMiddleware, settings=service.settings, client=service.client)
     if origins := allowed_origins(service.settings):
-        anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)
+        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 

@@ -79,7 +79,8 @@ class AsyncEngine:
         while True:
             try:
                 if self._jobs.empty() and self._engine.has_work and not self.failure:
-                    self._step()
+                    if deltas := self._engine.step():
+                        self._loop.call_soon_threadsafe(self._deliver, deltas)
                 elif (job := self._await_job()) is None:
                     return
                 else:
@@ -96,10 +97,6 @@ class AsyncEngine:
             return self._jobs.get(timeout=_IDLE_SECONDS)
         except Empty:
             return self._engine.retention.expire_pins
-
-    def _step(self) -> None:
-        if deltas := self._engine.step():
-            self._loop.call_soon_threadsafe(self._deliver, deltas)
 
     def _abort(self, request: Request) -> None:
         if not self.failure:

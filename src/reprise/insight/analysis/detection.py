@@ -63,7 +63,7 @@ def detect(
         assert isinstance(volatile, VolatileText)
         volatile.resolve_uncertain(replay.log, misses, sum(len(own.requests) for own in orders))
     in_messages = [detector for group in by_role.values() for detector in group]
-    return [*in_messages, *tools.all, history, history.respaced, salts, evictions]
+    return [*in_messages, *tools.all, history, history.whitespace, salts, evictions]
 
 
 def _sample(replay: LogReplay) -> dict[int, float]:

@@ -1,6 +1,6 @@
 """Trying each detector's fix on the whole log, and keeping those that gain."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from reprise.errors import InvalidValue
 from reprise.insight.analysis.causes.base import MIN_TOKENS, Detector, Example, Fix, full_text
 from reprise.insight.analysis.detection import detect
 from reprise.insight.locations import locate
-from reprise.insight.replay.entries import Entry, rendered, tokenized
+from reprise.insight.replay.entries import Entry, rendered, tokenized, with_progress
 from reprise.insight.replay.log import LogReplay
 from reprise.text.diff import common_prefix_len
 
@@ -18,9 +18,6 @@ _MIN_GAIN = 0.005  # Of the log's prompt tokens.
 _MAX_ROUNDS = 6
 _MAX_TRIALS = 6  # In one round.
 _NOISE = 3  # Tokens that a request may gain just by being worded anew.
-
-# Shows the progress of a pass over entries, given its name and their count.
-Progress = Callable[[Iterable[Entry], str, int], Iterable[Entry]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +47,11 @@ class _Trial(NamedTuple):
 class FixSearch:
     """One cause can hide another, so it goes in rounds, each on the log as fixed so far."""
 
-    def __init__(self, original: LogReplay, processor: InputProcessor, progress: Progress) -> None:
+    def __init__(self, original: LogReplay, processor: InputProcessor) -> None:
         self.findings: list[Finding] = []
         self.fixed = original  # With every finding's fix applied.
         self.original = original
         self._processor = processor
-        self._progress = progress
         self._min_gain = max(MIN_TOKENS, _MIN_GAIN * sum(original.prompt))
 
     def run(self) -> None:
@@ -78,13 +74,13 @@ class FixSearch:
 
     def _trials(self, replay: LogReplay) -> Iterator[_Trial]:
         """The best fix of each detector that has found enough."""
-        entries = self._progress(replay.log, "Comparing", len(replay.log))
+        entries = with_progress(replay.log, "Comparing")
         max_model_len = max(self._processor.max_model_len, max(self.original.prompt) + 1)
         detectors = detect(replay, entries, self._processor.renderer, max_model_len)
         for detector in sorted(detectors, key=lambda detector: -detector.tokens)[:_MAX_TRIALS]:
             if detector.tokens >= self._min_gain:
                 trials = (
-                    _Trial(detector, fix, self._apply(fix, replay, f"Mending {detector.cause}"))
+                    _Trial(detector, fix, self._apply(fix, replay, f"Fixing {detector.cause}"))
                     for fix in detector.fixes(replay)
                 )
                 yield min(trials, key=lambda trial: trial.replay.computed)
@@ -99,7 +95,7 @@ class FixSearch:
         for trial in trials[1:]:
             own = trial.detector.requests
             if 10 * len(own & explained) < len(own) and self._gains(trial.replay, self.fixed):
-                both = self._apply(trial.fix, replay, "Mending all")
+                both = self._apply(trial.fix, replay, "Fixing all")
                 if self._gains(both, replay):
                     chosen.append(trial)
                     replay, explained = both, explained | own
@@ -134,7 +130,7 @@ class FixSearch:
                 return rendered(entry, self._processor)
             return replay.log[number]  # The template refuses it as fixed, so it stays as it was.
 
-        fixed = fix.apply(self._progress(replay.log, name, len(replay.log)))
+        fixed = fix.apply(with_progress(replay.log, name))
         entries = (render(number, entry) for number, entry in enumerate(fixed))
         return LogReplay(tokenized(entries, self._processor.tokenizer), fix.cache or replay.cache)
 
@@ -145,4 +141,4 @@ def _field_of(example: Example, entry: Entry) -> str:
     index = min(example.message, len(texts) - 1)
     differing = example.excerpts[1][common_prefix_len(*example.excerpts) :].rstrip("…")
     offset = sum(map(len, texts[:index])) + (max(0, texts[index].find(differing)) if texts else 0)
-    return locate({**entry.body, "tools": None}, "".join(texts), offset).where
+    return locate({**entry.body, "tools": None}, "".join(texts), offset)[0]

@@ -16,7 +16,7 @@ from reprise.tiers.tier import TierLookup
 
 REASONS = ("first_seen", "diverged", "evicted", "not_resumable", "not_read", "last_token")
 _COMPARED_TOKENS = 256  # After a difference. The history's fingerprints cover the rest.
-_MIN_WINDOWS = 4  # Fewer are the template's own words.
+_MIN_WINDOWS = 4  # Fewer in common may be just the chat template's text.
 _MIN_REPEATED = 32
 _BEFORE, _AFTER = 12, 20  # Tokens shown around the end of a hit.
 
@@ -24,7 +24,7 @@ _BEFORE, _AFTER = 12, 20  # Tokens shown around the end of a hit.
 class Diagnosis(NamedTuple):
     reason: str  # Why the hit ends where it does.
     missed: dict[str, int]  # Tokens, by reason.
-    earlier: "array[int] | None" = None  # How another prompt went on from there.
+    earlier: "array[int] | None" = None  # How an earlier prompt continued from there.
 
 
 class MissContext(NamedTuple):
@@ -53,7 +53,7 @@ def diagnose(
     beyond = _diagnose_uncached(request, max(hit, cached_length), history)
     if (short := cached_length - hit) <= 0:
         return beyond
-    # A few tokens are lost wherever prompts part, and must not hide why they part.
+    # A few tokens are lost wherever prompts diverge, and must not hide why they do.
     matters = short >= min(request.chain.block_size, sum(beyond.missed.values()))
     reason = "not_resumable" if matters else beyond.reason
     return Diagnosis(reason, {"not_resumable": short, **beyond.missed}, beyond.earlier)
@@ -68,7 +68,7 @@ def _diagnose_uncached(request: Request, hit: int, history: History) -> Diagnosi
         reason = "last_token"
     else:
         if seen.length == known:
-            # Many prompts may part here. The one to show is that which has the missed text.
+            # Many prompts may diverge here. Show the one that has the missed text.
             sources = (run for run in map(history.tokens, seen.sources) if len(run) > known)
             source = next((run for run in sources if run[:known] == tokens[:known]), None)
             earlier = history.continuation(root, tokens[:known], _COMPARED_TOKENS if known else 0)

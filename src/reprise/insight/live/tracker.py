@@ -17,7 +17,6 @@ from reprise.insight.live.diagnosis import (
     miss_context,
 )
 from reprise.insight.live.traffic import Miss, TrafficStats
-from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.tiers.tier import TierLookup
 
 # For each tenant. A token takes about 15 bytes here, and tens of kilobytes in the pool.
@@ -28,12 +27,12 @@ HISTORY_POOLS = 4
 class MissTracker(Observer):
     """For the engine's thread. Tenants stay apart here, even where they share a cache."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, engine: Engine) -> None:
         pool_tokens = engine.scheduler.pool.capacity * engine.config.block_size
         remembered = max(HISTORY_TOKENS, HISTORY_POOLS * pool_tokens)
         self.missed = Counter(dict.fromkeys(REASONS, 0))
         self.traffic: defaultdict[str, TrafficStats] = defaultdict(TrafficStats)
-        self.tokenizer = tokenizer
+        self._tokenizer = engine.tokenizer
         self._stores_states = bool(engine.tiers and engine.tiers.has_states)
         self._histories: defaultdict[str, History] = defaultdict(lambda: History(remembered))
 
@@ -60,7 +59,7 @@ class MissTracker(Observer):
         traffic.count_hit(now, chain, hit)
         if diagnosis.reason in ("diverged", "evicted", "not_resumable") or not _is_hit(state):
             # The text of a request that asks not to be stored is not kept here either.
-            tokenizer = self.tokenizer if sequence.writes_cache else None
+            tokenizer = self._tokenizer if sequence.writes_cache else None
             context = miss_context(request, hit, diagnosis, tokenizer)
             miss = Miss(chain.root, now, len(chain.tokens), hit, diagnosis.reason, context)
             traffic.misses.append(miss)

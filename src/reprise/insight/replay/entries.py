@@ -84,6 +84,12 @@ class Spool:
             ) from error
 
 
+def with_progress(entries: Iterable[Entry], name: str) -> Iterable[Entry]:
+    from tqdm import tqdm
+
+    return tqdm(entries, name, leave=False, unit=" requests", disable=None)
+
+
 def rendered(entry: Entry, processor: InputProcessor) -> Entry:
     if entry.tokens is not None:
         return entry

@@ -62,7 +62,7 @@ class LogReplay:
         self.shared = array("q")  # How many of those were there already.
         self.closest = array("q")  # An earlier request that has the shared tokens.
         self.sources: dict[int, tuple[int, ...]] = {}  # Earlier ones that have its missed tokens.
-        self.counts: Counter[str] = Counter()  # Requests, by what the log tells of them.
+        self.counts: Counter[str] = Counter()  # Of requests, for the report's notes.
 
         caches = _Caches(cache)
         for entry in entries:
@@ -75,7 +75,7 @@ class LogReplay:
     def _add(self, entry: Entry, caches: "_Caches") -> None:
         prompt, number, root = entry.tokens, len(self.log), caches.root_for(entry)
         assert prompt is not None
-        # An answer's last token is drawn, but never computed.
+        # An answer's last token is sampled, but never fed to the model.
         first, *others = [prompt + reply[:-1] for reply in entry.replies] or [prompt]
         kept = len(first) if entry.kept is None else min(entry.kept, len(first))
         match = caches.history.match_and_add(root, first, len(prompt), kept, number)
@@ -117,7 +117,7 @@ class _Caches:
         self._restart()
 
     def root_for(self, entry: Entry) -> bytes:
-        """Applies a restart or a reset. The history and the tiers forget by a change of root."""
+        """Applies a restart or a reset. A new root makes the history and the tiers miss."""
         if entry.restarted:
             self._restart()
             self._resets[None] += not self._settings.tiered

@@ -10,7 +10,7 @@ from reprise.insight.history import NO_REQUEST, WINDOW, windows
 from reprise.insight.replay.log import LogReplay
 from reprise.text.tokenizing.tokenizer import Tokenizer
 
-_MIN_WINDOWS = 5  # Fewer in a row are a phrase, or the template's own words.
+_MIN_WINDOWS = 5  # Fewer in a row are a phrase, or the chat template's text.
 _END_TOKENS = 45  # Tokens shown at either end of a long run.
 _MAX_RUNS = 24
 

@@ -7,7 +7,7 @@ from reprise.insight.analysis.findings import Finding
 from reprise.insight.analysis.summary import Analysis, Period
 from reprise.insight.reports.highlights import Run, highlighted
 from reprise.insight.reports.pages import render
-from reprise.insight.reports.prefix_map import Stretch, shared_stretches
+from reprise.insight.reports.prefix_map import Box, shared_boxes
 from reprise.insight.reports.wording import cache_name, size_name
 from reprise.text.diff import common_prefix_len
 from reprise.text.tokenizing.tokenizer import Tokenizer
@@ -18,10 +18,10 @@ _SAMPLES = 3
 def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
     replay = analysis.replay
 
-    def first_words(stretch: Stretch) -> str:
-        tokens = replay.log[stretch.example].tokens
+    def first_words(box: Box) -> str:
+        tokens = replay.log[box.example].tokens
         assert tokens
-        return tokenizer.decode(tokens[stretch.start : min(stretch.stop, stretch.start + 40)])
+        return tokenizer.decode(tokens[box.start : min(box.stop, box.start + 40)])
 
     def prompt_of(finding: Finding) -> list[Run]:
         return highlighted(replay, finding.numbers[1], tokenizer, finding.numbers[:1])
@@ -40,7 +40,7 @@ def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
         sizes=[(size_name(s.tokens, s.gigabytes), s.hit_rate, False) for s in analysis.sizes],
         block_sizes=[(size, rate, False) for size, rate in analysis.block_sizes.items()],
         findings=[(f, common_prefix_len(*f.excerpts), prompt_of(f)) for f in analysis.findings],
-        stretches=[(stretch, first_words(stretch)) for stretch in shared_stretches(replay)],
+        boxes=[(box, first_words(box)) for box in shared_boxes(replay)],
         samples=[(replay.log[n].line, highlighted(replay, n, tokenizer)) for n in sorted(worst)],
     )
 

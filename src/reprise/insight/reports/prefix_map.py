@@ -10,8 +10,8 @@ from reprise.insight.replay.log import LogReplay
 _MIN_SHARE = 1 / 150  # Of the requests. A thinner box is not drawn.
 
 
-class Stretch(NamedTuple):
-    """A box of the chart: tokens that some requests share, and the row of the first of them."""
+class Box(NamedTuple):
+    """Tokens that some requests share, and the row of the first of them."""
 
     start: int
     stop: int
@@ -20,8 +20,8 @@ class Stretch(NamedTuple):
     example: int
 
 
-def shared_stretches(replay: LogReplay) -> Iterator[Stretch]:
-    """Requests form a tree, in which each hangs on the one from which it forked."""
+def shared_boxes(replay: LogReplay) -> Iterator[Box]:
+    """Requests form a tree, in which each is a child of the one from which it diverged."""
     forks = [min(pair) for pair in zip(replay.shared, replay.prompt, strict=True)]
     parents: list[int] = []  # The request that first had the last token before the fork.
     for fork, parent in zip(forks, replay.closest, strict=True):
@@ -44,12 +44,9 @@ def shared_stretches(replay: LogReplay) -> Iterator[Stretch]:
             if shown - left >= least / 2:
                 shown = left
             left -= weights[child]
-            if (
-                node != NO_REQUEST
-                and forks[child] > start
-                and (shown - left >= least / 2 or left < 2)
-            ):
-                yield Stretch(start, forks[child], top, left + weights[child], node)
+            ends_box = shown - left >= least / 2 or left < 2
+            if ends_box and node != NO_REQUEST and forks[child] > start:
+                yield Box(start, forks[child], top, left + weights[child], node)
                 start = forks[child]
             if weights[child] >= least:
                 todo.append((child, top + left))

@@ -13,7 +13,7 @@ from reprise.sampling_params import SamplingParams
 from reprise.server.http.json_io import Json, json_router
 from reprise.server.protocols.body import Object
 from reprise.server.protocols.completions import CompletionBody
-from reprise.server.protocols.detection import AnyBody, reads_cache, recognise
+from reprise.server.protocols.detection import AnyBody, parse_body, reads_cache
 from reprise.server.service import EngineService, EngineServiceDep
 from reprise.text.formats.reply import ReplyFormat
 
@@ -22,11 +22,11 @@ router = json_router()
 
 @router.post("/v1/cache/explain", response_class=Json, response_model=None)
 async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
-    body = await run_in_threadpool(recognise, fields)
+    body = await run_in_threadpool(parse_body, fields)
     request = await run_in_threadpool(_request, body, service)
     reads = reads_cache(body) and service.engine.config.enable_prefix_caching
 
-    def look(engine: Engine) -> tuple[Counter[str], Diagnosis]:
+    def diagnose(engine: Engine) -> tuple[Counter[str], Diagnosis]:
         chain = request.chain
         hit = engine.scheduler.pool.match(chain, len(chain.tokens) - 1 if reads else 0)
         tiers = _sources(request, hit.tokens) if reads else Counter()
@@ -34,8 +34,8 @@ async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
             request, request.found, tiers.total(), hit.cached_length, reads
         )
 
-    tiers, diagnosis = await service.client.call(look)
-    tokenizer = service.miss_tracker.tokenizer
+    tiers, diagnosis = await service.client.call(diagnose)
+    tokenizer = service.engine.tokenizer
     context = await run_in_threadpool(miss_context, request, tiers.total(), diagnosis, tokenizer)
     counts = {"prompt_tokens": len(request.chain.tokens), "cached_tokens": tiers.total()}
     why = {"tiers": +tiers, "reason": diagnosis.reason, "missed_tokens": diagnosis.missed}

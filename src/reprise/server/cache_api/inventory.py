@@ -25,7 +25,7 @@ class Inventory:
         self._labels = engine.scheduler.pool.labels(owner)
         self._block_size = size
         self._pins = {pin.key: pin for pin in pins.of(tenant)}
-        self._spared = {pin.key for pin in pins.of()}
+        self._all_pins = {pin.key for pin in pins.of()}
         self._totals = {"pinned_tokens": pins.held(tenant) * size, "pin_quota": pins.quota * size}
 
     def listing(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Inventory:
         """The blocks that dropping a prefix removes: their labels, by key."""
         tree = PrefixTree(self._with_pins(self._places().values()))
         return next(
-            (tree.branch(key, self._spared) for key in tree.labels if prefix_id(key) == id_), {}
+            (tree.branch(key, self._all_pins) for key in tree.labels if prefix_id(key) == id_), {}
         )
 
     def _with_pins(self, groups: Iterable[Iterable[bytes]]) -> set[bytes]:

@@ -114,6 +114,5 @@ def _hostname(url: str) -> str:
 
 def _is_local(name: str) -> bool:
     with suppress(ValueError):
-        address = ipaddress.ip_address(name)
-        return address.is_loopback
+        return ipaddress.ip_address(name).is_loopback
     return name == "localhost" or name.endswith(".localhost")

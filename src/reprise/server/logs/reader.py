@@ -16,10 +16,10 @@ from reprise.records import Record
 from reprise.server.http.errors import describe
 from reprise.server.http.json_io import is_too_deep
 from reprise.server.logs.wrappers import Exchange, batch_members, exchanges, time_of
-from reprise.server.logs.writer import ServerSettings
+from reprise.server.logs.writer import LoggedSettings
 from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.completions import CompletionBody
-from reprise.server.protocols.detection import reads_cache, recognise
+from reprise.server.protocols.detection import parse_body, reads_cache
 from reprise.text.chat.conversation import Conversation
 from reprise.text.chat.normalize import normalize_message
 from reprise.validation import require_integer, require_token_ids
@@ -30,7 +30,7 @@ _TOO_DEEP = "It is nested too deeply."
 class OwnLine(BaseModel):
     """What `--request-log` writes beside the body."""
 
-    reprise: ServerSettings
+    reprise: LoggedSettings
     tenant: str
     resets: int
     prompt_tokens: int
@@ -82,9 +82,9 @@ class LogReader:
                 yield self._with_own_fields(entry, own) if own else entry
 
     def _requests(self, line: int, exchange: Exchange) -> Iterator[Entry]:
-        if is_too_deep(exchange.logged):  # What reads an entry later may recurse.
+        if is_too_deep(exchange.logged):  # Later code walks the body recursively.
             raise InvalidValue(_TOO_DEEP)
-        body, processor = recognise(exchange.body, exchange.url), self._processor
+        body, processor = parse_body(exchange.body, exchange.url), self._processor
         if body.model:
             self.models[body.model[:100]] += 1
         truncate = body.truncate_prompt_tokens
@@ -118,7 +118,7 @@ class LogReader:
             )
 
     def _reply_tokens(self, exchange: Exchange, reply: str | list[Object]) -> "array[int] | None":
-        """None if they cannot be told. The last is never computed, so any will do for it."""
+        """None if they cannot be worked out. The last is never computed, so 0 stands in for it."""
         processor, encode = self._processor, self._processor.tokenizer.encode
         if isinstance(reply, str):
             return array("I", [*encode(reply, False), 0])
@@ -128,7 +128,7 @@ class LogReader:
         turns = turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
         with suppress(InvalidValue):
             asked, answered = (
-                recognise(exchange.body | {field: own}, exchange.url)
+                parse_body(exchange.body | {field: own}, exchange.url)
                 for own in (turns, turns + reply)
             )
             if not isinstance(asked, CompletionBody) and not isinstance(answered, CompletionBody):

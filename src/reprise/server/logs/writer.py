@@ -32,7 +32,7 @@ def _check_layout(layout: Layout) -> Layout:
     return layout
 
 
-class ServerSettings(BaseModel, frozen=True):
+class LoggedSettings(BaseModel, frozen=True):
     """What a replay must know of the server. Each line has it, so that a log can be cut up."""
 
     format: Literal[1] = 1
@@ -51,7 +51,7 @@ class ServerSettings(BaseModel, frozen=True):
     reasoning_parser: ReasoningParser | None
 
 
-_FROM_CONFIG = ServerSettings.model_fields.keys() - {"max_model_len"}
+_FROM_CONFIG = LoggedSettings.model_fields.keys() - {"max_model_len"}
 
 
 class RequestLog(Observer):
@@ -63,7 +63,7 @@ class RequestLog(Observer):
         except OSError as error:
             raise InvalidValue(f"Cannot write --request-log {path}: {error.strerror}.") from error
         config = engine.config
-        self._settings = ServerSettings(
+        self._settings = LoggedSettings(
             run=uuid.uuid4().hex[:12],
             blocks=engine.scheduler.pool.capacity,
             layout=engine.runner.layout,
@@ -89,7 +89,7 @@ class RequestLog(Observer):
             "prompt_tokens": len(request.chain.tokens),
             "cached_tokens": state.cached_tokens,
         }
-        # Those of a pin or a warmed prefix end a block, and the body may not show them.
+        # A replay cannot derive the resume points of pins and warmed prefixes from the body.
         points = request.resume_points
         high = (stop for stop in points if points[stop] is RetentionPriority.HIGH)
         if resume_points := sorted(stop for stop in high if not stop % request.chain.block_size):

@@ -3,7 +3,6 @@
 import heapq
 import time
 from dataclasses import replace
-from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
@@ -46,7 +45,7 @@ class Figures(NamedTuple):
 
 @router.get("/dashboard", include_in_schema=False)
 def dashboard() -> HTMLResponse:
-    return HTMLResponse(_page(), headers={"Content-Security-Policy": _POLICY})
+    return HTMLResponse(render("dashboard.html"), headers={"Content-Security-Policy": _POLICY})
 
 
 @engine_router.post("/dashboard/data", include_in_schema=False)
@@ -74,11 +73,6 @@ def combine(model: str, engines: list[Figures]) -> dict[str, Any]:
         "prefixes": heapq.nlargest(_ROWS, prefixes, key=lambda prefix: prefix["saved"]),
         "misses": heapq.nlargest(_ROWS, misses, key=lambda miss: miss["time"]),
     }
-
-
-@cache
-def _page() -> str:
-    return render("dashboard.html")
 
 
 class _Snapshot:
@@ -118,16 +112,12 @@ class _Snapshot:
             stores["disk"] = {"tokens": blocks * tiers.space.block_size}
         seconds_saved = summary(periods)["cached_tokens"] * token_seconds
         prefixes = list(map(self._prefix, self._prefixes))
-        return Figures(
-            periods, seconds_saved, stores, prefixes, list(map(self._miss, self._misses))
-        )
-
-    def _miss(self, miss: Miss) -> dict[str, Any]:
         names = "time", "prompt_tokens", "cached_tokens", "reason"
-        return {name: getattr(miss, name) for name in names} | miss.context._asdict()
+        misses = [{n: getattr(m, n) for n in names} | m.context._asdict() for m in self._misses]
+        return Figures(periods, seconds_saved, stores, prefixes, misses)
 
     def _prefix(self, prefix: Prefix) -> dict[str, Any]:
-        tokenizer = self._service.miss_tracker.tokenizer
+        tokenizer = self._service.engine.tokenizer
         gap = " … " if prefix.tokens > len(prefix.head) + len(prefix.tail) else ""
         text = tokenizer and gap.join(tokenizer.batch_decode([prefix.head, prefix.tail]))
         return {"tokens": prefix.tokens, "hits": prefix.hits, "saved": prefix.saved, "text": text}

@@ -71,13 +71,13 @@ def create_chat_completion(body: ChatBody, service: ServiceDep) -> Reply:
 
 
 class ChatReply(OpenAIReply):
+    _body: ChatBody
     id_prefix = "chatcmpl"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody, request: Request) -> None:
         super().__init__(service, body, [request])
-        self._body = body
         self._turns = [Turn(request.reply_format) for _ in range(body.n)]
 
     def accumulate(self, delta: Delta) -> None:
@@ -92,7 +92,7 @@ class ChatReply(OpenAIReply):
         return self.response(choices, prompt_logprobs=scores, **self._prompt_ids())
 
     def start_events(self) -> Iterator[Event]:
-        for index in range(self.request_body.n):
+        for index in range(self._body.n):
             delta = {"role": "assistant", "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self.chunk([choice], **self._prompt_ids())
@@ -112,9 +112,9 @@ class ChatReply(OpenAIReply):
                 call = calls.setdefault(part.index, blank | {"index": len(turn.calls) - 1})
                 call["function"]["arguments"] += text
         message = self._reasoning_and_calls(texts["reasoning"], list(calls.values()))
-        return (
-            message | {"content": texts["content"]} if texts["content"] or not message else message
-        )
+        if texts["content"] or not message:
+            message["content"] = texts["content"]
+        return message
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         content = turn.text("content") or (None if turn.calls else "")
@@ -122,15 +122,14 @@ class ChatReply(OpenAIReply):
         return {"role": "assistant", "content": content, **extras}
 
     def _reasoning_and_calls(self, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
-        # Clients look for reasoning under either name.
-        names = (
-            ("reasoning", "reasoning_content") if reasoning and self._body.include_reasoning else ()
-        )
-        return dict.fromkeys(names, reasoning) | ({"tool_calls": calls} if calls else {})
+        fields: Object = {"tool_calls": calls} if calls else {}
+        if reasoning and self._body.include_reasoning:  # Clients look for it under either name.
+            fields = {"reasoning": reasoning, "reasoning_content": reasoning, **fields}
+        return fields
 
     def _prompt_ids(self) -> dict[str, Any]:
         ids = self.result.prompt_token_ids
-        return {"prompt_token_ids": ids} if self.request_body.return_token_ids else {}
+        return {"prompt_token_ids": ids} if self._body.return_token_ids else {}
 
     def _choice(self, output: CompletionOutput) -> dict[str, Any]:
         tokens, rows, reason = output.token_ids, output.logprobs, output.finish_reason
@@ -142,7 +141,7 @@ class ChatReply(OpenAIReply):
             "stop_reason": output.stop_reason,
             "logprobs": rows and {"content": list(map(self._token_logprobs, tokens, rows))},
         }
-        if self.request_body.return_token_ids:
+        if self._body.return_token_ids:
             choice["token_ids"] = tokens
         return choice
 

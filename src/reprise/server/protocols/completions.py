@@ -65,12 +65,12 @@ def create_completion(body: CompletionBody, service: ServiceDep) -> Reply:
 
 
 class CompletionReply(OpenAIReply):
+    _body: CompletionBody
     id_prefix = "cmpl"
     response_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody, requests: list[Request]) -> None:
         super().__init__(service, body, requests)
-        self._body = body
         self._numbers = {request.id: number for number, request in enumerate(requests)}
         self._offsets: dict[int, int] = {}  # The next `text_offset` of each choice that has begun.
         self._tokenizer = service.processor.tokenizer if body.echo else None

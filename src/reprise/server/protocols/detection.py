@@ -24,7 +24,7 @@ _BY_ROUTE: dict[str, type[AnyBody]] = {
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "document", "redacted_thinking")
 
 
-def recognise(fields: Mapping[str, Any], url: str = "") -> AnyBody:
+def parse_body(fields: Mapping[str, Any], url: str = "") -> AnyBody:
     route = url.partition("?")[0]
     if route.endswith("/embeddings"):
         raise InvalidValue("It asks for embeddings, and those have no prefix cache.")

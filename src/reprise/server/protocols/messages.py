@@ -135,9 +135,8 @@ def create_message(body: MessagesBody, service: ServiceDep) -> Reply:
 def count_tokens(body: CountBody, service: ServiceDep) -> dict[str, int]:
     body.check(service)
     prompt, _ = service.processor.render(body.conversation())
-    return {
-        "input_tokens": len(service.processor.tokenizer.encode(prompt, add_special_tokens=False))
-    }
+    tokens = service.processor.tokenizer.encode(prompt, add_special_tokens=False)
+    return {"input_tokens": len(tokens)}
 
 
 class MessageReply(Reply):

@@ -48,7 +48,7 @@ class OpenAIReply(Reply):
 
     def __init__(self, service: Service, body: OpenAIBody, requests: Sequence[Request]) -> None:
         super().__init__(service.client, requests, body.stream)
-        self.request_body = body
+        self._body = body
         self._forced_usage = service.settings.enable_force_include_usage
         self._streamed_tokens = 0
         self._processor = service.processor
@@ -68,7 +68,7 @@ class OpenAIReply(Reply):
         return {**head, "choices": choices, "usage": self._usage(tokens), **more}
 
     def chunk(self, choices: list[dict[str, Any]], **more: Any) -> Event:
-        if self.request_body.stream_options.continuous_usage_stats:
+        if self._body.stream_options.continuous_usage_stats:
             more["usage"] = self._usage(self._streamed_tokens)
         return {**self._head, "object": self.chunk_object, "choices": choices, **more}
 
@@ -80,12 +80,12 @@ class OpenAIReply(Reply):
         yield self.chunk([self.chunk_choice(delta, output)])
 
     def end_events(self) -> Iterator[Event]:
-        if self.request_body.stream_options.include_usage or self._forced_usage:
+        if self._body.stream_options.include_usage or self._forced_usage:
             yield self.chunk([], usage=self._usage(self._streamed_tokens))
 
     def token_name(self, token: int, scores: Scores) -> str:
         text = scores[token].decoded_token
-        by_id = text is None or self.request_body.return_tokens_as_token_ids
+        by_id = text is None or self._body.return_tokens_as_token_ids
         return f"token_id:{token}" if by_id else text or ""
 
     def token_bytes(self, token: int, text: str | None) -> bytes:
@@ -93,10 +93,10 @@ class OpenAIReply(Reply):
         return self._processor.tokenizer.piece_bytes(token) if partial else (text or "").encode()
 
     def prompt_logprobs(self, result: RequestOutput) -> list[dict[int, Any] | None] | None:
-        if self.request_body.prompt_logprobs is None:
+        if self._body.prompt_logprobs is None:
             return None
 
-        def plain(score: Logprob) -> dict[str, Any]:
+        def plain(score: Logprob) -> dict[str, Any]:  # Much quicker than `asdict`.
             return {name: getattr(score, name) for name in ("logprob", "rank", "decoded_token")}
 
         rows = result.prompt_logprobs or ()

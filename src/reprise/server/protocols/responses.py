@@ -84,11 +84,9 @@ class ResponsesBody(ToolFields, GenerationBody):
         messages: list[Object] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
-        if isinstance(self.input, str):
-            messages.append({"role": "user", "content": self.input})
-        else:
-            for item in self.input:
-                _append(messages, item.as_chat())
+        given = self.input
+        for item in [Item(role="user", content=given)] if isinstance(given, str) else given:
+            _append(messages, item.as_chat())
         variables = effort_variables(self.reasoning.effort) | self.chat_template_kwargs
         return Conversation(messages, variables=variables, **self.tool_options())
 
@@ -158,10 +156,12 @@ class ResponseReply(Reply):
     def full_body(self) -> dict[str, Any]:
         result = self.result
         prompt, answer = len(result.prompt_token_ids), len(result.outputs[0].token_ids)
+        cut_off, parts = result.outputs[0].finish_reason == "length", self._turn.parts
+        status = "incomplete" if cut_off else "completed"
         return self._head | {
-            "status": "incomplete" if self._cut_off else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if self._cut_off else None,
-            "output": list(map(self._finished_item, self._turn.parts)),
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+            "output": [self._item(p, status if p is parts[-1] else "completed") for p in parts],
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {
@@ -191,10 +191,6 @@ class ResponseReply(Reply):
         failed = {"status": "failed", "error": {"code": code, "message": error["error"]["message"]}}
         return self._event("failed", response=self._head | failed)
 
-    @property
-    def _cut_off(self) -> bool:
-        return self.result.outputs[0].finish_reason == "length"
-
     def _part_events(self, change: Change, cut_off: bool) -> Iterator[Event]:
         what, part, text = change
         name, key = _EVENT_NAMES[part.kind]
@@ -215,10 +211,6 @@ class ResponseReply(Reply):
                 yield self._event("content_part.done", part=_content(part), **place)
             status = "incomplete" if cut_off else "completed"
             yield self._event("output_item.done", item=self._item(part, status), **item)
-
-    def _finished_item(self, part: Part) -> Object:
-        cut_off = self._cut_off and part is self._turn.parts[-1]
-        return self._item(part, "incomplete" if cut_off else "completed")
 
     def _item(self, part: Part, status: str) -> Object:
         item = {"id": self._item_id(part), "status": status}

@@ -53,28 +53,21 @@ class Turn:
             yield Change("close", self.parts[-1])
 
     def _place(self, fragment: Fragment) -> Iterator[Change]:
-        if fragment.kind != "arguments":
-            self._skipping = (
-                fragment.kind == "call"
-                and bool(self.calls)
-                and not self._reply_format.parallel_calls
-            )
+        kind, reply_format = fragment.kind, self._reply_format
+        if kind != "arguments":
+            self._skipping = kind == "call" and bool(self.calls) and not reply_format.parallel_calls
         if self._skipping:
             return
-        if fragment.kind == "reasoning":
+        if kind == "reasoning":
             self.reasoning_tokens = self._tokens
-        if fragment.kind == "call":
-            assert self._reply_format.calls
-            call_id = fragment.call_id or self._call_prefix + uuid.uuid4().hex[:24]
-            call_id = self._reply_format.calls.call_id(call_id)
-            yield from self._open(
-                Part("call", len(self.parts), name=fragment.text, call_id=call_id)
-            )
+        if kind == "call":
+            assert reply_format.calls
+            given = fragment.call_id or self._call_prefix + uuid.uuid4().hex[:24]
+            call_id = reply_format.calls.call_id(given)
+            yield from self._open(Part(kind, len(self.parts), name=fragment.text, call_id=call_id))
             return
-        if fragment.kind != "arguments" and not (
-            self.parts and self.parts[-1].kind == fragment.kind
-        ):
-            yield from self._open(Part(fragment.kind, len(self.parts)))
+        if kind != "arguments" and not (self.parts and self.parts[-1].kind == kind):
+            yield from self._open(Part(kind, len(self.parts)))
         self.parts[-1].text += fragment.text
         yield Change("grow", self.parts[-1], fragment.text)
 

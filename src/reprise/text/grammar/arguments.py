@@ -19,7 +19,7 @@ from reprise.text.formats.schema import (
 
 # JSON as chat templates write it. Free white space would also let a weak model pad for ever.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Tools come from everywhere, so a keyword that cannot be enforced is ignored.
+# Tool schemas are often written by third parties, so a keyword that cannot be enforced is ignored.
 LENIENT = {"x-guidance": ONE_LINE | {"lenient": True, "coerce_one_of": True}}
 _FREE_KEY = "/[a-zA-Z0-9_.-]{1,64}/"
 

@@ -36,25 +36,23 @@ class ReplyParser:
 
     def _reply(self) -> Step[None]:
         fmt, scanner = self._fmt, self._scanner
-        reasoning = fmt.reasoning
-        if reasoning and (
-            fmt.starts_in_reasoning or (yield from scanner.accept(reasoning.opening))
-        ):
-            yield from self._reasoning(reasoning)
+        if fmt.reasoning:
+            yield from self._reasoning(fmt.reasoning)
         if fmt.calls:
             yield from _READ_CALLS[fmt.calls.parser](scanner, fmt)
         yield from scanner.until(scanner.content)
 
     def _reasoning(self, reasoning: ReasoningFormat) -> Step[None]:
         fmt, scanner = self._fmt, self._scanner
+        if not (fmt.starts_in_reasoning or (yield from scanner.accept(reasoning.opening))):
+            return
         ends = [reasoning.closing]
         if fmt.calls and fmt.calls.ends_reasoning and not fmt.must_call:
             ends.append(fmt.calls.ends_reasoning)
         yield from scanner.skip(reasoning.padding)
         padded = [reasoning.padding + end for end in ends]
-        if (yield from scanner.until(scanner.reasoning, *padded, *ends)).endswith(
-            reasoning.closing
-        ):
+        tag = yield from scanner.until(scanner.reasoning, *padded, *ends)
+        if tag.endswith(reasoning.closing):
             scanner.consumed = ""
         scanner.put_back()
         yield from scanner.skip(reasoning.padding)

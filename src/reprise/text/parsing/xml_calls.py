@@ -37,11 +37,8 @@ def _arguments(scanner: Scanner, root: Schema) -> Step[None]:
         scanner.arguments(f"{comma}{to_json(key[1])}: ")
         comma = ", "
         yield from _value(scanner, _alternatives(key[1], root))
-    closings = (
-        (yield from scanner.accept("</function>")),
-        (yield from scanner.accept("</tool_call>")),
-    )
-    if any(closings):
+    closed = yield from scanner.accept("</function>")
+    if (yield from scanner.accept("</tool_call>")) or closed:
         scanner.arguments("}")
         yield from scanner.skip(" \n")
     return None

@@ -66,9 +66,9 @@ class InvisibleDifferences(MessageDetector):
             a, b = _cleaned(steps, own), _cleaned(steps, other)
             return len(canonical(a[: common_prefix_len(a, b)])), a == b
 
-        if self._searches == _MAX_SEARCHES or agreement(self._steps) >= (
-            best := agreement({*_STEPS})
-        ):
+        if self._searches == _MAX_SEARCHES:
+            return
+        if agreement(self._steps) >= (best := agreement({*_STEPS})):
             return
         self._searches += 1
         needed = set(_STEPS)

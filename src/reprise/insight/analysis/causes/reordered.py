@@ -118,7 +118,7 @@ class ReorderedItems(ReorderedLines):
 
 
 class ReorderedSentences(ReorderedLines):
-    """Passages that share a line. Unrelated texts have sentences in common, so more must."""
+    """Passages within one line. Unrelated texts share sentences too, hence the higher bar."""
 
     unit = _SENTENCE
     min_share = 0.8

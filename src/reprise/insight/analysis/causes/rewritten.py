@@ -30,7 +30,7 @@ class RewrittenHistory(Detector):
 
     def __init__(self, tokenizer: Tokenizer, max_model_len: int) -> None:
         super().__init__()
-        self.respaced = RespacedReplies()
+        self.whitespace = ReplyWhitespace()
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._by_turns: dict[int, int] = {}  # Request numbers, by a hash of all their turns.
@@ -103,8 +103,8 @@ class RewrittenHistory(Detector):
         if reply := next((r for r in given if _similar(r, text) and "think>" not in r.lower()), ""):
             example = Example(number, previous, excerpts(reply, text), index)
             if canonical(reply) == canonical(text):
-                self.respaced.replies[text] = reply
-                self.respaced.record(example, lost)
+                self.whitespace.replies[text] = reply
+                self.whitespace.record(example, lost)
             else:
                 self._replies[number] = reply
                 self.record(example, lost)
@@ -128,7 +128,7 @@ class RewrittenHistory(Detector):
             yield entry
 
 
-class RespacedReplies(Detector):
+class ReplyWhitespace(Detector):
     cause = "invisible-difference"
 
     def __init__(self) -> None:
@@ -159,13 +159,8 @@ def _last_exchange(turns: Sequence[Message]) -> tuple[str, str]:
 def _lookup_keys(scope: object, turns: Sequence[Message]) -> list[int]:
     """Hashes by which to find a conversation whose turns have changed, the surest first."""
     asked, answered = _last_exchange(turns)
-    ways = [
-        (asked, answered),
-        answered,
-        asked,
-        asked.strip()[:_KEY_CHARS],
-        asked.strip()[-_KEY_CHARS:],
-    ]
+    start, end = asked.strip()[:_KEY_CHARS], asked.strip()[-_KEY_CHARS:]
+    ways = (asked, answered), answered, asked, start, end
     return [hash((scope, kind, way)) for kind, way in enumerate(ways) if way]
 
 

@@ -56,20 +56,20 @@ class VaryingTools(Detector):
         return [Fix(self.advice, partial(map, fixed))]
 
 
-class RespacedTools(VaryingTools):
+class ToolWhitespace(VaryingTools):
     cause = "invisible-difference"
     advice = "Send each tool's definition exactly as it was first sent, white space included."
 
 
 class ToolDetectors:
     def __init__(self, server_sorts: bool) -> None:
-        self.all = ReorderedTools(), VaryingTools(), RespacedTools()
+        self.all = ReorderedTools(), VaryingTools(), ToolWhitespace()
         self._sort = server_sorts
 
     def examine(self, pair: Pair, missed: int) -> None:
         if not pair.entry.conversation.tools:
             return
-        reordered, varying, respaced = self.all
+        reordered, varying, whitespace = self.all
         own, other = (_by_name(entry, self._sort) for entry in (pair.entry, pair.earlier))
         texts = [json.dumps([*tools.values()], ensure_ascii=False) for tools in (other, own)]
         shared = [name for name in own if name in other]
@@ -80,7 +80,7 @@ class ToolDetectors:
             reordered.record(example, missed)
         elif _application(pair.entry) == _application(pair.earlier):
             a, b = (canonical(text.replace("\\n", "").replace("\\r", "")) for text in texts)
-            detector = respaced if a == b else varying
+            detector = whitespace if a == b else varying
             detector.applications.add(_application(pair.entry))
             detector.record(example, missed)
 

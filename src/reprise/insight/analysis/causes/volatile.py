@@ -120,9 +120,8 @@ class VolatileText(MessageDetector):
                         self._add_slot(example.message, differences[start:stop])
                         start = stop
                 if start:
-                    self.record(
-                        example, sum(d.lost for d in differences if d.suffix in boilerplate)
-                    )
+                    lost = sum(d.lost for d in differences if d.suffix in boilerplate)
+                    self.record(example, lost)
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
         ranked = sorted(self._slots.items(), key=lambda item: -item[1].suffixes.total())
@@ -189,19 +188,15 @@ def _boilerplate(log: Spool, pairs: _Pairs, misses: int) -> set[str]:
     for example, differences in pairs:
         for difference in differences:
             holders[difference.suffix].add(example.number)
-    boilerplate = {
-        s for s, numbers in holders.items() if len(numbers) >= min(misses, 2 + misses / 20)
-    }
+    common = min(misses, 2 + misses / 20)
+    boilerplate = {suffix for suffix, numbers in holders.items() if len(numbers) >= common}
     for example, differences in pairs if boilerplate else ():
         text = _SENTINEL + log[example.number].messages[example.message]["content"]
         spans = [difference.span for difference in differences]
         boilerplate -= {s for s in boilerplate for r in spans if text.find(s, r.start, r.stop) >= 0}
     covered = set[int]().union(*map(holders.__getitem__, boilerplate))
-    return (
-        boilerplate
-        if len(covered) >= 0.8 * len({example.number for example, _ in pairs})
-        else set()
-    )
+    requests = {example.number for example, _ in pairs}
+    return boilerplate if len(covered) >= 0.8 * len(requests) else set()
 
 
 def _turn_keys(entry: Entry) -> Iterator[int]:
