@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -121,17 +122,16 @@ class Metrics(Collector, Observer):
             "local_cache_hit": counts.hit,
             "external_kv_transfer": restored,
         }
-        yield self._counter_by("prompt_tokens_by_source", text, "source", sources)
+        yield self._counter_by("vllm:prompt_tokens_by_source", text, "source", sources)
         sources = {
             "device": counts.hit,
             "host": counts.restored["host"],
             "disk": counts.restored["disk"],
             "external_unspecified": counts.restored["valkey"],
         }
-        yield self._counter_by("prompt_tokens_cached_by_source", text, "source", sources)
+        yield self._counter_by("vllm:prompt_tokens_cached_by_source", text, "source", sources)
         text = "Prompt tokens that were computed, by why."
-        missed = self._miss_tracker.missed
-        yield self._counter_by("missed_tokens", text, "reason", missed, prefix="reprise")
+        yield self._counter_by("reprise:missed_tokens", text, "reason", self._miss_tracker.missed)
 
     def _tier_metrics(self) -> Iterator[Metric]:
         engine, pool = self._engine, self._engine.scheduler.pool
@@ -145,15 +145,12 @@ class Metrics(Collector, Observer):
             ("damaged", "Entries or files that were found damaged.", _each(tiers, "damaged")),
             ("errors", "Reads and writes that failed.", _each(tiers, "errors")),
         ):
-            yield self._counter_by(f"tier_{name}", text, "tier", totals, prefix="reprise")
-        gauges = {
-            "cached_blocks": ("Blocks of the pool that are cached.", pool.cached),
-            "pinned_blocks": ("Blocks that are pinned.", pool.pinned),
-        }
-        if engine.tiers and engine.tiers.disk:
-            gauges["disk_bytes"] = "The size of the cache folder's file.", engine.tiers.disk.size
-        for name, (text, value) in gauges.items():
-            yield _gauge(name, text, value, self._labels, prefix="reprise")
+            yield self._counter_by(f"reprise:tier_{name}", text, "tier", totals)
+        gauge = partial(_gauge, labels=self._labels)
+        yield gauge("reprise:cached_blocks", "Blocks of the pool that are cached.", pool.cached)
+        yield gauge("reprise:pinned_blocks", "Blocks that are pinned.", pool.pinned)
+        if disk := engine.tiers and engine.tiers.disk:
+            yield gauge("reprise:disk_bytes", "The size of the cache folder's file.", disk.size)
 
     def _draft_counters(self) -> Iterator[Metric]:
         counts = self._engine.draft_counts
@@ -164,7 +161,8 @@ class Metrics(Collector, Observer):
         text = "Draft tokens that were right."
         yield self._counter("spec_decode_num_accepted_tokens", text, sum(counts.accepted))
         totals = {str(position): total for position, total in enumerate(counts.accepted)}
-        yield self._counter_by("spec_decode_num_accepted_tokens_per_pos", text, "position", totals)
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        yield self._counter_by(name, text, "position", totals)
 
     def _gauges(self) -> Iterator[Metric]:
         scheduler, config = self._engine.scheduler, self._engine.config
@@ -176,7 +174,7 @@ class Metrics(Collector, Observer):
             ("kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", usage),
             ("gpu_cache_usage_perc", "The same, under the name that older routers read.", usage),
         ):
-            yield _gauge(name, text, value, self._labels)
+            yield _gauge(f"vllm:{name}", text, value, self._labels)
         settings = {
             "engine": "0",
             "block_size": config.block_size,
@@ -189,28 +187,25 @@ class Metrics(Collector, Observer):
             "num_gpu_blocks_override": config.num_gpu_blocks_override,
         }
         labels = {name: str(value) for name, value in settings.items()}
-        yield _gauge("cache_config_info", "The cache's settings.", 1, labels)
+        yield _gauge("vllm:cache_config_info", "The cache's settings.", 1, labels)
         adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
-        yield _gauge("lora_requests_info", "Tells routers of no adapter.", time.time(), adapters)
+        text = "Tells routers of no adapter."
+        yield _gauge("vllm:lora_requests_info", text, time.time(), adapters)
 
     def _counter(self, name: str, text: str, total: int) -> Metric:
         counter = CounterMetricFamily(f"vllm:{name}", text, labels=list(self._labels))
         counter.add_metric(list(self._labels.values()), total)
         return counter
 
-    def _counter_by(
-        self, name: str, text: str, label: str, totals: dict[str, int], prefix: str = "vllm"
-    ) -> Metric:
-        counter = CounterMetricFamily(f"{prefix}:{name}", text, labels=[*self._labels, label])
+    def _counter_by(self, name: str, text: str, label: str, totals: dict[str, int]) -> Metric:
+        counter = CounterMetricFamily(name, text, labels=[*self._labels, label])
         for value, total in totals.items():
             counter.add_metric([*self._labels.values(), value], total)
         return counter
 
 
-def _gauge(
-    name: str, text: str, value: float, labels: dict[str, str], prefix: str = "vllm"
-) -> Metric:
-    gauge = GaugeMetricFamily(f"{prefix}:{name}", text, labels=list(labels))
+def _gauge(name: str, text: str, value: float, labels: dict[str, str]) -> Metric:
+    gauge = GaugeMetricFamily(name, text, labels=list(labels))
     gauge.add_metric(list(labels.values()), value)
     return gauge
 
