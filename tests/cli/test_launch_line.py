@@ -263,6 +263,11 @@ def test_a_serve_config_cannot_open_the_server_by_accident():
         read_serve_args(args | {"ssl-certfile": "cert.pem"})
 
 
+def test_the_settings_refuse_an_empty_key_whoever_builds_them():
+    with pytest.raises(InvalidValue, match="api_key is empty"):
+        ServerSettings(api_key=("a", ""))
+
+
 def test_an_empty_key_in_the_environment_stops_the_start(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "")
     for start in (lambda: read("model"), lambda: read_serve_args({"model": "model"})):

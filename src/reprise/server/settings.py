@@ -45,5 +45,7 @@ class ServerSettings:
         require_integer("port", self.port, 0, 65535)
         require_integer("max_num_queued_reqs", self.max_num_queued_reqs, 1)
         require_integer("shutdown_timeout", self.shutdown_timeout, 0)
+        if not all(self.api_key):  # An empty key would match every request that sends none.
+            raise InvalidValue("api_key is empty. Check where it comes from.", "api_key")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise InvalidValue("ssl_keyfile needs --ssl-certfile. Add that.", "ssl_keyfile")
