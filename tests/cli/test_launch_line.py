@@ -56,6 +56,8 @@ def read_file(tmp_path):
         ("m -sc.method ngram -sc.prompt_lookup_max=1", "speculation.prompt_lookup_min", 1),
         ("m -sc.prompt_lookup_min 7", "speculation.prompt_lookup_max", 7),
         ("m --default-chat-template-kwargs.a-b.c=x", "template_variables", {"a-b.c": "x"}),
+        ("--disable-access-log-for-endpoints /health m", "port", 8000),
+        ("m --disable-access-log-for-endpoints=/health", "port", 8000),
         ("other --model m -O 3 --swap-space", "port", 8000),
     ],
 )

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from reprise.compat import LISTS, SWITCHES
+from reprise.compat import IGNORED, LISTS, SWITCHES
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.files import read_text
@@ -89,8 +89,9 @@ def _is_list(name: str) -> bool:
 
 def _is_switch(name: str) -> bool:
     name = name.removeprefix("no_")
-    known = name in SWITCHES or isinstance(_DEFAULTS.get(name), bool)
-    return known or name.startswith(("enable_", "disable_"))
+    if name in IGNORED:
+        return name in SWITCHES
+    return isinstance(_DEFAULTS.get(name), bool) or name.startswith(("enable_", "disable_"))
 
 
 def _switch_state(name: str, value: str | None) -> bool:
