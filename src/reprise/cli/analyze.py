@@ -63,40 +63,24 @@ def analyze(
     The cache never evicts unless it is given a size. A log that `reprise serve --request-log` wrote
     is replayed with that server's settings.
 
-    Parameters
-    ----------
-    log
-        Requests as JSON Lines or a JSON array, gzipped or not. - is standard input.
-    model
-        A Hugging Face name or a folder. No weights are needed.
-    field
-        Where each record has the request's body, such as http.request.body.
-    block_size
-        Tokens in a block. By default 16.
-    whole_blocks
-        End hits at a block, as vLLM does, and evict by LRU.
-    kv_cache_memory_bytes
-        The cache's size, such as 4G.
-    num_gpu_blocks_override
-        The cache's size in blocks.
-    eviction_policy
-        What a cache with a size evicts. By default hit-density.
-    revision
-        The model's branch, tag or commit on Hugging Face.
-    chat_template
-        A Jinja template, or a file that holds one, to use instead of the model's.
-    default_chat_template_kwargs
-        Variables for the chat template, as JSON: {"enable_thinking": false}.
-    sort_tools
-        Sort tools and the keys of their schemas, as `reprise serve --sort-tools` does.
-    fail_under
-        Exit with status 1 if the hit rate is lower, such as 0.8.
-    html
-        Also write a page with charts to this file.
-    as_json
-        Print JSON.
-    per_request
-        Print JSON, with each request's counts.
+    Args:
+        log: Requests as JSON Lines or a JSON array, gzipped or not. - is standard input.
+        model: A Hugging Face name or a folder. No weights are needed.
+        field: Where each record has the request's body, such as http.request.body.
+        block_size: Tokens in a block. By default 16.
+        whole_blocks: End hits at a block, as vLLM does, and evict by LRU.
+        kv_cache_memory_bytes: The cache's size, such as 4G.
+        num_gpu_blocks_override: The cache's size in blocks.
+        eviction_policy: What a cache with a size evicts. By default hit-density.
+        revision: The model's branch, tag or commit on Hugging Face.
+        chat_template: A Jinja template, or a file that holds one, to use instead of the model's.
+        default_chat_template_kwargs: Variables for the chat template, as JSON: {"enable_thinking":
+            false}.
+        sort_tools: Sort tools and the keys of their schemas, as `reprise serve --sort-tools` does.
+        fail_under: Exit with status 1 if the hit rate is lower, such as 0.8.
+        html: Also write a page with charts to this file.
+        as_json: Print JSON.
+        per_request: Print JSON, with each request's counts.
     """
     from rich.console import Console
 

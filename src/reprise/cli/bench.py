@@ -33,24 +33,16 @@ def bench(
 ) -> None:
     """Time prefix workloads. The servers take turns, on the same new prompts.
 
-    Parameters
-    ----------
-    targets
-        OpenAI-compatible servers, as URL or NAME=URL. Or a model, to run with caching on and off.
-    workloads
-        Which workloads to run.
-    model
-        The model to ask the servers for. By default, the first that each lists.
-    rounds
-        How many times to run each.
-    prefix_tokens
-        About how long a system prompt or a document is.
-    output_tokens
-        How long each answer is.
-    api_key
-        Sent to the servers as a bearer token.
-    as_json
-        Print JSON instead of a table and a chart.
+    Args:
+        targets: OpenAI-compatible servers, as URL or NAME=URL. Or a model, to run with caching on
+            and off.
+        workloads: Which workloads to run.
+        model: The model to ask the servers for. By default, the first that each lists.
+        rounds: How many times to run each.
+        prefix_tokens: About how long a system prompt or a document is.
+        output_tokens: How long each answer is.
+        api_key: Sent to the servers as a bearer token.
+        as_json: Print JSON instead of a table and a chart.
     """
     from tqdm import tqdm
 

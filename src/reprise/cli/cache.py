@@ -53,10 +53,8 @@ def warm(file: PrefixFile, *, server: Server = _LOCAL) -> None:
 def pin(file: PrefixFile, *, ttl: str | None = None, server: Server = _LOCAL) -> None:
     """Compute prefixes, and keep them for a time.
 
-    Parameters
-    ----------
-    ttl
-        How long, such as 30m, 12h or 7d. By default, an hour.
+    Args:
+        ttl: How long, such as 30m, 12h or 7d. By default, an hour.
     """
     for body in read_prefixes(file):
         _show(server.call("/v1/cache/pin", body | {"ttl": ttl} if ttl else body))
@@ -66,10 +64,8 @@ def pin(file: PrefixFile, *, ttl: str | None = None, server: Server = _LOCAL) ->
 def unpin(*ids: str, server: Server = _LOCAL) -> None:
     """Let pinned prefixes be evicted again.
 
-    Parameters
-    ----------
-    ids
-        The prefixes, as `reprise cache ls` names them.
+    Args:
+        ids: The prefixes, as `reprise cache ls` names them.
     """
     if not ids:
         raise InvalidValue("Give the ids to unpin. `reprise cache ls` shows them.")
@@ -81,12 +77,9 @@ def unpin(*ids: str, server: Server = _LOCAL) -> None:
 def ls(*, cache_dir: Path | None = None, as_json: Json = False, server: Server = _LOCAL) -> None:
     """List what a server has cached.
 
-    Parameters
-    ----------
-    cache_dir
-        Sum up this folder instead, for all models and keys. It needs no server.
-    as_json
-        Print JSON.
+    Args:
+        cache_dir: Sum up this folder instead, for all models and keys. It needs no server.
+        as_json: Print JSON.
     """
     listing = _summary(cache_dir) if cache_dir else server.call("/v1/cache")
     if as_json:
@@ -105,12 +98,9 @@ def ls(*, cache_dir: Path | None = None, as_json: Json = False, server: Server =
 def clear(*ids: str, cache_dir: Path | None = None, server: Server = _LOCAL) -> None:
     """Drop these prefixes, or all, from every tier of a server.
 
-    Parameters
-    ----------
-    ids
-        The prefixes, as `reprise cache ls` names them. Without any, all are dropped.
-    cache_dir
-        Empty this folder instead, for all models and keys. It needs no server.
+    Args:
+        ids: The prefixes, as `reprise cache ls` names them. Without any, all are dropped.
+        cache_dir: Empty this folder instead, for all models and keys. It needs no server.
     """
     if cache_dir and ids:
         raise InvalidValue("Single prefixes are dropped through a server. Leave out --cache-dir.")
@@ -129,10 +119,8 @@ def migrate(model: str, *, engine: EngineFlags = None) -> None:
 
     It recomputes the prefixes that the model stored in another arithmetic, and keeps their pins.
 
-    Parameters
-    ----------
-    model
-        A Hugging Face name or a folder. Give the server's engine flags too.
+    Args:
+        model: A Hugging Face name or a folder. Give the server's engine flags too.
     """
     from tqdm import tqdm
 

@@ -31,16 +31,11 @@ def chat(
 
     It needs no server. Ctrl-C ends an answer, and Ctrl-D the chat.
 
-    Parameters
-    ----------
-    model
-        A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
-    system_prompt
-        Instructions that start the conversation.
-    temperature
-        How random answers are. 0 is greedy. By default, the model's own.
-    max_tokens
-        The longest answer. By default, as long as the context allows.
+    Args:
+        model: A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
+        system_prompt: Instructions that start the conversation.
+        temperature: How random answers are. 0 is greedy. By default, the model's own.
+        max_tokens: The longest answer. By default, as long as the context allows.
     """
     processor, loaded = load(model, engine or EngineConfig())
     params = processor.sampling_params(max_tokens, temperature=temperature)

@@ -37,10 +37,8 @@ def serve(
     The API is under /v1, and /dashboard shows what hits. `--config file.yaml` reads flags from a
     file. Those of vLLM's other flags that change no answer are accepted too.
 
-    Parameters
-    ----------
-    model
-        A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
+    Args:
+        model: A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
     """
     settings = server or ServerSettings()
     listener = _bind(settings)

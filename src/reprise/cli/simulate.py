@@ -31,22 +31,14 @@ def simulate(
 ) -> None:
     """Replay a trace through the cache, with no model, to see what a size or a policy would hit.
 
-    Parameters
-    ----------
-    trace
-        In Mooncake's format: JSON lines with input_length and hash_ids.
-    block_size
-        The tokens that each of the trace's ids stands for.
-    capacity_blocks
-        The cache's size. Without it, a table shows several sizes and every policy.
-    eviction_policy
-        By default, the server's. belady is the optimum, which no server can reach.
-    replicas
-        Split the cache among so many replicas.
-    routing
-        How a request's replica is chosen.
-    as_json
-        Print JSON.
+    Args:
+        trace: In Mooncake's format: JSON lines with input_length and hash_ids.
+        block_size: The tokens that each of the trace's ids stands for.
+        capacity_blocks: The cache's size. Without it, a table shows several sizes and every policy.
+        eviction_policy: By default, the server's. belady is the optimum, which no server can reach.
+        replicas: Split the cache among so many replicas.
+        routing: How a request's replica is chosen.
+        as_json: Print JSON.
     """
     from rich.console import Console
     from rich.table import Column, Table

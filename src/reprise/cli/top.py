@@ -28,18 +28,12 @@ def top(
 ) -> None:
     """Watch the recent hit rate of Reprise, or of any vLLM server.
 
-    Parameters
-    ----------
-    url
-        The running server's address.
-    window
-        How far back the rate looks, such as 30s or 5m.
-    interval
-        Seconds between two lines.
-    count
-        Stop after so many lines.
-    api_key
-        For a proxy that guards /metrics.
+    Args:
+        url: The running server's address.
+        window: How far back the rate looks, such as 30s or 5m.
+        interval: Seconds between two lines.
+        count: Stop after so many lines.
+        api_key: For a proxy that guards /metrics.
     """
     from reprise.connection import Connection
     from reprise.insight.live.counters import Scrape, Window, read_scrape

@@ -42,11 +42,11 @@ def read_generation_defaults(
             # Some configs say -1 for none.
             eos_token_ids += [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if id_ != -1]
     if not all(isinstance(token, int) and token >= 0 for token in eos_token_ids):
-        raise ModelError(f"Mend eos_token_id in config.json or {_FILE}: it must hold token ids.")
+        raise ModelError(f"Fix eos_token_id in config.json or {_FILE}: it must hold token ids.")
     sampling = {name: chosen[name] for name in _SAMPLING if chosen.get(name) is not None}
     max_tokens = chosen.get("max_new_tokens")
     try:
         SamplingParams(**sampling, max_tokens=max_tokens)
     except InvalidValue as error:
-        raise ModelError(f"Mend {_FILE}, or pass --generation-config vllm: {error}") from error
+        raise ModelError(f"Fix {_FILE}, or pass --generation-config vllm: {error}") from error
     return GenerationDefaults(sampling, max_tokens, frozenset(eos_token_ids))

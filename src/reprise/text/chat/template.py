@@ -27,7 +27,7 @@ def read_template(given: str) -> str:
     try:
         _compile(source)
     except jinja2.TemplateSyntaxError as error:
-        raise ModelError(f"Mend line {error.lineno} of the chat template: {error}") from error
+        raise ModelError(f"Fix line {error.lineno} of the chat template: {error}") from error
     return source
 
 
