@@ -1,6 +1,8 @@
 #include "device.h"
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <stdexcept>
 
 #include "dispatch.h"
@@ -23,9 +25,37 @@ int checked(int threads) {
 }
 
 size_t inputs_of(const Source& source) {
-  const size_t bytes = source.second.shape(1), each = source.first == Encoding::kFloat32 ? 4 : 2;
+  const size_t bytes = source.second.shape(1), each = width_of(source.first);
   require(bytes % each == 0, "a row of weights ends within a number");
   return bytes / each;
+}
+
+bool are_alike(const QuantizedSource& a, const QuantizedSource& b) {
+  const auto same = [](const Factor& x, const Factor& y) {
+    return x.first.first == y.first.first && x.second == y.second;
+  };
+  return a.inputs == b.inputs && a.bits == b.bits && a.scale_count == b.scale_count &&
+         std::ranges::equal(a.factors, b.factors, same);
+}
+
+Quantization quantization_of(const QuantizedSource& source, Coding coding, int zero,
+                             const std::vector<int8_t>& table) {
+  const bool is_table = coding == Coding::kTable, is_unsigned = coding == Coding::kUnsigned;
+  require(is_unsigned || (source.bits == (is_table ? 4 : 8) && !zero),
+          "the codes do not suit their coding");
+  require(table.size() == (is_table ? 16 : 0), "a table has 16 entries");
+  require(zero >= 0 && zero <= 256, "a zero must be from 0 to 256");
+  Quantization q = {};
+  q.coding = coding;
+  q.bits = source.bits > 6 ? 8 : std::max(4, source.bits);
+  q.zero = is_unsigned || coding == Coding::kE4M3 ? zero : 128;
+  std::ranges::copy(table, q.table);
+  q.scale_count = source.scale_count;
+  q.offset_count = int(source.factors.size()) - source.scale_count;
+  for (size_t f = 0; f < source.factors.size(); ++f) {
+    q.factors[f] = {source.factors[f].first.first, source.factors[f].second};
+  }
+  return q;
 }
 
 std::byte* start_of(const Memory& memory) {
@@ -55,7 +85,7 @@ size_t Device::block_bytes(KvFormat format, int block_size, int layers, int head
 int64_t Device::spin(MatrixFormat format, int rounds) {
   std::atomic<int64_t> done = 0;
   const std::lock_guard lock(busy);
-  pool.run(16 * pool.threads(), [&](int) { done += kernels.matrix(format).spin(rounds); });
+  pool.run(16 * pool.threads(), [&](int) { done += kernels.dense(format).spin(rounds); });
   return done;
 }
 
@@ -67,9 +97,57 @@ void Device::read(const Memory& memory) {
   pool.run(tasks, [&](int task) { kernels.read(bytes + task * each, each); });
 }
 
-PackedMatrix::PackedMatrix(Device& device, MatrixFormat format, const std::vector<Source>& sources,
-                           const std::optional<Array<const float, 1>>& bias, bool gated,
+QuantizedSource::QuantizedSource(std::vector<Field> given, std::vector<Factor> scales,
+                                 const std::vector<Factor>& offsets)
+    : fields(std::move(given)), factors(std::move(scales)), scale_count(int(factors.size())) {
+  require(fields.size() == 1 || fields.size() == 2, "a code has one field or two");
+  require(scale_count >= 1 && scale_count <= 2 && offsets.size() <= 2,
+          "weights have one or two scales, and up to two offsets");
+  for (const auto& [data, width, run] : fields) {
+    require(width > 0 && 8 % width == 0 && (bits += width) <= 8, "a code has at most 8 bits");
+    require(std::max({data.shape(0), data.shape(1), data.shape(2)}) < kMaxSide,
+            "the matrix is too large");
+    const size_t count = data.shape(1) * data.shape(2) * (8 / width);
+    if (!codes.field_count) rows = data.shape(0), inputs = count;
+    require(data.shape(0) == rows && count == inputs && count < kMaxSide,
+            "a code's fields must have one shape");
+    // No run, and no byte, may straddle two blocks or two segments.
+    require((run == 1 || (run > 0 && run % 8 == 0 && kSegment * width / 8 % run == 0)) &&
+                data.shape(2) % run == 0 && (data.stride(2) == 1 || data.shape(2) == 1),
+            "a block must be whole runs of consecutive bytes, which divide a segment");
+    codes.fields[codes.field_count++] = {data.data(),        data.stride(0), data.stride(1),
+                                         int(data.shape(2)), width,          run};
+  }
+  factors.insert(factors.end(), offsets.begin(), offsets.end());
+  for (size_t f = 0; f < factors.size(); ++f) {
+    const auto& [numbers, span] = factors[f];
+    require(span >= 16 && span <= kSegment && std::has_single_bit(unsigned(span)),
+            "a span must be a power of two from 16 to 256");
+    require(numbers.second.shape(0) == rows && inputs_of(numbers) == (inputs + span - 1) / span,
+            "a factor needs a number for each row and span");
+    codes.factors[f] = reinterpret_cast<const std::byte*>(numbers.second.data());
+  }
+}
+
+template <class Row>
+void PackedMatrix::prepare(const MatrixKernels& kernels, std::vector<Row>& rows, size_t inputs,
+                           const Bias& bias, bool gated, size_t extra_bytes,
                            const Allocate& allocate) {
+  require(!rows.empty() && inputs > 0, "a matrix cannot be empty");
+  require(!gated || rows.size() % 2 == 0, "a gated matrix needs as many ups as gates");
+  require(!bias || bias->size() == rows.size(), "the bias must have one value for each row");
+  for (size_t i = 0; bias && i < rows.size(); ++i) rows[i].bias = aligned(bias->data())[i];
+
+  matrix = {&kernels,           nullptr, int(inputs), int(rows.size()) / (gated ? 2 : 1), gated,
+            matrix.quantization};
+  const size_t bytes = kernels.bytes(matrix) + extra_bytes;
+  memory = allocate(bytes);
+  require(memory.size() >= bytes, "the allocator gave too little memory");
+  matrix.panels = start_of(memory);
+}
+
+PackedMatrix::PackedMatrix(Device& device, MatrixFormat format, const std::vector<Source>& sources,
+                           const Bias& bias, bool gated, const Allocate& allocate) {
   const size_t inputs = sources.empty() ? 0 : inputs_of(sources[0]);
   std::vector<WeightRow> rows;
   for (const Source& source : sources) {
@@ -80,21 +158,42 @@ PackedMatrix::PackedMatrix(Device& device, MatrixFormat format, const std::vecto
       rows.push_back({data.data() + i * data.shape(1), encoding, 0});
     }
   }
-  require(!rows.empty() && inputs > 0, "a matrix cannot be empty");
-  require(!gated || rows.size() % 2 == 0, "a gated matrix needs as many ups as gates");
-  require(!bias || bias->size() == rows.size(), "the bias must have one value for each row");
-  for (size_t i = 0; bias && i < rows.size(); ++i) rows[i].bias = aligned(bias->data())[i];
-
-  const MatrixKernels& kernels = device.kernels.matrix(format);
-  matrix = {&kernels, nullptr, int(inputs), int(rows.size()) / (gated ? 2 : 1), gated};
-  const size_t bytes = kernels.bytes(matrix);
-  memory = allocate(bytes);
-  require(memory.size() >= bytes, "the allocator gave too little memory");
-  matrix.panels = start_of(memory);
+  const DenseKernels& kernels = device.kernels.dense(format);
+  prepare(kernels, rows, inputs, bias, gated, 0, allocate);
 
   const nb::gil_scoped_release released;
   const std::lock_guard lock(device.busy);
   kernels.pack(device.pool, matrix, rows.data());
+}
+
+PackedMatrix::PackedMatrix(Device& device, Coding coding, int zero,
+                           const std::vector<int8_t>& table,
+                           const std::optional<Array<const int32_t, 1>>& order,
+                           const std::vector<QuantizedSource>& sources, const Bias& bias,
+                           bool gated, const Allocate& allocate) {
+  require(!sources.empty(), "a matrix cannot be empty");
+  const QuantizedSource& first = sources[0];
+  std::vector<QuantizedRow> rows;
+  for (const QuantizedSource& source : sources) {
+    require(are_alike(source, first), "stacked weights must have the same inputs and format");
+    require(rows.size() + source.rows < kMaxSide, "the matrix is too large");
+    for (size_t i = 0; i < source.rows; ++i) rows.push_back({&source.codes, i, 0});
+  }
+  matrix.quantization = quantization_of(first, coding, zero, table);
+  const size_t inputs = first.inputs, order_bytes = order ? inputs * sizeof(int32_t) : 0;
+  require(!order || order->size() == inputs, "the order must name an input for each column");
+  prepare(device.kernels.quantized, rows, inputs, bias, gated, order_bytes, allocate);
+  if (order) {
+    auto* kept = reinterpret_cast<int32_t*>(matrix.panels + matrix.kernels->bytes(matrix));
+    matrix.order = kept;
+    std::copy_n(aligned(order->data()), inputs, kept);
+    require(std::all_of(kept, kept + inputs, [&](size_t input) { return input < inputs; }),
+            "the order names an input that the matrix lacks");
+  }
+
+  const nb::gil_scoped_release released;
+  const std::lock_guard lock(device.busy);
+  device.kernels.quantized.pack(device.pool, matrix, rows.data());
 }
 
 PagedCache::PagedCache(const Device& device, KvFormat format, Memory memory, int group,

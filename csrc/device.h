@@ -27,6 +27,12 @@ using Allocate = std::function<Memory(size_t)>;
 // Rows of weights: how they are encoded, and their bytes.
 using Source = std::pair<Encoding, Array<const uint8_t, 2>>;
 
+// Some bits of each code: [row][block][byte], their number, and the run. See backends/weights.py.
+using Field = std::tuple<nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>, int, int>;
+// Numbers, and how many codes share each.
+using Factor = std::pair<Source, int>;
+using Bias = std::optional<Array<const float, 1>>;
+
 // No matrix or buffer is this wide, so the kernels can add up a few widths in an int.
 constexpr size_t kMaxSide = 1 << 24;
 constexpr int kMaxGroups = 16;  // Of attention layers, each with a block table of its own.
@@ -54,14 +60,35 @@ struct Device {
   std::mutex busy;  // Held while the pool works.
 };
 
-struct PackedMatrix {
-  // Stacks the sources' rows. A gated matrix has the gates in its first half.
+// Rows of quantized weights.
+struct QuantizedSource {
+  QuantizedSource(std::vector<Field> fields, std::vector<Factor> scales,
+                  const std::vector<Factor>& offsets);
+
+  std::vector<Field> fields;
+  std::vector<Factor> factors;  // The scales, and then the offsets.
+  size_t rows, inputs;
+  int scale_count, bits = 0;
+  Codes codes = {};
+};
+
+// Stacks the sources' rows. A gated matrix has the gates in its first half.
+class PackedMatrix {
+ public:
   PackedMatrix(Device& device, MatrixFormat format, const std::vector<Source>& sources,
-               const std::optional<Array<const float, 1>>& bias, bool gated,
+               const Bias& bias, bool gated, const Allocate& allocate);
+  PackedMatrix(Device& device, Coding coding, int zero, const std::vector<int8_t>& table,
+               const std::optional<Array<const int32_t, 1>>& order,
+               const std::vector<QuantizedSource>& sources, const Bias& bias, bool gated,
                const Allocate& allocate);
 
-  Matrix matrix;
+  Matrix matrix = {};
   Memory memory;
+
+ private:
+  template <class Row>
+  void prepare(const MatrixKernels& kernels, std::vector<Row>& rows, size_t inputs,
+               const Bias& bias, bool gated, size_t extra_bytes, const Allocate& allocate);
 };
 
 struct PagedCache {

@@ -12,21 +12,60 @@
 namespace reprise {
 
 constexpr int kPageTokens = 16;  // A block of the KV cache is a whole number of pages.
+// A product walks the inputs a segment at a time. A segment of a panel fits the first-level cache.
+constexpr int kSegment = 256;
 constexpr int kMaxHeadDim = 512;
 // A recurrent head's matrix is padded to a whole number of strips of so many columns.
 constexpr int kStripColumns = 32;
 
 // How the kernels hold a matrix, and keys and values. "Half" is the fastest 16-bit format.
 enum class MatrixFormat { kFloat32, kHalf, kInt8 };
-enum class KvFormat { kFloat32, kHalf };
-// How a checkpoint holds weights.
-enum class Encoding { kFloat32, kFloat16, kBFloat16 };
+enum class KvFormat { kFloat32, kHalf, kInt8 };
+// How a checkpoint holds numbers, and what its quantized codes stand for.
+enum class Encoding { kFloat32, kFloat16, kBFloat16, kInt8 };
+enum class Coding { kUnsigned, kSigned, kTable, kE4M3 };
 enum class Activation { kSilu, kGelu, kSigmoid };
+
+constexpr int width_of(Encoding encoding) {
+  return encoding == Encoding::kFloat32 ? 4 : encoding == Encoding::kInt8 ? 1 : 2;
+}
 
 // The weights of one output of a linear layer, as the checkpoint has them.
 struct WeightRow {
   const void* weights;
   Encoding encoding;
+  float bias;
+};
+
+// weight = (code - zero) * the product of the scales - the product of any offsets. A signed code
+// or a table's entry counts as 128 more than it is. backends/weights.py has the fuller account.
+constexpr int kMaxFactors = 4;
+struct Quantization {
+  Coding coding;
+  int bits;  // As packed: 4, 5, 6 or 8.
+  int zero;
+  int8_t table[16];
+  struct {
+    Encoding encoding;
+    int span;              // The codes that share one number: a power of two from 16 to 256.
+  } factors[kMaxFactors];  // The scales, and then the offsets.
+  int scale_count, offset_count;
+};
+
+// Some bits of each code, as the checkpoint has them.
+struct BitField {
+  const uint8_t* data;
+  ptrdiff_t row_stride, block_stride;
+  int block_bytes, bits, run;
+};
+struct Codes {
+  BitField fields[2];
+  int field_count;
+  const std::byte* factors[kMaxFactors];
+};
+struct QuantizedRow {
+  const Codes* codes;
+  size_t row;
   float bias;
 };
 
@@ -39,6 +78,8 @@ struct Matrix {
   std::byte* panels;
   int inputs, outputs;
   bool gated;
+  Quantization quantization = {};
+  const int32_t* order = nullptr;  // The input that each column multiplies, if not its own.
 };
 
 // Keys and values, laid out [block][layer][head][page].
@@ -69,6 +110,7 @@ struct Linear {
   float* out;
   std::byte* scratch;
   Activation activation = Activation::kSilu;
+  int out_width = matrix.outputs;  // Of a row of `out` and `residual`, which others may share.
 };
 
 // out = (norm(in) * activation(gate) + residual) * scale, softly limited to the cap if there is
@@ -138,13 +180,19 @@ struct StatePlan {
 struct MatrixKernels {
   size_t (*bytes)(const Matrix&);
   size_t (*scratch_bytes)(const Matrix&, int rows);
-  // A gated matrix takes all its gates, then all its ups.
-  void (*pack)(ThreadPool&, const Matrix&, const WeightRow*);
   // Copies one row of weights out of a matrix that is not gated: an embedding lookup.
   void (*unpack)(const Matrix&, int row, float* out);
   void (*linear)(ThreadPool&, const Linear&, int rows);
+};
+
+// A gated matrix is packed from all its gates, then all its ups.
+struct DenseKernels : MatrixKernels {
+  void (*pack)(ThreadPool&, const Matrix&, const WeightRow*);
   // Multiplies in registers alone, to find the processor's limit. Returns the multiply-adds done.
   int64_t (*spin)(int rounds);
+};
+struct QuantizedKernels : MatrixKernels {
+  void (*pack)(ThreadPool&, const Matrix&, const QuantizedRow*);
 };
 
 // The kernels for a KV cache of one format.
@@ -155,7 +203,8 @@ struct KvKernels {
 };
 
 struct Kernels {
-  const MatrixKernels& (*matrix)(MatrixFormat);
+  const DenseKernels& (*dense)(MatrixFormat);
+  const QuantizedKernels& quantized;
   const KvKernels& (*kv)(KvFormat);
   void (*combine)(ThreadPool&, const Combine&, int rows);
   void (*recur)(ThreadPool&, const Recurrence&, const StatePlan*, int sequences);

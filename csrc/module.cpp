@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
@@ -29,12 +30,20 @@ NB_MODULE(_native, module) {
 
   nb::enum_<KvFormat>(module, "KvFormat")
       .value("float32", KvFormat::kFloat32)
-      .value("half", KvFormat::kHalf);
+      .value("half", KvFormat::kHalf)
+      .value("int8", KvFormat::kInt8);
 
   nb::enum_<Encoding>(module, "Encoding")
       .value("float32", Encoding::kFloat32)
       .value("float16", Encoding::kFloat16)
-      .value("bfloat16", Encoding::kBFloat16);
+      .value("bfloat16", Encoding::kBFloat16)
+      .value("int8", Encoding::kInt8);
+
+  nb::enum_<Coding>(module, "Coding")
+      .value("unsigned", Coding::kUnsigned)
+      .value("signed", Coding::kSigned)
+      .value("table", Coding::kTable)
+      .value("e4m3", Coding::kE4M3);
 
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
@@ -49,10 +58,18 @@ NB_MODULE(_native, module) {
       .def("spin", &Device::spin, nb::call_guard<nb::gil_scoped_release>())
       .def("read", &Device::read, nb::call_guard<nb::gil_scoped_release>());
 
+  nb::class_<QuantizedSource>(module, "Codes")
+      .def(nb::init<std::vector<Field>, std::vector<Factor>, const std::vector<Factor>&>(),
+           "fields"_a, "scales"_a, "offsets"_a);
+
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def(nb::init<Device&, MatrixFormat, const std::vector<Source>&, const Gain&, bool,
+      .def(nb::init<Device&, MatrixFormat, const std::vector<Source>&, const Bias&, bool,
                     const Allocate&>(),
            "device"_a, "format"_a, "sources"_a, "bias"_a.none(), "gated"_a, "allocate"_a)
+      .def(nb::init<Device&, Coding, int, const std::vector<int8_t>&, const std::optional<Indices>&,
+                    const std::vector<QuantizedSource>&, const Bias&, bool, const Allocate&>(),
+           "device"_a, "coding"_a, "zero"_a, "table"_a, "order"_a.none(), "sources"_a,
+           "bias"_a.none(), "gated"_a, "allocate"_a)
       .def_prop_ro("inputs", [](const PackedMatrix& packed) { return packed.matrix.inputs; })
       .def_prop_ro("outputs", [](const PackedMatrix& packed) { return packed.matrix.outputs; });
 
@@ -70,7 +87,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("embed", &Program::embed, "table"_a, "out"_a.noconvert())
       .def("angles", &Program::angles, "frequencies"_a, "out"_a.noconvert())
-      .def("linear", &Program::linear, "matrix"_a, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,
+      .def("linear", &Program::linear, "parts"_a, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,
            "residual"_a.noconvert().none(), "out"_a.noconvert(), "logit_rows"_a,
            "activation"_a = Activation::kSilu)
       .def("combine", &Program::combine, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,

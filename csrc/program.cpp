@@ -131,23 +131,34 @@ void Program::angles(Array<const float, 1> frequencies, Buffer out) {
   });
 }
 
-void Program::linear(const PackedMatrix& packed, Buffer in, Gain gain, float epsilon,
-                     std::optional<Buffer> residual, Buffer out, bool logit_rows,
+void Program::linear(const std::vector<const PackedMatrix*>& parts, Buffer in, Gain gain,
+                     float epsilon, std::optional<Buffer> residual, Buffer out, bool logit_rows,
                      Activation activation) {
-  const Matrix matrix = use(packed);
-  Linear op{.matrix = matrix,
-            .norm = use(gain, matrix.inputs, epsilon),
-            .in = use(in, matrix.inputs, logit_rows),
-            .residual = residual ? use(*residual, matrix.outputs, logit_rows) : nullptr,
-            .out = use(out, matrix.outputs, logit_rows),
+  size_t width = 0;
+  for (const PackedMatrix* part : parts) {
+    require(part && size_t(part->matrix.inputs) == in.shape(1), "a matrix does not fit its input");
+    require_apart(out, part->memory);
+    width += part->matrix.outputs;
+  }
+  Linear op{.matrix = {},
+            .norm = use(gain, in.shape(1), epsilon),
+            .in = use(in, in.shape(1), logit_rows),
+            .residual = residual ? use(*residual, width, logit_rows) : nullptr,
+            .out = use(out, width, logit_rows),
             .scratch = nullptr,
-            .activation = activation};
-  require_apart(out, packed.memory, in, gain, residual);
-  record("linear", logit_rows, [op, this](const Position*, int rows) mutable {
-    scratch_.resize(std::max(scratch_.size(), op.matrix.kernels->scratch_bytes(op.matrix, rows)));
-    op.scratch = scratch_.data();
-    op.matrix.kernels->linear(device_.pool, op, rows);
-  });
+            .activation = activation,
+            .out_width = int(width)};
+  require_apart(out, in, gain, residual);
+  for (const PackedMatrix* part : parts) {
+    op.matrix = use(*part);
+    record("linear", logit_rows, [op, this](const Position*, int rows) mutable {
+      scratch_.resize(std::max(scratch_.size(), op.matrix.kernels->scratch_bytes(op.matrix, rows)));
+      op.scratch = scratch_.data();
+      op.matrix.kernels->linear(device_.pool, op, rows);
+    });
+    op.out += op.matrix.outputs;
+    if (op.residual) op.residual += op.matrix.outputs;
+  }
 }
 
 void Program::combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer> gate,

@@ -22,7 +22,8 @@ class Program {
 
   void embed(const PackedMatrix& table, Buffer out);
   void angles(Array<const float, 1> frequencies, Buffer out);
-  void linear(const PackedMatrix& matrix, Buffer in, Gain gain, float epsilon,
+  // Each of the parts gives the next of the outputs.
+  void linear(const std::vector<const PackedMatrix*>& parts, Buffer in, Gain gain, float epsilon,
               std::optional<Buffer> residual, Buffer out, bool logit_rows, Activation activation);
   void combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer> gate,
                Activation activation, std::optional<Buffer> residual, float scale, float cap,

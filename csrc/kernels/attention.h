@@ -83,6 +83,7 @@ class HeadAttention {
   using Chunk = const std::byte* [kChunkPages];
   using Scores = Floats[kChunk / kLanes];
   static constexpr int kPageVectors = kPageTokens / kLanes;
+  static constexpr int kLane = kLaneBytes<Format>, kVector = kLanes * kLane;  // Bytes in a page.
 
   // Some queries, and the chunk of keys from position `base` that they share.
   struct Visit {
@@ -99,6 +100,7 @@ class HeadAttention {
   void start(Query<Format>& query, const float* in, Position position) const {
     float x[kMaxHeadDim];
     Normed(in, op_.cache.head_dim, {}).read(0, pages_.dim, x);
+    if constexpr (Pages<Format>::kRotated) rotate_head(x, pages_.dim);
     const float scale = Format::scale(x, pages_.dim);
     narrow<Format>(x, pages_.dim, scale, query.values);
     if constexpr (Format::kWinograd)
@@ -155,7 +157,7 @@ class HeadAttention {
   void compute_corrections(const Chunk& chunk, Corrections& corrections) const {
     for (int v = 0; v < kChunk / kLanes; ++v) {
       if (v % kTileVectors >= kWinogradVectors<Format>) continue;
-      corrections.keys[v] = column_corrections<Format>(Ints{}, at(chunk, 0, v), kPageTokens * 4,
+      corrections.keys[v] = column_corrections<Format>(Ints{}, keys_at(chunk, v), kPageTokens * 4,
                                                        pages_.dim / kPerLane<Format>);
     }
     for (int v = 0; v < pages_.dim / kLanes; ++v) {
@@ -176,7 +178,7 @@ class HeadAttention {
     if constexpr (Winograd > 0) compute_corrections(visit.chunk, corrections);
     int fetched = 0;
     const auto prefetch_more = [&] {
-      Prefetcher<Streams> ahead{.streams = {}, .stride = sizeof(Ints) * kTileVectors / 4};
+      Prefetcher<Streams> ahead{.streams = {}, .stride = kVector * kTileVectors / 4};
       for (auto& stream : ahead.streams) stream = next[fetched++ % kChunkPages];
       if (fetched > kChunkPages) ahead.stride = 0;
       return ahead;
@@ -204,9 +206,12 @@ class HeadAttention {
     });
   }
 
-  // The address of the v-th vector of a chunk's per-token data that starts at `offset` in a page.
-  static const std::byte* at(const Chunk& chunk, int offset, unsigned v) {
-    return chunk[v / kPageVectors] + offset + v % kPageVectors * sizeof(Floats);
+  // Where the v-th vector of a chunk's keys starts, and its scales at `offset` in their page.
+  static const std::byte* keys_at(const Chunk& chunk, unsigned v) {
+    return chunk[v / kPageVectors] + v % kPageVectors * kVector;
+  }
+  static Floats scales_at(const Chunk& chunk, int offset, unsigned v) {
+    return load(chunk[v / kPageVectors] + offset + v % kPageVectors * sizeof(Floats));
   }
 
   template <int Rows, int Winograd, class Ahead>
@@ -216,14 +221,14 @@ class HeadAttention {
       Sums sums[Rows][kTileVectors] = {};
       const std::byte* keys[kTileVectors];
       REPRISE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) keys[v] = at(chunk, 0, first + v);
+      for (int v = 0; v < kTileVectors; ++v) keys[v] = keys_at(chunk, first + v);
       if constexpr (Winograd > 0)
         start_from_corrections<Winograd>(sums, queries, corrections + first);
-      accumulate<Format, Winograd>(sums, queries, 0, keys, kPageTokens * 4,
+      accumulate<Format, Winograd>(sums, queries, 0, keys, kPageTokens * kLane,
                                    pages_.dim / kPerLane<Format>, ahead);
       REPRISE_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
-        const Floats scales = load(keys[v] + pages_.key_scales_at);
+        const Floats scales = scales_at(chunk, pages_.key_scales_at, first + v);
         REPRISE_UNROLL
         for (int r = 0; r < Rows; ++r) scores[r][first + v] = Format::total(sums[r][v]) * scales;
       }
@@ -254,7 +259,7 @@ class HeadAttention {
       peaks[r] = splat(max(queries[r].peak, max_of(peaks[r]) * queries[r].scale));
     }
     for (int v = 0; v < vectors; ++v) {
-      const Floats value_scales = load(at(chunk, pages_.value_scales_at, v));
+      const Floats value_scales = scales_at(chunk, pages_.value_scales_at, v);
       REPRISE_UNROLL
       for (int r = 0; r < Rows; ++r) {
         Floats weight = exp2(fma(scores[r][v], splat(queries[r].scale), -peaks[r]));
@@ -295,10 +300,10 @@ class HeadAttention {
       const std::byte* values[Vectors];
       REPRISE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        values[v] = chunk[page] + pages_.values_at + (first + v) * sizeof(Floats);
+        values[v] = chunk[page] + pages_.values_at + (first + v) * kVector;
       }
-      accumulate<Format, Winograd>(sums, weights, page * kRounds, values, pages_.dim * 4, rounds,
-                                   ahead);
+      accumulate<Format, Winograd>(sums, weights, page * kRounds, values, pages_.dim * kLane,
+                                   rounds, ahead);
     }
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {

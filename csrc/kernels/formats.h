@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "../simd/simd.h"
 
@@ -47,7 +48,6 @@ struct FixedPoint {
   static Ints round(Floats x, float factor) { return Ints(fma(x, splat(factor), splat(kRounder))); }
 };
 
-#ifdef REPRISE_HAS_INT16_DOT
 // For processors that multiply 16-bit integers twice as fast as floats.
 // A run is scaled to a Euclidean length just under 2^15, so by Cauchy-Schwarz no value and no dot
 // product overflows. Over 256 values the rounding error is about an eighth of bfloat16's.
@@ -64,7 +64,6 @@ struct Fixed16 : FixedPoint {
   static float widen(Value x) { return x; }
   static Ints dot(Ints sums, Ints a, Ints b) { return dot_int16(sums, a, b); }
 };
-#endif
 
 #if defined(REPRISE_ZEN)
 // The same for Winograd's inner product, in which two values are added before they are multiplied.
@@ -82,10 +81,8 @@ struct Winograd16 : Fixed16 {
   }
 };
 using Half = Winograd16;
-#elif defined(REPRISE_HAS_INT16_DOT)
-using Half = Fixed16;
 #else
-using Half = BFloat16;
+using Half = std::conditional_t<kFastInt16, Fixed16, BFloat16>;
 #endif
 
 struct Fixed8 : FixedPoint {
@@ -109,8 +106,25 @@ struct Fixed8 : FixedPoint {
   static Ints dot(Ints sums, Ints a, Ints b) { return dot_int8(sums, a, b); }
 };
 
+// An 8-bit KV cache. Its keys and values widen as they are read, so that queries and attention's
+// weights keep their 16 bits.
+struct Stored8 : Fixed16 {};
+
+// The format in which a product's columns lie in memory.
+template <class Format>
+using Storage = std::conditional_t<std::is_same_v<Format, Stored8>, Fixed8, Format>;
+
+template <class Format>
+REPRISE_INLINE Ints load_columns(const std::byte* from) {
+  return std::is_same_v<Format, Stored8> ? load_int8_as_int16(from) : load<Ints>(from);
+}
+
 template <class Format>
 constexpr int kPerLane = 4 / sizeof(typename Format::Value);
+
+// The bytes in memory of one column's lane.
+template <class Format>
+constexpr int kLaneBytes = kPerLane<Format> * sizeof(typename Storage<Format>::Value);
 
 // Narrows `count` floats, a whole number of vectors, by a scale that suits them.
 template <class Format>

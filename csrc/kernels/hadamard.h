@@ -20,10 +20,12 @@ REPRISE_INLINE Floats mix_lanes(Floats x) {
   }
 }
 
-// Rotates each group of 64 floats in position. The rotation is its own inverse.
-inline void hadamard(float* x, int count) {
-  constexpr int kVectors = kRotationSize / kLanes;
-  for (float* group = x; group < x + count; group += kRotationSize) {
+// Rotates each group of `Size` floats in place. Of 64, the rotation is its own inverse. Otherwise
+// it also scales them, by sqrt(Size) / 8.
+template <int Size = kRotationSize>
+void hadamard(float* x, int count) {
+  constexpr int kVectors = Size / kLanes;
+  for (float* group = x; group < x + count; group += Size) {
     Floats parts[kVectors];
     for (int v = 0; v < kVectors; ++v) parts[v] = mix_lanes(load(group + v * kLanes) * 0.125f);
     REPRISE_UNROLL
@@ -38,6 +40,14 @@ inline void hadamard(float* x, int count) {
     }
     for (int v = 0; v < kVectors; ++v) store(group + v * kLanes, parts[v]);
   }
+}
+
+// Rotates a key or a query, whose size is a multiple of 16, and keeps its length.
+inline void rotate_head(float* x, int dim) {
+  const int whole = dim / kRotationSize * kRotationSize;
+  hadamard(x, whole);
+  hadamard<16>(x + whole, dim - whole);
+  for (int i = whole; i < dim; ++i) x[i] *= 2;
 }
 
 }  // namespace reprise::REPRISE_ISA

@@ -8,6 +8,58 @@
 
 namespace reprise::REPRISE_ISA {
 
+using Totals = Floats[kTileVectors];
+
+// A band of rows stays in the second-level cache while the weights stream past it.
+constexpr int kBandBytes = 384 << 10, kMinBand = 8 * kTileRows, kMaxBand = 32 * kTileRows;
+
+// Calls `narrow(row)` for each row, and then `multiply(panel, first row, rows)` for each band.
+template <class Narrow, class Multiply>
+void split_product(ThreadPool& pool, const PanelGrid& panels, int rows, size_t operand_bytes,
+                   const Narrow& narrow, const Multiply& multiply) {
+  constexpr int kTaskRows = 4;
+  pool.run(ceil_div(rows, kTaskRows), [&](int task) {
+    for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) narrow(row);
+  });
+  const int fitting = kBandBytes / (operand_bytes * panels.segments);
+  const int bands = ceil_div(rows, max(kMinBand, min(kMaxBand, fitting)));
+  const int band = round_up(ceil_div(rows, bands), kTileRows);
+  pool.run(ceil_div(rows, band) * panels.count, [&](int task) {
+    const int first = task / panels.count * band;
+    multiply(task % panels.count, first, min(band, rows - first));
+  });
+}
+
+inline void prefetch_outputs(const Linear& op, const PanelGrid& panels, int panel, int first_row,
+                             int rows) {
+  for (int row = first_row; row < first_row + rows; ++row) {
+    const size_t at = size_t(row) * op.out_width + panel * panels.outputs_each;
+    prefetch(op.out + at, panels.outputs_each * sizeof(float));
+    if (op.residual) prefetch(op.residual + at, panels.outputs_each * sizeof(float));
+  }
+}
+
+// Gates a panel's results, which `neuron(row, vector)` gives, and adds them to the residual.
+template <class Neuron>
+REPRISE_INLINE void write_outputs(const Linear& op, const PanelGrid& panels, int panel,
+                                  int first_row, int rows, const Neuron& neuron) {
+  // Unlike the members of `op`, these cannot be changed by the stores below.
+  const int outputs = panels.outputs, first = panel * panels.outputs_each, width = op.out_width;
+  const int count = min(panels.outputs_each, outputs - first);
+  const auto [gated, activation] = std::pair(op.matrix.gated, op.activation);
+  const auto [out, residual] = std::pair(op.out, op.residual);
+  for (int v = 0; v * kLanes < count; ++v) {
+    const int output = first + v * kLanes;
+    for (int row = 0; row < rows; ++row) {
+      const size_t at = size_t(first_row + row) * width + output;
+      Floats y = neuron(row, v);
+      if (gated) y = activate(y, activation) * neuron(row, v + kTileVectors / 2);
+      if (residual) y += load_first(residual + at, outputs - output);
+      store_first(out + at, y, outputs - output);
+    }
+  }
+}
+
 // One segment of one input row, narrowed. The scratch buffer holds them as [segment][row].
 template <class Format>
 struct Operand {
@@ -31,25 +83,13 @@ class Product {
         operands_(reinterpret_cast<Operand<Format>*>(op.scratch)) {}
 
   void run(ThreadPool& pool) const {
-    pool.run(ceil_div(rows_, kNarrowRows), [&](int task) {
-      const int first = task * kNarrowRows;
-      for (int row = first; row < min(rows_, first + kNarrowRows); ++row) narrow_row(row);
-    });
-    const int fitting = kBandBytes / (sizeof(Operand<Format>) * panels_.segments);
-    const int bands = ceil_div(rows_, max(kMinBand, min(kMaxBand, fitting)));
-    const int band = round_up(ceil_div(rows_, bands), kTileRows);
-    pool.run(ceil_div(rows_, band) * panels_.count, [&](int task) {
-      const int first = task / panels_.count * band;
-      multiply(task % panels_.count, first, min(band, rows_ - first));
-    });
+    split_product(
+        pool, panels_, rows_, sizeof(Operand<Format>), [&](int row) { narrow_row(row); },
+        [&](int panel, int first, int rows) { multiply(panel, first, rows); });
   }
 
  private:
-  static constexpr int kNarrowRows = 4;
-  // A band of rows stays in the second-level cache while the weights stream past it.
-  static constexpr int kBandBytes = 384 << 10, kMinBand = 8 * kTileRows, kMaxBand = 32 * kTileRows;
   static constexpr int kSegmentBytes = Panels<Format>::kSegmentBytes;
-  using Totals = Floats[kTileVectors];
 
   void narrow_row(int row) const {
     const int inputs = op_.matrix.inputs;
@@ -108,7 +148,7 @@ class Product {
             weights + segments * kSegmentBytes + stream * rounds * kPanelRowBytes / Streams;
       }
       for_each_tile(rows, [&](int row, auto count) {
-        for (int r = row; last && r < row + count; ++r) prefetch_outputs(panel, first + r);
+        if (last) prefetch_outputs(op_, panels_, panel, first + row, count);
         tile<count>(operands + row, weights, rounds, totals + row, ahead);
         if (last) finish(panel, first + row, count, totals + row);
       });
@@ -146,30 +186,12 @@ class Product {
     }
   }
 
-  void prefetch_outputs(int panel, int row) const {
-    const size_t at = size_t(row) * op_.matrix.outputs + panel * panels_.outputs_each;
-    prefetch(op_.out + at, panels_.outputs_each * sizeof(float));
-    if (op_.residual) prefetch(op_.residual + at, panels_.outputs_each * sizeof(float));
-  }
-
   void finish(int panel, int first_row, int rows, const Totals* totals) const {
     const auto& footer = panels_.footer(panel);
-    const auto neuron = [&](int row, int v) {
+    write_outputs(op_, panels_, panel, first_row, rows, [&](int row, int v) {
       return fma(totals[row][v], load(footer.scales + v * kLanes),
                  load(footer.biases + v * kLanes));
-    };
-    const Linear op = op_;  // Unlike a member, this cannot be changed by the stores below.
-    const int outputs = op.matrix.outputs, first = panel * panels_.outputs_each;
-    for (int v = 0; v * kLanes < min(panels_.outputs_each, outputs - first); ++v) {
-      const int output = first + v * kLanes;
-      for (int row = 0; row < rows; ++row) {
-        const size_t at = size_t(first_row + row) * outputs + output;
-        Floats y = neuron(row, v);
-        if (op.matrix.gated) y = activate(y, op.activation) * neuron(row, v + kTileVectors / 2);
-        if (op.residual) y += load_first(op.residual + at, outputs - output);
-        store_first(op.out + at, y, outputs - output);
-      }
-    }
+    });
   }
 
   const Linear op_;

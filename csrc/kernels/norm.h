@@ -29,6 +29,14 @@ class Normed {
     }
   }
 
+  // The same, of the values that `order` lists.
+  void gather(const int32_t* order, int first, int count, float* to) const {
+    for (int i = first; i < first + count; ++i) {
+      const float x = i < width_ ? row_[order[i]] : 0;
+      *to++ = gain_ && i < width_ ? x * factor_ * gain_[order[i]] : x;
+    }
+  }
+
  private:
   const float* row_;
   const float* gain_;

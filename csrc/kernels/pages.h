@@ -5,6 +5,7 @@
 // attention are then ordinary tiles that read the page where it lies.
 #pragma once
 
+#include "hadamard.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -12,7 +13,9 @@ namespace reprise::REPRISE_ISA {
 
 template <class Format>
 struct Pages {
-  using Value = typename Format::Value;
+  using Value = typename Storage<Format>::Value;
+  // A few of a key's dimensions are far larger than the rest, which eight bits could not hold.
+  static constexpr bool kRotated = sizeof(Value) == 1;
 
   explicit Pages(const Cache& cache)
       : cache(cache),
@@ -53,15 +56,16 @@ inline void read_rotated(const float* head, int dim, Norm norm, const float* ang
 }
 
 template <class Format>
-void write_token(const Pages<Format>& pages, std::byte* page, int slot, const float* key,
-                 float* value) {
-  constexpr int kGroup = kPerLane<Format>;
-  typename Format::Value narrowed[kMaxHeadDim];
+void write_token(const Pages<Format>& pages, std::byte* page, int slot, float* key, float* value) {
+  using Stored = Storage<Format>;
+  constexpr int kGroup = kPerLane<Format>, kLane = kLaneBytes<Format>;
+  typename Stored::Value narrowed[kMaxHeadDim];
 
-  float key_scale = Format::scale(key, pages.dim);
-  narrow<Format>(key, pages.dim, key_scale, narrowed);
+  if constexpr (Pages<Format>::kRotated) rotate_head(key, pages.dim);
+  float key_scale = Stored::scale(key, pages.dim);
+  narrow<Stored>(key, pages.dim, key_scale, narrowed);
   for (int i = 0; i < pages.dim; i += kGroup) {
-    store(page + (i / kGroup * kPageTokens + slot) * 4, load<int32_t>(narrowed + i));
+    std::memcpy(page + (i / kGroup * kPageTokens + slot) * kLane, narrowed + i, kLane);
   }
 
   // A block's next user multiplies what is left in it by zero, so values must stay finite.
@@ -70,11 +74,11 @@ void write_token(const Pages<Format>& pages, std::byte* page, int slot, const fl
     std::memset(value, 0, pages.dim * sizeof(float));
     key_scale = NAN;
   }
-  const float value_scale = Format::scale(value, pages.dim);
-  narrow<Format>(value, pages.dim, value_scale, narrowed);
-  std::byte* to =
-      page + pages.values_at + slot / kGroup * pages.dim * 4 + slot % kGroup * sizeof narrowed[0];
-  for (int i = 0; i < pages.dim; ++i) store(to + 4 * i, narrowed[i]);
+  const float value_scale = Stored::scale(value, pages.dim);
+  narrow<Stored>(value, pages.dim, value_scale, narrowed);
+  std::byte* to = page + pages.values_at + slot / kGroup * pages.dim * kLane +
+                  slot % kGroup * sizeof narrowed[0];
+  for (int i = 0; i < pages.dim; ++i) store(to + kLane * i, narrowed[i]);
 
   store(page + pages.key_scales_at + 4 * slot, key_scale);
   store(page + pages.value_scales_at + 4 * slot, value_scale);
@@ -86,7 +90,7 @@ void store_tokens(ThreadPool& pool, const Store& op, const Position* positions, 
   const Pages<Format> pages(op.cache);
   const int dim = op.cache.head_dim, heads = op.cache.heads;
   pool.run(ceil_div(rows, kTaskRows), [&](int task) {
-    float key[kMaxHeadDim] = {}, value[kMaxHeadDim] = {};
+    float key[kMaxHeadDim], value[kMaxHeadDim] = {};
     for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {
       const float* in = op.qkv + size_t(row) * (op.query_heads + 2 * heads) * dim;
       const float* angles = op.angles + size_t(row) * dim;
@@ -97,6 +101,7 @@ void store_tokens(ThreadPool& pool, const Store& op, const Position* positions, 
       const auto [table, position] = positions[row];
       for (int head = 0; head < heads; ++head, in += dim) {
         read_rotated(in, dim, op.key_norm, angles, key);
+        for (int i = dim; i < pages.dim; ++i) key[i] = 0;
         Normed(in + heads * dim, dim, op.value_norm).read(0, round_up(dim, kLanes), value);
         std::byte* page = pages.find(table, position, op.layer, head);
         write_token(pages, page, position % kPageTokens, key, value);

@@ -15,15 +15,31 @@ namespace reprise::REPRISE_ISA {
 constexpr int kPanelWidth = kTileVectors * kLanes;
 constexpr int kPanelRowBytes = kPanelWidth * 4;
 
-// A product walks the inputs a segment at a time. A segment of a panel fits the first-level cache,
-// and a segment of an input row has a scale of its own.
-constexpr int kSegment = 256;
+// How a matrix of any format divides into panels and segments.
+struct PanelGrid {
+  // The inputs are padded to a multiple of `unit`.
+  PanelGrid(const Matrix& matrix, int unit)
+      : outputs(matrix.outputs),
+        depth(round_up(matrix.inputs, unit)),
+        segments(ceil_div(depth, kSegment)),
+        outputs_each(matrix.gated ? kPanelWidth / 2 : kPanelWidth),
+        count(ceil_div(matrix.outputs, outputs_each)) {}
+
+  int segment_size(int segment) const { return min(kSegment, depth - segment * kSegment); }
+  // The checkpoint's row that a panel's column holds, or -1 past the last.
+  int neuron_at(int panel, int column) const {
+    const int output = panel * outputs_each + column % outputs_each;
+    return output < outputs ? output + column / outputs_each * outputs : -1;
+  }
+
+  const int outputs, depth, segments, outputs_each, count;
+};
 
 template <class Format>
 constexpr bool kEightBit = std::is_same_v<Format, Fixed8>;
 
 template <class Format>
-struct Panels {
+struct Panels : PanelGrid {
   struct Footer {
     float scales[kPanelWidth], biases[kPanelWidth];
   };
@@ -33,10 +49,7 @@ struct Panels {
       kCorrectionBytes + kSegment / kPerLane<Format> * kPanelRowBytes;
 
   explicit Panels(const Matrix& matrix)
-      : depth(round_up(matrix.inputs, kRotationSize)),
-        segments(ceil_div(depth, kSegment)),
-        outputs_each(matrix.gated ? kPanelWidth / 2 : kPanelWidth),
-        count(ceil_div(matrix.outputs, outputs_each)),
+      : PanelGrid(matrix, kRotationSize),
         bytes_each(size_t(depth / kPerLane<Format>) * kPanelRowBytes + segments * kCorrectionBytes +
                    sizeof(Footer)),
         base(matrix.panels) {}
@@ -45,13 +58,11 @@ struct Panels {
     return size_t(input / kSegment) * kSegmentBytes + kCorrectionBytes +
            input % kSegment / kPerLane<Format> * kPanelRowBytes;
   }
-  int segment_size(int segment) const { return min(kSegment, depth - segment * kSegment); }
   std::byte* at(int panel, int input) const { return base + panel * bytes_each + offset(input); }
   Footer& footer(int panel) const {
     return reinterpret_cast<Footer*>(base + (panel + 1) * bytes_each)[-1];
   }
 
-  const int depth, segments, outputs_each, count;
   const size_t bytes_each;
   std::byte* const base;
 };
@@ -62,17 +73,25 @@ constexpr uint32_t kLaneFlip = kEightBit<Format> ? kInt8Bias * 0x01010101u : 0;
 
 REPRISE_INLINE Floats decode(const std::byte* from, Encoding encoding) {
   if (encoding == Encoding::kFloat32) return load(from);
-  const Words bits = Words(__builtin_convertvector(load<Shorts>(from), Ints)) << 16;
-  if (encoding == Encoding::kBFloat16) return Floats(bits);
-  const Words magnitude = (bits & 0x7fffffff) >> 3;
-  const Words finite = Words(Floats(magnitude) * 0x1p112f);
-  return Floats((magnitude < 0x0f800000 ? finite : magnitude | 0x7f800000) | (bits & 0x80000000));
+  if (encoding == Encoding::kFloat16) return load_float16(from);
+  if (encoding == Encoding::kInt8) return __builtin_convertvector(load_int8_as_int32(from), Floats);
+  return Floats(Words(__builtin_convertvector(load<Shorts>(from), Ints)) << 16);
+}
+
+// Calls `body` with the encoding as a compile-time constant.
+template <class Body>
+REPRISE_INLINE void with_encoding(Encoding encoding, const Body& body) {
+  using enum Encoding;
+  if (encoding == kInt8) return body(std::integral_constant<Encoding, kInt8>());
+  if (encoding == kFloat16) return body(std::integral_constant<Encoding, kFloat16>());
+  if (encoding == kBFloat16) return body(std::integral_constant<Encoding, kBFloat16>());
+  body(std::integral_constant<Encoding, kFloat32>());
 }
 
 // Reads one segment of a neuron's weights as floats, padded with zeros.
 template <class Format>
 void read_segment(const WeightRow& neuron, int inputs, int first, int size, float* to) {
-  const int width = neuron.encoding == Encoding::kFloat32 ? 4 : 2;
+  const int width = width_of(neuron.encoding);
   const auto* from = static_cast<const std::byte*>(neuron.weights) + size_t(first) * width;
   std::byte padded[kSegment * 4];
   if (first + size > inputs) {
@@ -90,9 +109,9 @@ void pack_panel(const Matrix& matrix, const WeightRow* all, int panel) {
   const WeightRow* neurons[kPanelWidth] = {};
   float x[kSegment];
   for (int column = 0; column < kPanelWidth; ++column) {
-    const int output = panel * panels.outputs_each + column % panels.outputs_each;
-    if (output >= matrix.outputs) continue;
-    neurons[column] = all + output + column / panels.outputs_each * matrix.outputs;
+    const int neuron = panels.neuron_at(panel, column);
+    if (neuron < 0) continue;
+    neurons[column] = all + neuron;
     footer.biases[column] = neurons[column]->bias;
     float& scale = footer.scales[column] = Format::kFixedPoint ? 0 : 1;
     for (int s = 0; Format::kFixedPoint && s < panels.segments && scale == scale; ++s) {

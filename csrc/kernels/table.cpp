@@ -1,19 +1,21 @@
 // Compiled once for each instruction set, into the namespace that REPRISE_ISA names.
 #include "attention.h"
 #include "delta.h"
-#include "linear.h"
+#include "quantized_linear.h"
 #include "roofline.h"
 
 namespace reprise::REPRISE_ISA {
 
 template <class Format>
-constexpr MatrixKernels kMatrixKernels = {
-    .bytes = matrix_bytes<Format>,
-    .scratch_bytes = scratch_bytes<Format>,
-    .pack = pack<Format>,
-    .unpack = unpack<Format>,
-    .linear = linear<Format>,
-    .spin = spin<Format>,
+constexpr DenseKernels kDenseKernels = {
+    {matrix_bytes<Format>, scratch_bytes<Format>, unpack<Format>, linear<Format>},
+    pack<Format>,
+    spin<Format>,
+};
+
+constexpr QuantizedKernels kQuantizedKernels = {
+    {quantized_bytes, quantized_scratch_bytes, unpack_quantized, quantized_linear},
+    pack_quantized,
 };
 
 template <class Format>
@@ -23,17 +25,19 @@ constexpr KvKernels kKvKernels = {
     .attend = attend<Format>,
 };
 
-const MatrixKernels& matrix_kernels(MatrixFormat format) {
-  if (format == MatrixFormat::kFloat32) return kMatrixKernels<Float32>;
-  return format == MatrixFormat::kHalf ? kMatrixKernels<Half> : kMatrixKernels<Fixed8>;
+const DenseKernels& dense_kernels(MatrixFormat format) {
+  if (format == MatrixFormat::kFloat32) return kDenseKernels<Float32>;
+  return format == MatrixFormat::kHalf ? kDenseKernels<Half> : kDenseKernels<Fixed8>;
 }
 
 const KvKernels& kv_kernels(KvFormat format) {
-  return format == KvFormat::kFloat32 ? kKvKernels<Float32> : kKvKernels<Half>;
+  if (format == KvFormat::kFloat32) return kKvKernels<Float32>;
+  return format == KvFormat::kHalf ? kKvKernels<Half> : kKvKernels<Stored8>;
 }
 
 const Kernels& kernels() {
-  static constexpr Kernels kAll = {matrix_kernels, kv_kernels, combine, recur, read};
+  static constexpr Kernels kAll = {dense_kernels, kQuantizedKernels, kv_kernels, combine, recur,
+                                   read};
   return kAll;
 }
 

@@ -28,8 +28,8 @@ constexpr int kStreamLevel = kSecondLevel, kWeightStreams = 2;
 constexpr int kStreamLevel = kFirstLevel, kWeightStreams = 4;
 #endif
 constexpr int kPageStreams = 4;
-constexpr int kMemoryBoundRows =
-    kLanes * 3 / 2;  // Up to about this many rows, memory is the slower.
+// Up to about this many rows, a product waits for memory and not for its multiplies.
+constexpr int kMemoryBoundRows = kLanes * 3 / 2;
 
 template <int Streams>
 struct Prefetcher {
@@ -57,7 +57,7 @@ REPRISE_INLINE void accumulate_plainly(typename Format::Sums (&sums)[Rows][Vecto
     prefetch_more();
     Ints b[Vectors];
     REPRISE_UNROLL
-    for (int v = 0; v < Vectors; ++v) b[v] = load<Ints>(columns[v] + round * stride);
+    for (int v = 0; v < Vectors; ++v) b[v] = load_columns<Format>(columns[v] + round * stride);
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Ints a = splat(load<int32_t>(rows[r].values + (first + round) * kPerLane<Format>));
@@ -99,6 +99,16 @@ REPRISE_INLINE void accumulate(typename Format::Sums (&sums)[Rows][Vectors], con
         }
       }
     }
+  }
+}
+
+// Calls `body(row, vector)` for each sum of a tile, with the loops unrolled.
+template <int Rows, class Body>
+REPRISE_INLINE void for_each_sum(const Body& body) {
+  REPRISE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    REPRISE_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) body(r, v);
   }
 }
 

@@ -6,7 +6,15 @@
 
 namespace reprise::REPRISE_ISA {
 
-#define REPRISE_HAS_INT16_DOT
+// Whether 16-bit integers multiply faster than floats.
+constexpr bool kFastInt16 = true;
+
+// Each byte's entry in a table of 16, which repeats through the vector.
+inline Ints look_up(Ints table, Ints indices) {
+  Ints found;
+  asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(indices));
+  return found;
+}
 
 // The 8-bit instructions take `b` unsigned, so its bytes are stored with this added.
 constexpr int kInt8Bias = 128;
@@ -42,8 +50,22 @@ inline Ints dot_int16(Ints sums, Ints a, Ints b) {
   return sums;
 }
 
+constexpr Ints kOnes = Ints{} + 0x00010001;
+
+#define REPRISE_HAS_SHORT_SUMS
+// Each half of a lane gets the products of its own two bytes.
+inline Ints dot_int8_in_halves(Ints sums, Ints a, Ints b) {
+  Ints terms;
+  asm("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(terms) : "v"(a), "v"(b));
+  return sums;
+}
+
+inline Ints add_halves(Ints sums) {
+  asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "vm"(kOnes));
+  return sums;
+}
+
 inline Ints dot_int8(Ints sums, Ints a, Ints b) {
-  static constexpr Ints kOnes = Ints{} + 0x00010001;
   Ints terms;
   asm("vpmaddubsw %2, %3, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
       : "+v"(sums), "=&v"(terms)

@@ -39,7 +39,6 @@ FIXED: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": ("0", "0.0"),
     "data_parallel_size": ("1",),
-    "kv_cache_dtype": ("auto",),
     "kv_offloading_backend": ("native",),
     "logprobs_mode": ("raw_logprobs",),
     "max_logprobs": tuple(map(str, range(MAX_LOGPROBS, -1, -1))),

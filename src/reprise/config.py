@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from reprise.errors import InvalidValue
 from reprise.validation import require_declared_choices, require_integer, require_number
 
+KvCacheDType = Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "int8"]
 HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
 Device = Literal["auto", "cpu", "cuda"]
 EvictionPolicy = Literal["hit-density", "lru"]
@@ -124,6 +125,8 @@ class EngineConfig:
     """float32 computes in 32 bits; all the others mean the device's fastest 16-bit format."""
     quantization: Literal["int8"] | None = None
     """On a CPU, round the weights to 8 bits: about twice as fast, and slightly less exact."""
+    kv_cache_dtype: KvCacheDType = "auto"
+    """fp8 and its variants mean the device's best 8-bit format, which holds twice the tokens."""
     generation_config: str = "auto"
     """Where sampling defaults come from: auto (the model), vllm (neutral ones), or a folder."""
     override_generation_config: str | None = None
@@ -226,6 +229,14 @@ class EngineConfig:
     @property
     def has_weights(self) -> bool:
         return self.load_format != "dummy"
+
+    @property
+    def quantizes_at_load(self) -> bool:
+        return self.quantization == "int8"
+
+    @property
+    def has_8_bit_cache(self) -> bool:
+        return self.kv_cache_dtype.startswith(("fp8", "int8"))
 
     @property
     def is_float32(self) -> bool:

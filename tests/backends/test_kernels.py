@@ -55,7 +55,7 @@ def test_linear(kit, rows, inputs, outputs, gated):
     x, gain, residual = kit.normal(rows, inputs), kit.normal(inputs), kit.normal(rows, outputs)
     weights = kit.normal(outputs * (1 + gated), inputs)
     bias, out = kit.normal(len(weights)), np.empty_like(residual)
-    kit.program.linear(kit.matrix(weights, bias, gated), x, gain, 1e-5, residual, out, False)
+    kit.program.linear([kit.matrix(weights, bias, gated)], x, gain, 1e-5, residual, out, False)
     run(kit.program, [0] * rows)
 
     y = norm(x, gain) @ weights.T + bias
@@ -70,7 +70,7 @@ def test_no_sum_overflows_when_every_product_is_at_its_largest(kit, sign):
     x = np.ones((2, 512), np.float32)
     x[1] = np.arange(512) % 64 == 0
     out = np.empty((2, 2), np.float32)
-    kit.program.linear(kit.matrix(x), sign * x, None, 0, None, out, False)
+    kit.program.linear([kit.matrix(x)], sign * x, None, 0, None, out, False)
     run(kit.program, [0, 0])
     kit.check(out, sign * x @ x.T)
 
@@ -79,7 +79,7 @@ def test_no_sum_overflows_when_a_row_and_a_column_have_neighbouring_spikes(kit):
     # Winograd's inner product adds a row's value to a column's from the next lane.
     x = np.eye(8, 512, dtype=np.float32) + kit.normal(8, 512) / 1000
     out = np.empty((8, 8), np.float32)
-    kit.program.linear(kit.matrix(x), x, None, 0, None, out, False)
+    kit.program.linear([kit.matrix(x)], x, None, 0, None, out, False)
     run(kit.program, [0] * 8)
     kit.check(out, x @ x.T)
 

@@ -62,7 +62,7 @@ def calls(device):
     return {
         "embed": [matrix(9, WIDTH), out],
         "angles": [floats(WIDTH // 2), out],
-        "linear": [matrix(WIDTH, WIDTH), x, *norm, plus, out.copy(), False],
+        "linear": [[matrix(WIDTH - 5, WIDTH), matrix(5, WIDTH)], x, *norm, plus, out.copy(), False],
         "combine": [x, *norm, gate, SILU, plus, 1.0, 0.0, out, True],
         "softmax": [scores, chosen, chosen, floats(2), weights, False],
         "experts": [*mixture, x, *norm, chosen, weights, plus, out, False],

@@ -54,7 +54,7 @@ void report(const std::string& name, const Vector& together, const Vector& alone
               together == alone ? "equal" : "different", digest);
 }
 
-void check_linear(const std::string& name, const MatrixKernels& kernels, ThreadPool& pool) {
+void check_linear(const std::string& name, const DenseKernels& kernels, ThreadPool& pool) {
   constexpr int kRows = 29, kInputs = 300, kOutputs = 70;
   const Vector weights = normal(2 * kOutputs * kInputs), in = normal(kRows * kInputs);
   std::vector<WeightRow> neurons;
@@ -154,9 +154,9 @@ int main() {
   for (const InstructionSet& set : supported_instruction_sets()) {
     const Kernels& kernels = set.kernels();
     const std::string name = set.name;
-    check_linear(name + " float32", kernels.matrix(MatrixFormat::kFloat32), pool);
-    check_linear(name + " half", kernels.matrix(MatrixFormat::kHalf), pool);
-    check_linear(name + " int8", kernels.matrix(MatrixFormat::kInt8), pool);
+    check_linear(name + " float32", kernels.dense(MatrixFormat::kFloat32), pool);
+    check_linear(name + " half", kernels.dense(MatrixFormat::kHalf), pool);
+    check_linear(name + " int8", kernels.dense(MatrixFormat::kInt8), pool);
     check_attention(name + " float32", kernels.kv(KvFormat::kFloat32), pool);
     check_attention(name + " half", kernels.kv(KvFormat::kHalf), pool);
     check_recurrence(name + " float32", kernels, pool);

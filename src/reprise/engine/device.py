@@ -30,14 +30,14 @@ def choose_device(spec: ModelSpec, config: EngineConfig, remote_gpus: int | None
     return "cpu"
 
 
-def open_backend(device: Device, config: EngineConfig) -> Backend:
+def open_backend(device: Device, spec: ModelSpec, config: EngineConfig) -> Backend:
     if device == "cuda":
         from reprise.backends.cuda.backend import CudaBackend
 
         return CudaBackend(config)
     from reprise.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(config)
+    return CpuBackend(config, spec.quantization)
 
 
 def count_gpus() -> int:
@@ -50,8 +50,10 @@ def count_gpus() -> int:
 
 
 def _gpu_obstacle(spec: ModelSpec, config: EngineConfig, is_local: bool) -> str | None:
-    if config.quantization:
-        return "--quantization is for the CPU only."
+    if spec.quantization or config.quantizes_at_load:
+        return "Quantized weights are for the CPU only."
+    if config.has_8_bit_cache:
+        return "An 8-bit KV cache is for the CPU only."
     if spec.cache.delta:
         return f"{spec.family} has recurrent layers, which only the CPU can run."
     if any(layer.experts for layer in spec.layers):

@@ -36,7 +36,7 @@ def load(
     """A fleet's replicas each have a `rank`, and a `share` of their machine."""
     source = open_model(model, config.revision, config.download_dir)
     spec = source.spec()
-    backend = open_backend(choose_device(spec, config), config)
+    backend = open_backend(choose_device(spec, config), spec, config)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(
             f"max_model_len is {config.context_tokens}, but the model has only "

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from reprise.backends.weights import Floats, Weight
+from reprise.backends.weights import DenseWeight, Floats, Weight
 
 # Drawing billions of numbers takes minutes, so a prime number of them repeats.
 _PERIOD = 1_048_573
@@ -24,7 +24,7 @@ class DummyCheckpoint:
     def take(self, name: str, *shape: int) -> Weight:
         size, start = math.prod(shape), zlib.crc32(name.encode()) % _PERIOD
         data = np.resize(np.roll(self._bfloat16, start)[:size], size)
-        return Weight("bfloat16", data.reshape(-1, shape[-1]))
+        return DenseWeight("bfloat16", data.reshape(-1, shape[-1]))
 
     def take_floats(self, name: str, *shape: int) -> Floats:
         return np.full(shape, "bias" not in name, np.float32)

@@ -19,8 +19,8 @@ from reprise.backends.base import (
 )
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.machine import memory_bytes, usable_cores
-from reprise.backends.cpu.memory import Arena
-from reprise.backends.cpu.recorder import Matrix, Recorder
+from reprise.backends.cpu.packing import Matrix, Packer
+from reprise.backends.cpu.recorder import Recorder
 from reprise.backends.cpu.storage import Storage, measure
 from reprise.backends.weights import Weight
 from reprise.cache.layout import Layout
@@ -38,16 +38,19 @@ class CpuBackend:
     device_name = "cpu"
     backlog_bytes = 128 << 20
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, quantization: str | None = None) -> None:
+        """`quantization` names the formats of a quantized checkpoint."""
         self.instruction_set = _instruction_set()
         threads = os.environ.get("REPRISE_CPU_THREADS") or str(usable_cores())
         require_integer("REPRISE_CPU_THREADS", int(threads) if threads.isdecimal() else threads, 1)
         self.threads = int(threads)
         precision = "float32" if config.is_float32 else "half"
-        self.matrix_format = _native.MatrixFormat[config.quantization or precision]
-        self.kv_format = _native.KvFormat[precision]
+        self.matrix_format = _native.MatrixFormat["int8" if config.quantizes_at_load else precision]
+        self.kv_format = _native.KvFormat["int8" if config.has_8_bit_cache else precision]
         self.device = _native.Device(self.instruction_set, self.threads)
-        self.weights = Arena()
+        self._packer = Packer(self.device, self.matrix_format)
+        self.weights = self._packer.memory
+        self._quantization = quantization
         self.step_tokens = config.step_tokens or 512
         self._config = config
 
@@ -57,19 +60,13 @@ class CpuBackend:
     @property
     def arithmetic(self) -> str:
         bits = {"float32": 32, "half": 16, "int8": 8}[self.matrix_format.name]
-        return f"cpu{KERNEL_VERSION}-{self.instruction_set}-{bits}bit"
+        formats = f"{bits}bit", self._quantization, self._config.has_8_bit_cache and "kv8"
+        return "-".join((f"cpu{KERNEL_VERSION}", self.instruction_set, *filter(None, formats)))
 
     def matrix(
         self, weights: Sequence[Weight], bias: Floats | None = None, gate: Activation | None = None
     ) -> Matrix:
-        sources = [
-            (_native.Encoding[weight.format], np.ascontiguousarray(weight.data).view(np.uint8))
-            for weight in weights
-        ]
-        packed = _native.Matrix(
-            self.device, self.matrix_format, sources, bias, bool(gate), self.weights.allocate
-        )
-        return Matrix(packed, _native.Activation[gate or "silu"])
+        return self._packer.pack(weights, bias, gate)
 
     def layout(self, shape: CacheShape) -> Layout:
         return measure(self.device, self.kv_format, shape, self._config.block_size)

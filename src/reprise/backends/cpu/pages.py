@@ -13,11 +13,14 @@ class Pages:
         self, blocks: NDArray[np.uint8], shape: KvShape, block_size: int, width: int
     ) -> None:
         """`width` is the bytes of one number."""
-        group, dim, padded = 4 // width, shape.head_dim, -(-shape.head_dim // 16) * 16
+        group, padded = 1 if width == 4 else 2, -(-shape.head_dim // 16) * 16
+        dim = shape.head_dim
+        key_dim = padded if width == 1 else dim  # An 8-bit key is rotated into its padding too.
+        lane = f"<u{group * width}"
         number, pages = f"<u{width}", shape.layers * shape.heads * block_size // _PAGE
         page = np.dtype(
             [
-                ("keys", "<u4", (padded // group, _PAGE)),
+                ("keys", lane, (padded // group, _PAGE)),
                 ("values", number, (_PAGE // group, padded, group)),
                 ("scales", "<f4", (2, _PAGE)),
             ]
@@ -25,14 +28,14 @@ class Pages:
         # Each is [layer][head][token] and then, but for the scales, [dim].
         self._stored = np.dtype(
             [
-                ("keys", "<u4", (pages, _PAGE, dim // group)),
+                ("keys", lane, (pages, _PAGE, key_dim // group)),
                 ("values", number, (pages, _PAGE // group, group, dim)),
                 ("scales", "<f4", (2, pages, _PAGE)),
             ]
         )
         pool = blocks.view(page)
         self._views = {
-            "keys": pool["keys"][:, :, : dim // group].swapaxes(2, 3),
+            "keys": pool["keys"][:, :, : key_dim // group].swapaxes(2, 3),
             "values": pool["values"][:, :, :, :dim].swapaxes(3, 4),
             "scales": pool["scales"].swapaxes(1, 2),
         }

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,14 +18,10 @@ from reprise.backends.base import (
 )
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.memory import Arena
+from reprise.backends.cpu.packing import Matrix
 from reprise.backends.cpu.storage import Storage
 
 _NO_WINDOW = 2**30
-
-
-class Matrix(NamedTuple):
-    packed: _native.Matrix
-    gate: _native.Activation  # If it is gated.
 
 
 @dataclass(eq=False)
@@ -53,7 +48,7 @@ class Recorder:
         self._calls: list[_Call] = []
 
     def embed(self, table: Matrix) -> Tensor:
-        packed = table.packed
+        (packed,) = table.parts
         return self._record(Tensor(packed.inputs), lambda out: self._program.embed(packed, out))
 
     def angles(self, frequencies: Floats) -> Tensor:
@@ -65,7 +60,7 @@ class Recorder:
     ) -> Tensor:
         def emit(out: Floats) -> None:
             self._program.linear(
-                matrix.packed,
+                matrix.parts,
                 x.buffer,
                 *_parts(norm),
                 _buffer(plus),
@@ -74,7 +69,9 @@ class Recorder:
                 matrix.gate,
             )
 
-        return self._record(Tensor(matrix.packed.outputs, x.logit_rows), emit, x, plus)
+        return self._record(
+            Tensor(sum(part.outputs for part in matrix.parts), x.logit_rows), emit, x, plus
+        )
 
     def combine(
         self,
@@ -149,7 +146,7 @@ class Recorder:
         plus: Tensor | None,
     ) -> Tensor:
         def emit(out: Floats) -> None:
-            gate_ups, downs = ([matrix.packed for matrix in part] for part in matrices)
+            gate_ups, downs = ([matrix.parts[0] for matrix in part] for part in matrices)
             inputs = x.buffer, *_parts(norm), chosen.buffer, weights.buffer, _buffer(plus)
             gate = matrices.gate_ups[0].gate
             self._program.experts(gate_ups, downs, gate, *inputs, out, x.logit_rows)

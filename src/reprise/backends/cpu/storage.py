@@ -42,7 +42,7 @@ class Storage:
         ]
         self.caches: dict[KvShape, _native.Cache] = {}
         self._pages: list[Pages] = []
-        width = 4 if kv_format is _native.KvFormat.float32 else 2
+        width = {"float32": 4, "half": 2, "int8": 1}[kv_format.name]
         for number, group in enumerate(shape.groups):
             rows, sizes = self._views[number], _sizes(group, block_size)
             self._pages.append(Pages(rows, group, block_size, width))

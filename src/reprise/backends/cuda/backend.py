@@ -15,7 +15,7 @@ from reprise.backends.cuda.device import Device
 from reprise.backends.cuda.ops import Matrix, Tensor
 from reprise.backends.cuda.runner import GRAPH_ROWS, CudaRunner
 from reprise.backends.cuda.step import PARTS, Step
-from reprise.backends.weights import Weight
+from reprise.backends.weights import DenseWeight, Weight
 from reprise.cache.layout import Layout
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
@@ -55,6 +55,7 @@ class CudaBackend:
         try:
             stacked = self.device.empty(*shape)
             for source, target in zip(weights, stacked.split(sizes), strict=True):
+                assert isinstance(source, DenseWeight)  # See engine/device.py.
                 target.copy_(torch.tensor(source.data).view(getattr(torch, source.format)))
         except torch.OutOfMemoryError as error:
             raise InvalidValue(

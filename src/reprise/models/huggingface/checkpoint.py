@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from reprise.backends.weights import DTYPES, Encoding, Floats, Weight
+from reprise.backends.weights import DTYPES, DenseWeight, Encoding, Floats, Weight
 from reprise.errors import ModelError
 from reprise.files import read_json
 
@@ -71,7 +71,7 @@ class SafetensorsCheckpoint:
             )
         encoding = _ENCODINGS[entry.dtype]
         data = np.memmap(entry.path, DTYPES[encoding], "r", entry.offset, shape)
-        return Weight(encoding, data.reshape(-1, shape[-1]))
+        return DenseWeight(encoding, data.reshape(-1, shape[-1]))
 
     def take_floats(self, name: str, *shape: int) -> Floats:
         return self.take(name, *shape).floats().reshape(shape)
