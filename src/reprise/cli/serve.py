@@ -14,7 +14,6 @@ from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.errors import InvalidValue
 from reprise.fleet.settings import FleetSettings, LaunchSettings
-from reprise.models.hub import locate
 from reprise.server.gil import switch_threads_quickly
 from reprise.server.settings import ServerSettings
 
@@ -52,11 +51,10 @@ def serve(
     log.info("Loading %s.", model)
     # Loading allocates many objects and frees few, so collecting would only slow it.
     gc.disable()
-    folder = locate(model, config.revision, config.download_dir)
     # The web framework takes about as long to import as a small model's weights take to pack.
     importing = threading.Thread(target=import_module, args=["reprise.server.app"])
     importing.start()
-    loaded = load(str(folder), config)
+    loaded = load(model, config)
     importing.join()
 
     from reprise.server.app import create_app, run

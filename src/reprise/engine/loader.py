@@ -34,7 +34,7 @@ def load(
     model: str, config: EngineConfig, rank: int = 0, share: float = 1
 ) -> tuple[InputProcessor, Engine]:
     """A fleet's replicas each have a `rank`, and a `share` of their machine."""
-    source = open_model(model, config.revision, config.download_dir)
+    source = open_source(model, config)
     spec = source.spec()
     backend = open_backend(choose_device(spec, config), spec, config)
     if (config.context_tokens or 0) > spec.max_positions:
@@ -84,6 +84,10 @@ def load(
 
         engine.follow_changes(EventSource(config, settings, rank))
     return processor, engine
+
+
+def open_source(model: str, config: EngineConfig) -> ModelSource:
+    return open_model(model, config.revision, config.download_dir, config.load_format == "gguf")
 
 
 def _report_states(config: EngineConfig, layout: Layout, blocks: int) -> None:

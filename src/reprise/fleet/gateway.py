@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from reprise.engine.input_processor import InputProcessor
-from reprise.engine.loader import load_tokenizer
+from reprise.engine.loader import load_tokenizer, open_source
 from reprise.fleet import routes
 from reprise.fleet.dispatcher import FleetDispatcher
 from reprise.fleet.registry import ReplicaRegistry
@@ -18,7 +18,6 @@ from reprise.fleet.router import Router
 from reprise.fleet.routes import GatewayService
 from reprise.fleet.settings import LaunchSettings
 from reprise.fleet.wire import ReplicaInfo
-from reprise.models.hub import open_model
 from reprise.server.app import build_app
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ def create_gateway(
 ) -> FastAPI:
     """`info` may be any replica's, since they all run the same model."""
     model, config, settings, fleet = launch
-    source = open_model(model, config.revision, config.download_dir)
+    source = open_source(model, config)
     limits = info.defaults, info.vocab_size, info.max_model_len
     tokenizer = load_tokenizer(source, config)
     processor = InputProcessor(config, tokenizer, *limits, None, info.layout.resumes_anywhere)

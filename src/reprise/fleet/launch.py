@@ -19,10 +19,10 @@ import psutil
 
 from reprise.backends.cpu.machine import usable_cores
 from reprise.engine.device import choose_device
+from reprise.engine.loader import open_source
 from reprise.errors import InvalidValue, ModelError
 from reprise.fleet.ray_isolation import isolated_environment
 from reprise.fleet.settings import LaunchSettings
-from reprise.models.hub import open_model
 from reprise.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
     model, config, settings, fleet = launch
     launch.check_event_ports()
     # What is wrong with the model is better said here, once, than by each replica.
-    source = open_model(model, config.revision, config.download_dir)
+    source = open_source(model, config)
     spec = source.spec()
     if config.has_weights and not fleet.ray_address:
         source.weight_files()

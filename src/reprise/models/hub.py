@@ -1,20 +1,22 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from reprise.errors import ModelError
+from reprise.models.gguf.names import DEFAULT, choose, is_gguf, matching, models_among, parts_of
 from reprise.models.huggingface.checkpoint import INDEX, shard_paths
 from reprise.models.huggingface.folder import ModelFolder
+from reprise.models.repository import Listing, Repository
 from reprise.models.source import ModelSource
 
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
     INDEX,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
+    *_TOKENIZER_FILES,
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
@@ -22,35 +24,27 @@ _SMALL_FILES = [
 
 
 def open_model(
-    model: str, revision: str | None = None, cache_dir: str | None = None
+    model: str, revision: str | None = None, cache_dir: str | None = None, gguf: bool = False
 ) -> ModelSource:
-    """By its path or its name. One that is already on disk is found without asking the network."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return ModelFolder(folder, _name_of(folder))
-    if folder.exists() or model.startswith((".", "/", "~")):
-        raise ModelError(f"{model} is not a folder. Give the folder that holds config.json.")
+    """By its path or its name. One that is already on disk is found without asking the network.
 
-    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+    After a colon may come the GGUF file that is wanted. Without one, safetensors are preferred,
+    unless `gguf` is set.
+    """
+    place, wanted = _split(model)
+    if (path := Path(place).expanduser()).is_file():
+        return _open_gguf(path)
+    if path.is_dir():
+        found = (*path.glob("*"), *path.glob("*/*.gguf"))
+        names = [file.relative_to(path).as_posix() for file in found]
+        if wanted or _means_gguf(names, gguf):
+            return _open_gguf(path / choose(place, names, wanted))
+        return ModelFolder(path, _name_of(path))
+    is_path = place.startswith((".", "/", "~")) or (is_gguf(place) and path.parent.is_dir())
+    if path.exists() or is_path:
+        raise ModelError(f"{place} is not a folder or a file. Check the path.")
 
-    def fetch(names: list[str]) -> None:
-        with _explaining_errors(model, revision):
-            # The folder is named after its commit, so no file can come from a later one.
-            snapshot_download(
-                model, allow_patterns=names, revision=folder.name, cache_dir=cache_dir
-            )
-
-    def fetch_weights() -> None:
-        fetch(_SMALL_FILES)  # The weights come last, so a folder that has them has everything.
-        fetch([path.relative_to(folder).as_posix() for path in shard_paths(folder)])
-
-    with _explaining_errors(model, revision):
-        config = try_to_load_from_cache(model, "config.json", cache_dir, revision)
-        if not isinstance(config, str):
-            config = hf_hub_download(model, "config.json", revision=revision, cache_dir=cache_dir)
-    folder = Path(config).parent
-    if not all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
-        fetch(_SMALL_FILES)
-    return ModelFolder(folder, _name_of(folder), fetch_weights)
+    return _open_repository(Repository(place, revision, cache_dir), wanted, gguf)
 
 
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
@@ -60,37 +54,92 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
     return source.path
 
 
-@contextmanager
-def _explaining_errors(model: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise ModelError(
-            f"{model} is gated. Ask for access at https://huggingface.co/{model}, then set "
-            "HF_TOKEN to a token from https://huggingface.co/settings/tokens."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise ModelError(f"{model} has no revision {revision}. Check --revision.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ModelError(
-            f"{model} is neither a folder nor a model on Hugging Face. Check the name or, if "
-            "the model is private, set HF_TOKEN."
-        ) from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise ModelError(
-            f"{model} has no config.json. Use a repository in the transformers format, not GGUF."
-        ) from error
-    except (OSError, errors.HfHubHTTPError) as error:
-        raise ModelError(
-            f"{model} is not on this machine, and could not be downloaded. Check the name and the "
-            f"network. Hugging Face's client says: {error}"
-        ) from error
+def _split(model: str) -> tuple[str, str | None]:
+    """Into a path or a repository, and what is wanted of its GGUF files."""
+    if not Path(model).expanduser().exists():
+        if found := re.fullmatch(r"(.+):([^:]+)", model):
+            return found[1], found[2]
+        found = re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", model)
+        if found and not Path(model.partition("/")[0]).exists():
+            return found[1], found[2]
+    return model, None
 
 
-def _name_of(folder: Path) -> str:
+def _means_gguf(names: Collection[str], is_asked_for: bool) -> bool:
+    """A repository of GGUF files often has the original's config.json too."""
+    has_original = "config.json" in names and any(".safetensors" in name for name in names)
+    return is_asked_for or (bool(models_among(names)) and not has_original)
+
+
+def _open_repository(repository: Repository, wanted: str | None, gguf: bool) -> ModelSource:
+    folder, cached = repository.cached()
+    if not (wanted or gguf) and {"config.json", *_TOKENIZER_FILES} <= cached.keys():
+        return _open_folder(repository)
+    match matching(cached, wanted or DEFAULT):
+        case [first] if cached.keys() >= set(parts_of(first)):
+            return _open_gguf(folder / first)
+    listing = repository.listing()
+    if wanted or _means_gguf(listing.sizes, gguf):
+        first = choose(repository.name, listing.sizes, wanted)
+        return _open_remote_gguf(repository, listing, first)
+    return _open_folder(repository)
+
+
+def _open_folder(repository: Repository) -> ModelSource:
+    folder = repository.config().parent
+
+    def fetch_weights() -> None:
+        # The weights come last, so a folder that has them has everything.
+        repository.fetch_into(folder, _SMALL_FILES)
+        shards = [path.relative_to(folder).as_posix() for path in shard_paths(folder)]
+        repository.fetch_into(folder, shards)
+
+    if not all((folder / name).exists() for name in _TOKENIZER_FILES):
+        repository.fetch_into(folder, _SMALL_FILES)
+    return ModelFolder(folder, _name_of(folder), fetch_weights)
+
+
+def _open_gguf(path: Path) -> ModelSource:
+    from reprise.models.gguf.header import File
+    from reprise.models.gguf.model import GgufModel
+
+    paths = [path.with_name(name) for name in parts_of(path.name)]
+    for part in paths:
+        if not part.is_file():
+            raise ModelError(f"{part} is missing. Put all {len(paths)} parts in one folder.")
+    return GgufModel(_name_of(paths[0]), list(map(File.on_disk, paths)))
+
+
+def _open_remote_gguf(repository: Repository, listing: Listing, first: str) -> ModelSource:
+    """Until it is downloaded, its header is read from the Hub."""
+    from reprise.models.gguf.header import File
+    from reprise.models.gguf.model import GgufModel
+
+    folder, sizes, names = listing.folder, listing.sizes, parts_of(first)
+    if missing := [name for name in names if name not in sizes]:
+        raise ModelError(f"{repository.name} lacks {missing[0]}. Choose another quantization.")
+    if all((folder / name).exists() for name in names):
+        return _open_gguf(folder / first)
+
+    def download() -> None:
+        for name in names:
+            if repository.fetch(name) != folder / name:
+                raise ModelError(f"{repository.name} changed while it was loading. Start again.")
+
+    files = [
+        File(folder / name, sizes[name], partial(repository.read, folder.name, name))
+        for name in names
+    ]
+    siblings = {
+        f"{repository.name}:{label}": sum(sizes.get(part, 0) for part in parts_of(name))
+        for label, name in models_among(sizes).items()
+    }
+    return GgufModel(f"{repository.name}/{first}", files, download, siblings)
+
+
+def _name_of(path: Path) -> str:
     """The Hugging Face name of a downloaded model, or else its path."""
-    path = folder.resolve().as_posix()
-    found = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path)
-    return found[1].replace("--", "/") if found else path
+    # A file in the cache is a link to one that has no name.
+    whole = (path.resolve() if path.is_dir() else path.parent.resolve() / path.name).as_posix()
+    found = re.search(r"/models--([^/]+)/snapshots/[^/]+(/.+\.gguf)?$", whole)
+    return found[1].replace("--", "/") + (found[2] or "") if found else whole

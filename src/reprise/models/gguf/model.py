@@ -1,0 +1,189 @@
+"""A GGUF file, or the numbered parts of one, as a `ModelSource`."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reprise.errors import InvalidValue, ModelError
+from reprise.models.families import read_spec
+from reprise.models.gguf.blocks import DENSE, QUANTIZED, read_weight
+from reprise.models.gguf.checkpoint import ROPE_DIVISORS, GgufCheckpoint
+from reprise.models.gguf.config import ARCHITECTURES, read_config
+from reprise.models.gguf.header import File, Header, Tensor, read_header, unsupported_type
+from reprise.models.gguf.tokenizer import Vocabulary
+from reprise.models.spec import AttentionSpec, LayerSpec, ModelSpec
+from reprise.text.tokenizing.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+_WIDENED_BITS = 4.6  # The kernels have no codes of fewer than 4 bits, and scales come on top.
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    name: str
+    files: Sequence[File]
+    download: Callable[[], object] | None = None  # Fetches the files to their paths.
+    siblings: Mapping[str, int] = field(default_factory=dict)  # Other quantizations' file sizes.
+
+    @property
+    def path(self) -> Path:
+        return self.files[0].path
+
+    def config(self) -> dict[str, Any]:
+        with self._explaining_errors():
+            return read_config(self._header)
+
+    def spec(self) -> ModelSpec:
+        with self._explaining_errors():
+            self._require_support()
+            spec = read_spec(self.config())
+            layers = tuple(self._with_rope_divided(spec.layers))
+        kinds = sorted({tensor.kind.name for tensor in self._tensors.values()} - DENSE.keys())
+        return replace(spec, layers=layers, gain_offset=0, quantization="+".join(kinds) or None)
+
+    def generation_config(self) -> dict[str, Any]:
+        metadata = self._header.metadata
+        sampling = {
+            name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()
+        }
+        return sampling | {"eos_token_id": self._vocabulary.end_tokens}
+
+    def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
+        return self._vocabulary.tokenizer(chat_template)
+
+    def has_tokenizer(self) -> bool:
+        return bool(self._vocabulary)
+
+    def weight_bytes(self) -> int:
+        return sum(map(_loaded_bytes, self._tensors.values()))
+
+    def alternatives(self) -> dict[str, int]:
+        weights = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+        least = int(weights * _WIDENED_BITS / 8)
+        return {name: max(size, least) for name, size in self.siblings.items()}
+
+    def weight_files(self) -> list[Path]:
+        paths = [file.path for file in self.files]
+        if self.download and not all(path.exists() for path in paths):
+            self.spec()  # A model that cannot run is refused before its gigabytes arrive.
+            self.download()
+        return paths
+
+    def checkpoint(self) -> GgufCheckpoint:
+        self.weight_files()
+        if rare := sorted({t.kind.name for t in self._tensors.values() if _is_widened(t)}):
+            log.warning(
+                "%s widened to about %.1f bits, so the weights take %.2f GiB, though the file has "
+                "%.2f. A Q4_K_M file needs little more, and is more exact.",
+                ", ".join(rare) + (" are" if rare[1:] else " is"),
+                _WIDENED_BITS,
+                self.weight_bytes() / 2**30,
+                sum(file.size for file in self.files) / 2**30,
+            )
+        return GgufCheckpoint(str(self.path), self._architecture, self._tensors, self.spec())
+
+    @cached_property
+    def _header(self) -> Header:
+        """The first part has the metadata, and each has some of the tensors."""
+        first, *rest = headers = list(map(read_header, self.files))
+        kind = str(first.metadata.get("general.type", "model"))
+        if kind != "model" or str(first.metadata.get("general.architecture")) == "clip":
+            raise ModelError(
+                f"{self.path} is not a language model, but a file that goes with one, such as an "
+                "adapter, a vision tower or an importance matrix. Give the model's own file."
+            )
+        for number, (file, header) in enumerate(zip(self.files, headers, strict=True)):
+            own = header.metadata.get("split.no", 0), header.metadata.get("split.count", 1)
+            # A file that was merged from its parts has a count of 0.
+            if str(own) not in (str((number, len(headers))), "(0, 0)"):
+                raise ModelError(
+                    f"{file.path} is one part of a split model, but not the one that its name "
+                    "says. The parts' names must end as in -00001-of-00003.gguf."
+                )
+        for header in rest:
+            first.tensors.update(header.tensors)
+        return first
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.files[0], self._header.metadata)
+
+    @property
+    def _architecture(self) -> str:
+        return str(self._header.metadata.get("general.architecture"))
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        """All but those of a head that drafts tokens, whose blocks follow the model's own."""
+        layers, drafting = self.config()["num_hidden_layers"], "nextn_predict_layers"
+        if not self._header.metadata.get(f"{self._architecture}.{drafting}"):
+            return self._header.tensors
+        return {
+            name: tensor
+            for name, tensor in self._header.tensors.items()
+            if not (block := re.match(r"blk\.(\d{1,4})\.", name)) or int(block[1]) < layers
+        }
+
+    def _require_support(self) -> None:
+        if self._architecture not in ARCHITECTURES:
+            raise InvalidValue(
+                f"the architecture {self._architecture!r:.40} is not supported. Use a model of one "
+                f"of these: {', '.join(ARCHITECTURES)}."
+            )
+        if any("hadamard" in key for key in self._header.metadata):
+            raise InvalidValue("weights that were rotated are not supported. Use another file.")
+        if "token_embd.weight" not in self._tensors:
+            raise InvalidValue("it has no embedding. Use a file that holds the model's weights.")
+        for name, tensor in self._tensors.items():
+            if tensor.kind.name not in DENSE and tensor.kind.name not in QUANTIZED:
+                raise unsupported_type(tensor.file, name, tensor.kind.name)
+
+    def _with_rope_divided(self, layers: Sequence[LayerSpec]) -> Iterator[LayerSpec]:
+        """A file may have a divisor for each frequency of the layers that have no window."""
+        for layer in layers:
+            mixer, divisors = layer.mixer, self._rope_divisors
+            if divisors is not None and isinstance(mixer, AttentionSpec) and not mixer.window:
+                if len(divisors) != len(mixer.frequencies) or not np.all(divisors > 0):
+                    raise InvalidValue(f"{ROPE_DIVISORS} is damaged. Download the file again.")
+                frequencies = tuple((mixer.frequencies / divisors).tolist())
+                layer = replace(layer, mixer=replace(mixer, frequencies=frequencies))
+            yield layer
+
+    @cached_property
+    def _rope_divisors(self) -> Any:
+        if not (tensor := self._tensors.get(ROPE_DIVISORS)):
+            return None
+        data = tensor.file.read(tensor.start, tensor.start + tensor.row_bytes)
+        return read_weight(tensor.kind, np.frombuffer(data, np.uint8)[None]).floats()[0]
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidValue as error:
+            raise ModelError(f"Cannot run the model of {self.path}: {error}") from error
+
+
+def _is_widened(tensor: Tensor) -> bool:
+    return 8 * tensor.row_bytes < 4 * tensor.shape[-1]
+
+
+def _loaded_bytes(tensor: Tensor) -> int:
+    if _is_widened(tensor):
+        return int(math.prod(tensor.shape) * _WIDENED_BITS / 8)
+    return tensor.stop - tensor.start
