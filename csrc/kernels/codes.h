@@ -16,7 +16,15 @@ struct ByteProducts : Fixed8 {
   static float scale(const float* x, int count) {
     return Fixed8::scale(x, count, kInt8PairsSaturate);
   }
-  // `totals` are the activations' sums by their place in a lane, in pairs: lanes 0 and 2.
+  static constexpr int kRoundsOf5Bits = 8;  // That a sum can hold, if they are not centered.
+
+  static Ints product(Ints a, Ints b) { return dot(Ints{}, a, b); }
+  // An integer scale in the form that `add_scaled` takes.
+  static Ints multiplier(Ints scale) { return scale; }
+  static Ints add_scaled(Ints totals, Ints sums, Ints multiplier) {
+    return totals + sums * multiplier;
+  }
+  // From the activations' sums, as `round_group` gives them.
   static int32_t correction(Ints totals, int center) { return -center * (totals[0] + totals[2]); }
 };
 
@@ -25,11 +33,20 @@ struct ByteProducts : Fixed8 {
 // multiply in place of two. A sum may wrap around, but a group's total about the center fits: at
 // most 32 codes of 5 bits, or 16 of 6.
 struct ShortProducts : Fixed8 {
+  static constexpr int kRoundsOf5Bits = 4;
+
+  static Ints product(Ints a, Ints b) { return multiply_int8_in_halves(a, b); }
+  static Ints multiplier(Ints scale) {  // Its low half, twice.
+    return look_up(scale, lane_numbers() % 4 * 0x04040404 + 0x01000100);
+  }
+  static Ints add_scaled(Ints totals, Ints sums, Ints multiplier) {
+    return totals + multiply_int16(sums, multiplier);
+  }
   static int32_t correction(Ints totals, int center) {
     return int32_t(uint16_t(-center * totals[0]) | uint32_t(-center * totals[2]) << 16);
   }
   static Ints dot(Ints sums, Ints a, Ints b) { return dot_int8_in_halves(sums, a, b); }
-  static Floats total(Ints sums) { return Fixed8::total(add_halves(sums)); }
+  static Floats total(Ints sums) { return Fixed8::total(multiply_int16(sums, kOnes)); }
 };
 #else
 using ShortProducts = ByteProducts;
@@ -38,6 +55,7 @@ using ShortProducts = ByteProducts;
 // 16-bit codes, times activations of 12 bits, so that no sum of 32 overflows.
 struct WideProducts : Fixed16 {
   static float scale(const float* x, int count) { return Fixed8::scale(x, count) * (127 / 2047.f); }
+  static Ints product(Ints a, Ints b) { return dot(Ints{}, a, b); }
   static int32_t correction(Ints, int) { return 0; }
 };
 
@@ -54,10 +72,10 @@ REPRISE_INLINE Ints centered(Words codes) {
 
 // Words 0 to 3 hold the low four bits of rounds 0 to 3, and above them those of rounds 4 to 7. The
 // words after them hold the remaining bits of one round after another.
-template <int Bits>
+template <int Bits, int Center = 1 << (Bits - 1)>
 struct SmallCodes {
   using Format = ShortProducts;
-  static constexpr int kBits = Bits, kCenter = 1 << (Bits - 1);
+  static constexpr int kBits = Bits, kCenter = Center;
 
   REPRISE_INLINE static Words codes(const std::byte* chunk, int round) {
     const Words low = word(chunk, round % 4) >> (round / 4 * 4) & 0x0f0f0f0f;
@@ -106,7 +124,19 @@ struct Fp8Codes {
   }
 };
 
-// Codes that one of the above has already turned into lanes.
+// Turns so many codes of a panel into lanes, for many rows to read.
+template <class Codes>
+REPRISE_NOINLINE void to_lanes(const std::byte* chunk, int count, Ints table,
+                               Ints (*__restrict to)[kTileVectors]) {
+  constexpr int kRounds = kChunkCodes / kPerLane<typename Codes::Format>;
+  for (; count > 0; count -= kChunkCodes, chunk += Codes::kBits * kPanelRowBytes, to += kRounds) {
+    for_each_sum<kRounds>([&](int round, int v) {
+      to[round][v] = Codes::lanes(chunk + v * sizeof(Ints), round, table);
+    });
+  }
+}
+
+// Codes that have already been turned into lanes.
 template <class Products>
 struct ReadyCodes {
   using Format = Products;

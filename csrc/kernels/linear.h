@@ -186,7 +186,7 @@ class Product {
     }
   }
 
-  void finish(int panel, int first_row, int rows, const Totals* totals) const {
+  REPRISE_NOINLINE void finish(int panel, int first_row, int rows, const Totals* totals) const {
     const auto& footer = panels_.footer(panel);
     write_outputs(op_, panels_, panel, first_row, rows, [&](int row, int v) {
       return fma(totals[row][v], load(footer.scales + v * kLanes),

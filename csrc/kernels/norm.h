@@ -29,8 +29,9 @@ class Normed {
     }
   }
 
-  // The same, of the values that `order` lists.
-  void gather(const int32_t* order, int first, int count, float* to) const {
+  // The same, of the values that `order` lists, if there is one.
+  REPRISE_NOINLINE void gather(const int32_t* order, int first, int count, float* to) const {
+    if (!order) return read(first, count, to);
     for (int i = first; i < first + count; ++i) {
       const float x = i < width_ ? row_[order[i]] : 0;
       *to++ = gain_ && i < width_ ? x * factor_ * gain_[order[i]] : x;

@@ -1,117 +1,33 @@
 // Products with quantized matrices.
 //
-// Activations are rounded to integers in groups of 16 or 32, each with a scale of its own. A
-// group's sum of products is an exact integer, and an output adds up its groups from first to last.
-// A few rows read the codes where they lie, since memory is what they wait for. Many rows have each
-// segment unpacked once. The sums are the same either way.
+// A few rows read the codes where they lie, since memory is what they wait for. For many rows, each
+// segment is unpacked once. The sums are the same either way.
 #pragma once
 
-#include "linear.h"
-#include "quantized_panels.h"
+#include "quantized_tiles.h"
 
 namespace reprise::REPRISE_ISA {
 
-// One segment of one input row, rounded. The scratch buffer holds them as [segment][row].
-template <class Format, int Group>
-struct GroupedOperand {
-  static constexpr int kGroups = kSegment / Group;
-
-  void set(const float* x, int size, int center, float magnified) {
-    for (int g = 0; g < size / Group; ++g, x += Group) {
-      const float scale = Format::scale(x, Group), factor = scale > 1e-30f ? 1 / scale : 0;
-      Floats totals{};
-      for (int i = 0; i < Group; i += kLanes) {
-        Format::narrow(values + g * Group + i, load(x + i), factor);
-        totals += Floats(Format::round(load(x + i), factor)) - kRounder;
-      }
-      totals += exchange<1>(totals);
-      if constexpr (kLanes > 4) totals += exchange<4>(totals);
-      if constexpr (kLanes > 8) totals += exchange<8>(totals);
-      const Ints integers = __builtin_convertvector(totals, Ints);
-      corrections[g] = kInt8Bias ? Format::correction(integers, center) : 0;
-      scales[g] = scale / magnified;
-      negated_sums[g] = -scale * (totals[0] + totals[2]);
-    }
-  }
-
-  typename Format::Value values[kSegment];
-  int32_t corrections[kGroups];
-  float scales[kGroups], negated_sums[kGroups];
-};
-
-// One segment of a panel, as a tile needs it.
-struct Segment {
-  Ints table;
-  GroupNumbers scales, offsets;
-  const std::byte* codes;
-  int size;
-  bool has_offsets;
-};
-
-// Asks for the weights that come later, some at each chunk of codes.
-struct WeightStream {
-  const std::byte* next;
-  int bytes;
-
-  REPRISE_INLINE void operator()() {
-    for (int at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(next + at, 0, kStreamLevel);
-    next += bytes;
-  }
-};
-
-template <class Codes, int Group, int Rows>
-REPRISE_NOINLINE void quantized_tile(const GroupedOperand<typename Codes::Format, Group>* rows,
-                                     const Segment& segment, Totals* __restrict totals,
-                                     WeightStream& shared) {
-  using Format = typename Codes::Format;
-  constexpr int kRounds = Group / kPerLane<Format>, kChunkGroups = kChunkCodes / Group;
-  const int groups = segment.size / Group;
-  const std::byte* chunk = segment.codes;
-  WeightStream stream = shared;  // A copy can live in registers.
-  for (int first = 0; first < groups;
-       first += kChunkGroups, chunk += Codes::kBits * kPanelRowBytes) {
-    stream();
-    REPRISE_UNROLL
-    for (int part = 0; part < kChunkGroups; ++part) {
-      const int g = first + part;
-      Ints sums[Rows][kTileVectors];
-      for_each_sum<Rows>([&](int r, int v) { sums[r][v] = splat(rows[r].corrections[g]); });
-      REPRISE_UNROLL
-      for (int round = 0; round < kRounds; ++round) {
-        Ints b[kTileVectors];
-        REPRISE_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          b[v] = Codes::lanes(chunk + v * sizeof(Ints), part * kRounds + round, segment.table);
-        }
-        for_each_sum<Rows>([&](int r, int v) {
-          const Ints a =
-              splat(load<int32_t>(rows[r].values + g * Group + round * kPerLane<Format>));
-          sums[r][v] = Format::dot(sums[r][v], a, b[v]);
-        });
-      }
-      for_each_sum<Rows>([&](int r, int v) {
-        const Floats sum = Format::total(sums[r][v]) * rows[r].scales[g];
-        totals[r][v] = fma(sum, segment.scales[g][v], totals[r][v]);
-      });
-    }
-  }
-  shared = stream;
-  if (!segment.has_offsets) return;
-  Floats sums[Rows][kTileVectors];
-  for_each_sum<Rows>([&](int r, int v) { sums[r][v] = totals[r][v]; });
-  for (int g = 0; g < groups; ++g) {
-    for_each_sum<Rows>([&](int r, int v) {
-      sums[r][v] = fma(splat(rows[r].negated_sums[g]), segment.offsets[g][v], sums[r][v]);
-    });
-  }
-  for_each_sum<Rows>([&](int r, int v) { totals[r][v] = sums[r][v]; });
+REPRISE_NOINLINE inline void finish_panel(const Linear& op, const QuantizedPanels& panels,
+                                          int panel, int first_row, int rows,
+                                          const Totals* totals) {
+  const float* biases = panels.biases(panel);
+  write_outputs(op, panels, panel, first_row, rows,
+                [&](int row, int v) { return totals[row][v] + load(biases + v * kLanes); });
 }
 
-template <class Codes, int Group>
+// The scratch buffer holds an `Operand` for each segment and row.
+template <class Codes, class Operand>
 class QuantizedProduct {
  public:
-  using Format = typename Codes::Format;
-  using Operand = GroupedOperand<Format, Group>;
+  static constexpr size_t kOperandBytes = sizeof(Operand);
+
+  static bool suits(const Matrix& matrix) {
+    const Quantization& q = matrix.quantization;
+    return q.bits == Codes::kBits && q.zero == Codes::kCenter &&
+           (q.coding == Coding::kTable) == std::is_same_v<Codes, TableCodes> &&
+           Operand::suits(matrix);
+  }
 
   QuantizedProduct(const Linear& op, int rows)
       : op_(op),
@@ -127,9 +43,9 @@ class QuantizedProduct {
   }
 
  private:
-  static constexpr int kRounds = kChunkCodes / kPerLane<Format>;
-  static constexpr int kDirectRows = 3;  // Up to so many, the registers have room to unpack too.
-  static constexpr int kAheadBytes = 4096;
+  using Ready = ReadyCodes<typename Codes::Format>;
+  static constexpr int kDirectRows = 4;     // So many leave registers to unpack in.
+  static constexpr int kAheadBytes = 4096;  // Half as far, memory would come too late.
 
   void narrow_row(int row) const {
     const int inputs = op_.matrix.inputs;
@@ -137,11 +53,7 @@ class QuantizedProduct {
     for (int s = 0; s < panels_.segments; ++s) {
       const int size = panels_.segment_size(s);
       float x[kSegment];
-      if (op_.matrix.order) {
-        input.gather(op_.matrix.order, s * kSegment, size, x);
-      } else {
-        input.read(s * kSegment, size, x);
-      }
+      input.gather(op_.matrix.order, s * kSegment, size, x);
       operands_[size_t(s) * rows_ + row].set(x, size, Codes::kCenter, magnification(panels_.q));
     }
   }
@@ -149,45 +61,30 @@ class QuantizedProduct {
   void multiply(int panel, int first, int rows) const {
     Totals totals[kMaxBand];
     std::memset(totals, 0, rows * sizeof(Totals));
-    Ints unpacked[kSegment / kPerLane<Format>][kTileVectors];
-    Segment segment;
-    segment.table = table_;
-    segment.has_offsets = panels_.has_offsets(Codes::kCenter);
+    Ints lanes[kSegment / kPerLane<typename Codes::Format>][kTileVectors];
+    typename Operand::Factors factors;
     // The tiles share the fetching, so that memory is evenly busy with one row or a hundred.
-    const int calls = ceil_div(rows, kTileRows) * (kSegment / kChunkCodes);
+    const int fetches = ceil_div(rows, kTileRows) * (kSegment / kChunkCodes);
+    const int each_fetch = ceil_div(panels_.segment_bytes, fetches);
     for (int s = 0; s < panels_.segments; ++s) {
-      const std::byte* packed = segment.codes = panels_.at(panel, s);
+      const std::byte* segment = panels_.at(panel, s);
       const Operand* operands = operands_ + size_t(s) * rows_ + first;
-      WeightStream stream{packed + max(kAheadBytes, 2 * panels_.segment_bytes),
-                          ceil_div(panels_.segment_bytes, calls)};
-      segment.size = panels_.segment_size(s);
-      panels_.read_factors<Group>(packed, segment.size, Codes::kCenter, segment.scales,
-                                  segment.offsets);
+      WeightStream stream{segment + max(kAheadBytes, panels_.segment_bytes), each_fetch};
+      factors.read(panels_, segment, panels_.segment_size(s), Codes::kCenter);
       if (rows <= kDirectRows) {
         with_constant<kDirectRows>(rows, [&](auto count) {
-          quantized_tile<Codes, Group, count>(operands, segment, totals, stream);
+          Operand::template tile<Codes, count>(operands, segment, table_, factors, totals, stream);
         });
         continue;
       }
-      unpack(packed, segment.size, unpacked);
-      segment.codes = reinterpret_cast<const std::byte*>(unpacked);
+      to_lanes<Codes>(segment, panels_.segment_size(s), table_, lanes);
       for_each_tile(rows, [&](int row, auto count) {
         if (s == panels_.segments - 1) prefetch_outputs(op_, panels_, panel, first + row, count);
-        quantized_tile<ReadyCodes<Format>, Group, count>(operands + row, segment, totals + row,
-                                                         stream);
+        Operand::template tile<Ready, count>(operands + row, reinterpret_cast<std::byte*>(lanes),
+                                             table_, factors, totals + row, stream);
       });
     }
-    const float* biases = panels_.biases(panel);
-    write_outputs(op_, panels_, panel, first, rows,
-                  [&](int row, int v) { return totals[row][v] + load(biases + v * kLanes); });
-  }
-
-  void unpack(const std::byte* chunk, int size, Ints (*__restrict to)[kTileVectors]) const {
-    for (; size > 0; size -= kChunkCodes, chunk += Codes::kBits * kPanelRowBytes, to += kRounds) {
-      for_each_sum<kRounds>([&](int round, int v) {
-        to[round][v] = Codes::lanes(chunk + v * sizeof(Ints), round, table_);
-      });
-    }
+    finish_panel(op_, panels_, panel, first, rows, totals);
   }
 
   const Linear op_;
@@ -197,30 +94,46 @@ class QuantizedProduct {
   const Ints table_;
 };
 
+template <class Codes, int Group>
+using GeneralProduct = QuantizedProduct<Codes, FloatScaled<typename Codes::Format, Group>>;
+template <class Codes, int Group, int Rounds, bool Minimums>
+using KProduct =
+    QuantizedProduct<Codes, IntegerScaled<typename Codes::Format, Group, Rounds, Minimums>>;
+
+using Q4K = KProduct<SmallCodes<4, 0>, 32, 8, true>;
+using Q5K = KProduct<SmallCodes<5, 0>, 32, ShortProducts::kRoundsOf5Bits, true>;
+using Q6K = KProduct<SmallCodes<6>, 16, 4, false>;
+using IQ4XS = KProduct<TableCodes, 32, 8, false>;
+
 // Calls `body` with the type of a matrix's product.
 template <class Body>
-void with_product(const Quantization& q, const Body& body) {
+void with_product(const Matrix& matrix, const Body& body) {
+  using std::type_identity;
+  if (Q4K::suits(matrix)) return body(type_identity<Q4K>());
+  if (Q5K::suits(matrix)) return body(type_identity<Q5K>());
+  if (Q6K::suits(matrix)) return body(type_identity<Q6K>());
+  if (IQ4XS::suits(matrix)) return body(type_identity<IQ4XS>());
+  const Quantization& q = matrix.quantization;
   bool has_small_groups = false;
   for (int f = 0; f < q.scale_count + q.offset_count; ++f)
     has_small_groups |= q.factors[f].span == 16;
   with_codes(q, [&]<class Codes>(Codes) {
     // Six bits always take small groups: see ShortProducts.
     if constexpr (Codes::kBits != 6) {
-      if (!has_small_groups) return body(std::type_identity<QuantizedProduct<Codes, 32>>());
+      if (!has_small_groups) return body(type_identity<GeneralProduct<Codes, 32>>());
     }
-    body(std::type_identity<QuantizedProduct<Codes, 16>>());
+    body(type_identity<GeneralProduct<Codes, 16>>());
   });
 }
 
 inline size_t quantized_scratch_bytes(const Matrix& matrix, int rows) {
   size_t each = 0;
-  with_product(matrix.quantization,
-               [&](auto product) { each = sizeof(typename decltype(product)::type::Operand); });
+  with_product(matrix, [&](auto product) { each = decltype(product)::type::kOperandBytes; });
   return each * ceil_div(matrix.inputs, kSegment) * rows;
 }
 
 inline void quantized_linear(ThreadPool& pool, const Linear& op, int rows) {
-  with_product(op.matrix.quantization,
+  with_product(op.matrix,
                [&](auto product) { typename decltype(product)::type(op, rows).run(pool); });
 }
 

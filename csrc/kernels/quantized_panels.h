@@ -43,8 +43,8 @@ struct QuantizedPanels : PanelGrid {
 
   // A segment's scales and offsets, for each group of so many codes.
   template <int Group>
-  REPRISE_INLINE void read_factors(const std::byte* segment, int size, int center,
-                                   GroupNumbers& scales, GroupNumbers& offsets) const {
+  REPRISE_NOINLINE void read_factors(const std::byte* segment, int size, int center,
+                                     GroupNumbers& scales, GroupNumbers& offsets) const {
     const std::byte* numbers = segment + code_bytes(size);
     const int groups = size / Group;
     for (int f = 0; f < q.scale_count + q.offset_count; numbers += factor_bytes(f++, size)) {
@@ -53,6 +53,7 @@ struct QuantizedPanels : PanelGrid {
       const int shift = __builtin_ctz(q.factors[f].span / Group);
       with_encoding(q.factors[f].encoding, [&](auto encoding) {
         constexpr int kBytes = kLanes * width_of(encoding);
+        REPRISE_ROLLED
         for (int g = 0; g < groups; ++g) {
           REPRISE_UNROLL
           for (int v = 0; v < kTileVectors; ++v) {
@@ -62,7 +63,9 @@ struct QuantizedPanels : PanelGrid {
         }
       });
     }
-    for (int g = 0; q.zero != center && g < groups; ++g) {
+    if (q.zero == center) return;
+    REPRISE_ROLLED
+    for (int g = 0; g < groups; ++g) {
       REPRISE_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         offsets[g][v] = fma(scales[g][v], splat(float(q.zero - center)),
@@ -129,12 +132,13 @@ inline void pack_segment(const QuantizedPanels& panels, const QuantizedRow& neur
     for (int i = 0; i < q.bits; ++i, to += kPanelRowBytes) store(to + 4 * column, words[i]);
   }
   for (int f = 0; f < q.scale_count + q.offset_count; to += panels.factor_bytes(f++, size)) {
-    const int span = q.factors[f].span;
+    const int span = q.factors[f].span, spans = ceil_div(count, span);
     with_encoding(q.factors[f].encoding, [&](auto encoding) {
       constexpr int kWidth = width_of(encoding);
       const std::byte* from =
           neuron.codes->factors[f] + (neuron.row * ceil_div(inputs, span) + first / span) * kWidth;
-      for (int i = 0; i < ceil_div(count, span); ++i) {
+      REPRISE_ROLLED
+      for (int i = 0; i < spans; ++i) {
         std::memcpy(to + (i * kPanelWidth + column) * kWidth, from + i * kWidth, kWidth);
       }
     });
@@ -169,25 +173,27 @@ inline Ints table_of(const Quantization& q) {
 inline void unpack_quantized(const Matrix& matrix, int neuron, float* out) {
   const QuantizedPanels panels(matrix);
   const int v = neuron % kPanelWidth / kLanes, lane = neuron % kLanes;
-  const Ints table = table_of(panels.q);
-  with_codes(panels.q, [&]<class Codes>(Codes) {
-    constexpr int kEach = kPerLane<typename Codes::Format>;
-    for (int s = 0; s < panels.segments; ++s) {
-      const std::byte* segment = panels.at(neuron / kPanelWidth, s);
-      GroupNumbers scales, offsets;
-      panels.read_factors<16>(segment, panels.segment_size(s), Codes::kCenter, scales, offsets);
-      for (int i = 0; i < min(kSegment, matrix.inputs - s * kSegment); ++i) {
-        const std::byte* chunk = segment + panels.code_bytes(i) + v * sizeof(Ints);
-        const Ints lanes = Codes::lanes(chunk, i % kChunkCodes / kEach, table);
-        using Value = typename Codes::Format::Value;
-        const auto code =
-            Value((lanes[lane] >> i % kEach * 32 / kEach) - (kInt8Bias ? Codes::kCenter : 0));
-        float weight = code * scales[i / 16][v][lane] / magnification(panels.q);
-        if (panels.has_offsets(Codes::kCenter)) weight -= offsets[i / 16][v][lane];
-        out[matrix.order ? matrix.order[s * kSegment + i] : s * kSegment + i] = weight;
-      }
+  for (int s = 0; s < panels.segments; ++s) {
+    const std::byte* segment = panels.at(neuron / kPanelWidth, s);
+    Ints lanes[kSegment / 2][kTileVectors];
+    int center = 0, each = 0;
+    with_codes(panels.q, [&]<class Codes>(Codes) {
+      to_lanes<Codes>(segment, panels.segment_size(s), table_of(panels.q), lanes);
+      center = Codes::kCenter;
+      each = kPerLane<typename Codes::Format>;
+    });
+    GroupNumbers scales, offsets;
+    panels.read_factors<16>(segment, panels.segment_size(s), center, scales, offsets);
+    const int count = min(kSegment, matrix.inputs - s * kSegment);
+    REPRISE_ROLLED
+    for (int i = 0; i < count; ++i) {
+      const int32_t bits = lanes[i / each][v][lane] >> i % each * 32 / each;
+      const int code = each == 2 ? int16_t(bits) : int8_t(uint8_t(bits) - (kInt8Bias ? center : 0));
+      float weight = code * scales[i / 16][v][lane] / magnification(panels.q);
+      if (panels.has_offsets(center)) weight -= offsets[i / 16][v][lane];
+      out[matrix.order ? matrix.order[s * kSegment + i] : s * kSegment + i] = weight;
     }
-  });
+  }
 }
 
 inline size_t quantized_bytes(const Matrix& matrix) {

@@ -19,6 +19,7 @@
 #define REPRISE_INLINE __attribute__((always_inline)) inline
 #define REPRISE_NOINLINE __attribute__((noinline))
 #define REPRISE_UNROLL _Pragma("GCC unroll 16")
+#define REPRISE_ROLLED _Pragma("GCC unroll 1")
 
 namespace reprise::REPRISE_ISA {
 
@@ -70,6 +71,8 @@ inline void store_first(float* to, Floats value, int count) {
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Ints splat(int32_t x) { return x - Ints{}; }
+
+inline Ints load_splat(const void* from) { return splat(load<int32_t>(from)); }
 
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
 

@@ -60,9 +60,17 @@ inline Ints dot_int8_in_halves(Ints sums, Ints a, Ints b) {
   return sums;
 }
 
-inline Ints add_halves(Ints sums) {
-  asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "vm"(kOnes));
-  return sums;
+inline Ints multiply_int8_in_halves(Ints a, Ints b) {
+  Ints terms;
+  asm("vpmaddubsw %1, %2, %0" : "=v"(terms) : "v"(a), "v"(b));
+  return terms;
+}
+
+// The sum of a lane's two products.
+inline Ints multiply_int16(Ints a, Ints b) {
+  Ints terms;
+  asm("vpmaddwd %2, %1, %0" : "=v"(terms) : "v"(a), "v"(b));
+  return terms;
 }
 
 inline Ints dot_int8(Ints sums, Ints a, Ints b) {

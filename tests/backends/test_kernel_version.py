@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 
 from reprise import LLM
+from reprise.backends.cpu import _native
+from reprise.backends.cpu.backend import KERNEL_VERSION
+from tests.backends import test_quantized as quantized
 from tests.support import ask, greedy, tiny_config, tokens
 
 DIGESTS = json.loads(Path(__file__).with_name("digests.json").read_text())
@@ -35,9 +38,30 @@ def digest_of_logits(folder, **options):
     return runner.arithmetic, digest.hexdigest()[:16]
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "float32"}, {"quantization": "int8"}], ids=str)
-def test_an_arithmetic_gives_the_bits_that_it_always_gave(tmp_path, instruction_set, options):
+def digest_of_quantized_products(instruction_set):
+    device, digest = _native.Device(instruction_set, 1), hashlib.sha256()
+    for make in quantized.WEIGHTS.values():
+        weight = make(5)
+        x = quantized.normal(2, weight.shape[1])
+        digest.update(quantized.multiply(device, quantized.pack(device, weight), x))
+    return f"cpu{KERNEL_VERSION}-{instruction_set}-quantized", digest.hexdigest()[:16]
+
+
+@pytest.fixture(autouse=True)
+def not_on_neon(instruction_set):
     if instruction_set == "neon":
         pytest.skip("NEON's digests are in tests/native/test_arm.py.")
+
+
+def test_quantized_products_give_the_bits_that_they_always_gave(instruction_set):
+    name, digest = digest_of_quantized_products(instruction_set)
+    assert digest == DIGESTS[name]
+
+
+OPTIONS = [{}, {"dtype": "float32"}, {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_an_arithmetic_gives_the_bits_that_it_always_gave(tmp_path, instruction_set, options):
     arithmetic, digest = digest_of_logits(tmp_path, **options)
     assert digest == DIGESTS[arithmetic]

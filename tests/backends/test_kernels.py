@@ -16,7 +16,7 @@ SILU = _native.Activation.silu
 @pytest.fixture(params=TOLERANCES)
 def kit(request, instruction_set):
     device, matrix_format = _native.Device(instruction_set, 3), _native.MatrixFormat[request.param]
-    kv_format = _native.KvFormat["float32" if request.param == "float32" else "half"]
+    kv_format = _native.KvFormat[request.param]
     rng = np.random.default_rng(0)
 
     def matrix(weights, bias=None, gated=False, encoding="float32"):

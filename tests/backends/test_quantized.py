@@ -17,15 +17,15 @@ TUNED = ["Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"]
 
 def random_blocks(name, rows, inputs, seed=0):
     """Random bytes reach every code and scale. Blocks of a wild size are drawn again."""
-    kind, rng = gguf.GGMLQuantizationType[name], np.random.default_rng(seed)
+    kind, rng = gguf.GGMLQuantizationType[name], np.random.RandomState(seed)
     codes, size = gguf.GGML_QUANT_SIZES[kind]
     wanted = rows * (inputs // codes)
-    blocks = rng.integers(0, 256, (40 * wanted, size), np.uint8)
+    blocks = rng.randint(0, 256, (40 * wanted, size), np.uint8)
     if name == "MXFP4":
         blocks[:, 0] = 120 + blocks[:, 0] % 8
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
-    middle = np.argsort(peaks)[18 * wanted : 19 * wanted]
+    middle = np.argsort(peaks, kind="stable")[18 * wanted : 19 * wanted]
     return kind, blocks[rng.permutation(middle)].reshape(rows, -1)
 
 
@@ -35,11 +35,11 @@ def of_gguf(name, rows, inputs, seed=0):
 
 def grouped(rows, inputs, bits=4, span=128, **more):
     """As AWQ, GPTQ and FP8 checkpoints have them."""
-    rng = np.random.default_rng(0)
-    codes = rng.integers(0, 256, (rows, 1, inputs * bits // 8), np.uint8)
+    rng = np.random.RandomState(0)
+    codes = rng.randint(0, 256, (rows, 1, inputs * bits // 8), np.uint8)
     shape = rows, -(-inputs // span)
     scales = Factor(DenseWeight("float16", rng.uniform(0.5, 1, shape).astype("f2")), span)
-    zeros = Factor(DenseWeight("int8", rng.integers(0, 16, shape, np.int8)), span)
+    zeros = Factor(DenseWeight("int8", rng.randint(0, 16, shape, np.int8)), span)
     if more.get("coding") == "e4m3":
         codes[codes % 128 == 127] = 0
     else:
@@ -48,7 +48,7 @@ def grouped(rows, inputs, bits=4, span=128, **more):
 
 
 def shuffled(weight):
-    return replace(weight, order=np.random.default_rng(0).permutation(weight.shape[1]).astype("i4"))
+    return replace(weight, order=np.random.RandomState(0).permutation(weight.shape[1]).astype("i4"))
 
 
 # Where a type allows, the inputs end within a segment, or within a chunk.
@@ -78,7 +78,7 @@ def multiply(device, matrix, x, gain=None, residual=None):
 
 
 def normal(*shape):
-    return np.random.default_rng(len(shape)).standard_normal(shape, np.float32)
+    return np.random.RandomState(len(shape)).standard_normal(shape).astype(np.float32)
 
 
 def error(actual, expected):
@@ -117,7 +117,7 @@ def test_a_product_is_right_and_the_same_among_any_rows(device, name):
         assert np.array_equal(multiply(device, matrix, x[:rows], gain, residual), together[:rows])
 
 
-@pytest.mark.parametrize("name", [*TUNED, "Q5_0"])
+@pytest.mark.parametrize("name", [*TUNED, "Q5_0", "Q5_1", "Q2_K"])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_no_sum_overflows_when_every_product_is_at_its_largest(device, name, byte):
     weight = of_gguf(name, 2, 256)

@@ -82,6 +82,72 @@ void check_linear(const std::string& name, const DenseKernels& kernels, ThreadPo
   report(name + " linear", together, alone, exact);
 }
 
+// Random codes of four bits, and as many more as `bits` asks for. With two scales, it is a K-quant.
+void check_quantized(const std::string& name, const Quantization& q,
+                     const QuantizedKernels& kernels, ThreadPool& pool) {
+  constexpr int kRows = 9, kInputs = 512, kOutputs = 21;
+  std::mt19937 engine;
+  std::vector<uint8_t> bytes(kOutputs * kInputs);
+  for (uint8_t& byte : bytes) byte = engine() % (q.coding == Coding::kE4M3 ? 120 : 1 << q.bits);
+  const std::vector<uint16_t> halves(kOutputs * kInputs, 0x3800);  // 0.5
+  std::vector<int8_t> integers(kOutputs * kInputs);
+  for (int8_t& integer : integers) integer = int8_t(engine() % 63);
+  Codes codes{{{bytes.data(), kInputs, 0, kInputs, 8, 1}}, 1, {}};
+  for (int f = 0; f < kMaxFactors; ++f) {
+    codes.factors[f] = f % 2 ? (std::byte*)integers.data() : (const std::byte*)halves.data();
+  }
+  std::vector<QuantizedRow> neurons;
+  for (size_t i = 0; i < kOutputs; ++i) neurons.push_back({&codes, i, 0});
+  Matrix matrix{&kernels, nullptr, kInputs, kOutputs, false, q};
+  const auto panels = zeroed(kernels.bytes(matrix));
+  const auto scratch = zeroed(kernels.scratch_bytes(matrix, kRows));
+  matrix.panels = panels.get();
+  kernels.pack(pool, matrix, neurons.data());
+
+  const auto weight = [&](int neuron, int input) {
+    const int code = bytes[neuron * kInputs + input];
+    double value = q.coding == Coding::kTable ? q.table[code] : code - q.zero;
+    if (q.coding == Coding::kE4M3)
+      value = std::ldexp(code % 8 + 8 * (code > 7), std::max(code / 8, 1) - 10);
+    if (q.scale_count == 1) return value / 2;
+    const int integer = integers[(neuron * kInputs + input) / q.factors[1].span];
+    return (value - (q.offset_count > 0)) * integer / 2;
+  };
+  const Vector in = normal(kRows * kInputs);
+  Vector together(kRows * kOutputs), alone = together;
+  std::vector<double> exact(together.size());
+  kernels.linear(pool, {matrix, {}, in.data(), nullptr, together.data(), scratch.get()}, kRows);
+  for (int row = 0; row < kRows; ++row) {
+    const float* x = &in[row * kInputs];
+    kernels.linear(pool, {matrix, {}, x, nullptr, &alone[row * kOutputs], scratch.get()}, 1);
+    for (int i = 0; i < kOutputs * kInputs; ++i) {
+      exact[row * kOutputs + i / kInputs] += weight(i / kInputs, i % kInputs) * x[i % kInputs];
+    }
+  }
+  report(name, together, alone, exact);
+}
+
+void check_quantized(const std::string& set, const QuantizedKernels& kernels, ThreadPool& pool) {
+  const auto check = [&](const char* name, Coding coding, int bits, int zero, int span, int scales,
+                         int offsets) {
+    Quantization q{coding, bits, zero, {-127, -90, -3, 0, 5, 64, 127}, {}, scales, offsets};
+    for (int f = 0; f < kMaxFactors; ++f) {
+      q.factors[f] = {f % 2 ? Encoding::kInt8 : Encoding::kFloat16,
+                      f % 2 || scales == 1 ? span : kSegment};
+    }
+    check_quantized(set + " int8 " + name, q, kernels, pool);
+  };
+  check("Q4_0", Coding::kUnsigned, 4, 8, 32, 1, 0);
+  check("Q5_0", Coding::kUnsigned, 5, 16, 32, 1, 0);
+  check("Q8_0", Coding::kUnsigned, 8, 128, 32, 1, 0);
+  check("Q2_K", Coding::kUnsigned, 4, 0, 16, 2, 2);
+  check("Q4_K", Coding::kUnsigned, 4, 0, 32, 2, 2);
+  check("Q5_K", Coding::kUnsigned, 5, 0, 32, 2, 2);
+  check("Q6_K", Coding::kUnsigned, 6, 32, 16, 2, 0);
+  check("IQ4_XS", Coding::kTable, 4, 128, 32, 2, 0);
+  check("FP8", Coding::kE4M3, 8, 0, 128, 1, 0);
+}
+
 void check_attention(const std::string& name, const KvKernels& kernels, ThreadPool& pool) {
   constexpr int kRows = 150, kDim = 40;
   const int32_t table[] = {3, 9, 0, 7, 1, 8, 2, 6, 4, 5};
@@ -160,5 +226,7 @@ int main() {
     check_attention(name + " float32", kernels.kv(KvFormat::kFloat32), pool);
     check_attention(name + " half", kernels.kv(KvFormat::kHalf), pool);
     check_recurrence(name + " float32", kernels, pool);
+    check_attention(name + " int8", kernels.kv(KvFormat::kInt8), pool);
+    check_quantized(name, kernels.quantized, pool);
   }
 }
