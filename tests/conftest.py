@@ -1,7 +1,9 @@
 import gc
 import os
 import shutil
+import tarfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,6 +68,16 @@ def tiny_family(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_family):
     return tiny_family("llama")
+
+
+@pytest.fixture(scope="session")
+def ggufs(tmp_path_factory):
+    """A folder of tiny random models, as llama.cpp converted and quantized them."""
+    folder = tmp_path_factory.mktemp("ggufs")
+    with tarfile.open(Path(__file__).parent / "fixtures/gguf/models.tar.xz") as archive:
+        for member in archive:
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -75,7 +75,7 @@ def test_a_bad_call_leaves_the_engine_as_it_was(tiny, call, named):
     "option",
     [
         {"tensor_parallel_size": 2},
-        {"kv_cache_dtype": "fp8"},
+        {"kv_cache_dtype": "nvfp4"},
         {"x": 1},
         {"max_logprobs": 50},
         {"tokenizer": "other"},

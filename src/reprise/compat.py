@@ -11,13 +11,13 @@ log = logging.getLogger(__name__)
 # These tune machinery that Reprise does not have, or ask for what it always does. A switch takes
 # no value on the command line.
 _SWITCHES = """
-    aggregate_engine_logging allow_credentials async_scheduling disable_cascade_attn
-    disable_custom_all_reduce disable_fastapi_docs disable_frontend_multiprocessing
-    disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
-    disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill enable_log_outputs
-    enable_log_requests enable_reasoning enable_request_id_headers enable_server_load_tracking
-    enforce_eager kv_cache_metrics language_model_only skip_mm_profiling trust_remote_code
-    use_tqdm_on_load use_v2_block_manager
+    aggregate_engine_logging allow_credentials async_scheduling calculate_kv_scales
+    disable_cascade_attn disable_custom_all_reduce disable_fastapi_docs
+    disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
+    disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
+    enable_log_outputs enable_log_requests enable_reasoning enable_request_id_headers
+    enable_server_load_tracking enforce_eager kv_cache_metrics language_model_only
+    skip_mm_profiling trust_remote_code use_tqdm_on_load use_v2_block_manager
 """
 _VALUED = """
     allowed_headers allowed_methods api_server_count attention_backend
@@ -57,21 +57,18 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_vllm_options(
-    options: Mapping[str, object], model: object = None, spell: Callable[[str], str] = str
-) -> None:
+def check_vllm_options(options: Mapping[str, object], spell: Callable[[str], str] = str) -> None:
     """Log one notice for the harmless options, and refuse any other by name."""
     given = {name: value for name, value in options.items() if value is not None}
-    fixed = FIXED | {"tokenizer": (str(model),)}
     for name, value in given.items():
-        if name in fixed and str(value) not in fixed[name]:
-            usual = fixed[name][0]
+        if name in FIXED and str(value) not in FIXED[name]:
+            usual = FIXED[name][0]
             raise InvalidValue(
                 f"{spell(name)} {value} is not supported. Use {usual}, or leave it out.", name
             )
         # Turning off a feature that Reprise lacks is always harmless.
         off = name.startswith(("enable_", "disable_")) and value is False
-        if name not in fixed and name not in IGNORED and not off:
+        if name not in FIXED and name not in IGNORED and not off:
             raise InvalidValue(
                 f"{spell(name)} is not supported. Check its spelling, or leave it out.", name
             )

@@ -3,8 +3,8 @@
 import json
 import operator
 import re
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,7 +12,27 @@ from msgspec import Meta, Struct
 from reprise.errors import InvalidValue
 from reprise.validation import require_declared_choices, require_integer, require_number
 
-KvCacheDType = Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "int8"]
+_EightBitCache = Literal[
+    "fp8",
+    "fp8_e4m3",
+    "fp8_e5m2",
+    "fp8_inc",
+    "fp8_ds_mla",
+    "fp8_per_token_head",
+    "int8_per_token_head",
+]
+KvCacheDType = Literal["auto", "bfloat16", "float16", _EightBitCache]
+# vLLM's names for rounding a 16-bit model to 8 bits as it loads, and for checkpoints' formats.
+_Rounding = Literal[
+    "fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "int8_per_channel_weight_only"
+]
+_Awq = Literal["awq", "awq_marlin", "auto_awq", "moe_wna16"]
+_Gptq = Literal["gptq", "gptq_marlin", "auto_gptq", "moe_wna16"]
+_ModelOpt = Literal["modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"]
+QuantizationName = Literal[
+    "int8", _Rounding, _Awq, _Gptq, _ModelOpt, "compressed-tensors", "fbgemm_fp8", "gguf"
+]
+_OTHER_NAMES = {"awq": get_args(_Awq), "gptq": get_args(_Gptq), "modelopt": get_args(_ModelOpt)}
 HashAlgorithm = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
 Device = Literal["auto", "cpu", "cuda"]
 EvictionPolicy = Literal["hit-density", "lru"]
@@ -115,16 +135,18 @@ def _struct(field: str, given: _JsonSetting, kind: type[_S]) -> _S:
 class EngineConfig:
     revision: str | None = None
     """The model's branch, tag or commit on Hugging Face."""
+    tokenizer: str | None = None
+    """Another model, whose tokenizer and chat template are used in place of this one's."""
     download_dir: str | None = None
     """Where downloaded models are kept. By default, Hugging Face's cache."""
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = "auto"
     """dummy makes random weights from config.json, to time a model without downloading it."""
     device: Device = "auto"
     """auto is an NVIDIA GPU if there is one and the extra `cuda` is installed, or else the CPU."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """float32 computes in 32 bits; all the others mean the device's fastest 16-bit format."""
-    quantization: Literal["int8"] | None = None
-    """On a CPU, round the weights to 8 bits: about twice as fast, and slightly less exact."""
+    quantization: QuantizationName | None = None
+    """int8 rounds 16-bit weights to 8 on a CPU. A quantized model's format needs no naming."""
     kv_cache_dtype: KvCacheDType = "auto"
     """fp8 and its variants mean the device's best 8-bit format, which holds twice the tokens."""
     generation_config: str = "auto"
@@ -191,9 +213,10 @@ class EngineConfig:
         require_declared_choices(self)
         if self.seed is not None:
             require_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.quantization and self.is_float32:
+        if self.quantizes_at_load and self.is_float32:
             raise InvalidValue(
-                "quantization and float32 exclude each other. Choose one.", "quantization"
+                "Rounding to 8 bits by quantization and float32 exclude each other. Choose one.",
+                "quantization",
             )
         require_number("pin_quota", self.pin_quota, 0, 1)
         if self.cache_dir_bytes is not None:
@@ -218,6 +241,21 @@ class EngineConfig:
         _ = self.context_tokens, self.cache_bytes, self.speculation
         _ = self.template_variables, self.sampling_overrides, self.kv_events
 
+    def for_checkpoint(self, quant_method: str | None) -> Self:
+        """The same settings, in which `quantization` is just int8 if there is rounding to do."""
+        if self.quantization in (None, "int8"):
+            return self
+        if quant_method is None and self.quantization in get_args(_Rounding):
+            return replace(self, quantization="int8")
+        if self.quantization not in _OTHER_NAMES.get(quant_method or "", [quant_method]):
+            actual = f"in the format {quant_method}" if quant_method else "not quantized"
+            raise InvalidValue(
+                f"quantization is {self.quantization}, but the checkpoint is {actual}. Leave it "
+                "out, since the format is detected, or use another checkpoint.",
+                "quantization",
+            )
+        return replace(self, quantization=None)
+
     @property
     def template_variables(self) -> dict[str, Any]:
         return _json_object("default_chat_template_kwargs", self.default_chat_template_kwargs)
@@ -236,7 +274,7 @@ class EngineConfig:
 
     @property
     def has_8_bit_cache(self) -> bool:
-        return self.kv_cache_dtype.startswith(("fp8", "int8"))
+        return self.kv_cache_dtype in get_args(_EightBitCache)
 
     @property
     def is_float32(self) -> bool:

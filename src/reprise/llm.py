@@ -39,14 +39,14 @@ _T = TypeVar("_T")
 class LLM:
     """A model with its prefix cache.
 
-    `model` is a Hugging Face name or a folder. The keyword arguments are the engine flags of
-    `reprise serve`, with underscores. Calls from several threads take turns.
+    `model` is a Hugging Face name, a folder or a GGUF file. The keyword arguments are the engine
+    flags of `reprise serve`, with underscores. Calls from several threads take turns.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
         own = {field.name: options.pop(field.name, None) for field in fields(EngineConfig)}
-        check_vllm_options(options, os.fspath(model))
+        check_vllm_options(options)
         config = EngineConfig(**{name: value for name, value in own.items() if value is not None})
         self._processor, self._engine = load(os.fspath(model), config)
         self._lock = threading.Lock()

@@ -46,6 +46,18 @@ def test_random_traffic_is_predicted_request_by_request(babbler, analyze, tmp_pa
     assert len(set(said)) > 30
 
 
+def test_an_8_bit_cache_is_sized_as_the_server_sizes_it(babbler_family, analyze, tmp_path):
+    model, size = babbler_family("qwen3"), ("--kv-cache-memory-bytes", "1M")
+    flags, log = (*size, "--kv-cache-dtype", "fp8"), tmp_path / "log"
+    with serving(model, "--request-log", str(log), *flags) as server:
+        server.complete([5, 6, 7], max_tokens=1)
+    own, requests = analyze(log, model=model)["cache"], [chat(POLICY, question(0))]
+    assert analyze(requests, *flags, model=model)["cache"] == own
+    wide = analyze(requests, *size, model=model)["cache"]["blocks"]
+    assert 1.9 * wide < own["blocks"] < 2 * wide
+    assert analyze(log, "--kv-cache-dtype", "auto", model=model)["cache"]["blocks"] == wide
+
+
 def test_every_protocol_is_predicted_with_keys_and_restarts(small, analyze, tmp_path):
     log, said = tmp_path / "log", []
     for _ in range(2):

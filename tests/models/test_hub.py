@@ -8,10 +8,16 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
+from reprise import LLM
+from reprise.errors import ModelError
+from reprise.models import size
 from reprise.models.hub import open_model
-from tests.support import SMALL
+from tests.models.gguf.files import rewritten
+from tests.support import SMALL, answers, ask, tokens
 
 COMMIT = "c" * 40
 
@@ -22,15 +28,23 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
         self.server.asked.append(path)
-        if "team/gated" not in path:
+        if path.startswith("/storage/"):
+            self.send_file(files[path.removeprefix("/storage/")], {})
+        elif "team/gated" not in path:
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        elif self.headers["Authorization"] != "Bearer hf_right":
+        elif "/resolve/" in path and self.headers["Authorization"] != "Bearer hf_right":
             self.reply(401, {"X-Error-Code": "GatedRepo"})
         elif "/v9" in path:
             self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         elif "/resolve/" in path:
-            content = files[path.rpartition("/")[2]]
-            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": digest(content)}, content)
+            name = path.split("/", 5)[5]
+            if name not in files:
+                self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            elif self.headers["Range"]:  # The Hub keeps large files elsewhere.
+                self.reply(302, {"Location": f"/storage/{name}"})
+            else:
+                self.send_file(files[name], {"X-Repo-Commit": COMMIT, "ETag": digest(files[name])})
+                self.server.downloaded += [name] * (self.command == "GET")
         elif "/tree/" in path:
             tree = [
                 {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
@@ -38,11 +52,18 @@ class Hub(BaseHTTPRequestHandler):
             ]
             self.reply(200, {}, json.dumps(tree).encode())
         else:
-            siblings = [{"rfilename": name} for name in files]
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             info = {"id": "team/gated", "sha": COMMIT, "siblings": siblings}
             self.reply(200, {}, json.dumps(info).encode())
 
     do_HEAD = do_GET
+
+    def send_file(self, content, headers):
+        if (asked := self.headers["Range"]) and self.server.knows_ranges:
+            first, last = map(int, asked.removeprefix("bytes=").split("-"))
+            self.reply(206, headers, content[first : last + 1])
+        else:
+            self.reply(200, headers, content)
 
     def reply(self, status, headers, content=b""):
         self.send_response(status)
@@ -65,7 +86,7 @@ def hub(babbler, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in babbler.iterdir()}
         server.files["pytorch_model.bin"] = b"The same weights again."
-        server.asked = []
+        server.asked, server.downloaded, server.knows_ranges = [], [], True
 
         def load(name, token="", revision=None):
             """What a new process says as it loads the model."""
@@ -85,6 +106,31 @@ def hub(babbler, tmp_path):
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def near(hub, tmp_path, monkeypatch):
+    """The same Hub for this process, which is much quicker than starting another."""
+    address = f"http://127.0.0.1:{hub.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.setenv("HF_TOKEN", "hf_right")
+    return hub
+
+
+@pytest.fixture
+def quantized(near, ggufs):
+    """As unsloth lays a repository out, with the original's config but not its weights."""
+    model, parts = (ggufs / "llama.gguf").read_bytes(), sorted(ggufs.glob("split-*"))
+    near.files = {"config.json": near.files["config.json"]}
+    near.files |= {f"M-{name}.gguf": model + name.encode() for name in ("Q4_K_M", "UD-Q4_K_XL")}
+    near.files |= {f"Q8_0/M-Q8_0{part.name[5:]}": part.read_bytes() for part in parts}
+    near.files |= {"mmproj-Q8_0.gguf": b"A tower.", "imatrix_unsloth.gguf": b"A matrix."}
+    return near
 
 
 def test_a_model_is_downloaded_once_and_then_starts_offline(hub):
@@ -110,3 +156,95 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
 
 def test_a_download_goes_by_its_name_and_a_folder_by_its_path(small, tmp_path):
     assert (open_model(str(small)).name, open_model(str(tmp_path)).name) == (SMALL, str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("choice", "fetched"),
+    [
+        ("", ["M-Q4_K_M.gguf"]),
+        (":ud-q4_k_xl", ["M-UD-Q4_K_XL.gguf"]),
+        ("/M-UD-Q4_K_XL.gguf", ["M-UD-Q4_K_XL.gguf"]),
+        (":Q8_0", [f"Q8_0/M-Q8_0-0000{part}-of-00003.gguf" for part in "123"]),
+    ],
+)
+def test_only_the_chosen_gguf_is_downloaded_and_only_once(quantized, ggufs, choice, fetched):
+    expected = answers(ask(LLM(ggufs / "llama.gguf"), [tokens(200)]))
+    assert answers(ask(LLM("team/gated" + choice), [tokens(200)])) == expected
+    assert quantized.downloaded == fetched
+    quantized.asked.clear()
+    assert answers(ask(LLM("team/gated" + choice), [tokens(200)])) == expected
+    assert open_model("team/gated" + choice).name == f"team/gated/{fetched[0]}"
+    assert quantized.asked == []
+
+
+def test_without_q4_k_m_the_choices_are_listed_or_the_only_one_taken(quantized, monkeypatch):
+    del quantized.files["M-Q4_K_M.gguf"]
+    with pytest.raises(ModelError, match=r"no Q4_K_M. Choose one of these.*: UD-Q4_K_XL, Q8_0\.$"):
+        LLM("team/gated")
+    del quantized.files["M-UD-Q4_K_XL.gguf"]
+    LLM("team/gated")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_model("team/gated").name.endswith("Q8_0-00001-of-00003.gguf")
+    with pytest.raises(ModelError, match="could not be downloaded"):
+        LLM("team/gated:Q6_K")
+
+
+def test_a_gguf_starts_offline_though_a_later_commit_was_fetched_since(quantized, monkeypatch):
+    LLM("team/gated:Q4_K_M")
+    monkeypatch.setitem(globals(), "COMMIT", "d" * 40)
+    LLM("team/gated:Q8_0")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_model("team/gated:Q4_K_M").path.parts[-2:] == ("c" * 40, "M-Q4_K_M.gguf")
+
+
+def test_safetensors_are_preferred_unless_gguf_is_asked_for(near, ggufs):
+    near.files["M-Q8_0.gguf"] = (ggufs / "llama.gguf").read_bytes()
+    assert open_model("team/gated").spec().quantization is None
+    LLM("team/gated", load_format="gguf")
+    assert near.downloaded[-1] == "M-Q8_0.gguf"
+
+
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_a_gguf_is_looked_into_without_downloading_it(quantized, ggufs, knows_ranges):
+    quantized.knows_ranges = knows_ranges
+    remote, local = open_model("team/gated:Q8_0"), open_model(str(ggufs / "llama.gguf"))
+    assert remote.spec() == local.spec()
+    assert remote.tokenizer().encode("Hello") == local.tokenizer().encode("Hello")
+    assert quantized.downloaded == []
+
+
+def test_a_gguf_that_cannot_run_is_not_downloaded(quantized, ggufs, tmp_path, monkeypatch):
+    other = rewritten(ggufs / "llama.gguf", tmp_path / "m.gguf", {"general.architecture": "mamba"})
+    quantized.files["M-Q4_K_M.gguf"] = other.read_bytes()
+    with pytest.raises(ModelError, match="'mamba' is not supported"):
+        LLM("team/gated")
+    del quantized.files["Q8_0/M-Q8_0-00002-of-00003.gguf"]
+    with pytest.raises(ModelError, match="lacks Q8_0/M-Q8_0-00002"):
+        LLM("team/gated:Q8_0")
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with pytest.raises(ModelError, match="Ask for access"):
+        LLM("team/gated:Q4_K_XL")
+    assert quantized.downloaded == []
+
+
+def test_a_gguf_too_large_is_refused_with_the_files_that_fit(quantized, monkeypatch):
+    monkeypatch.setattr(size, "memory_bytes", lambda: (130_000, 0))
+    quantized.files["M-Q4_0.gguf"] = bytes(80_000)
+    with pytest.raises(ModelError, match=r"needs .* would fit: team/gated:Q4_0 \([^)]*\), any"):
+        LLM("team/gated")
+    # Two bits widen to more than four, so that file is no way out.
+    monkeypatch.setattr(size, "memory_bytes", lambda: (70_000, 0))
+    quantized.files["M-Q2_K.gguf"] = bytes(40_000)
+    with pytest.raises(ModelError, match="would fit: any"):
+        LLM("team/gated")
+    assert quantized.downloaded == []
+
+
+def test_safetensors_too_large_are_refused_before_the_download(near, monkeypatch):
+    monkeypatch.setattr(size, "memory_bytes", lambda: (8 << 30, 0))
+    llama_8b = {"model_type": "llama", "vocab_size": 128256, "intermediate_size": 14336}
+    near.files["config.json"] = json.dumps(llama_8b | {"num_key_value_heads": 8}).encode()
+    said = r"needs 15.0 GiB .* has 8.0 GiB of memory. What would fit: a Q4_K_M GGUF \(4.6 GiB\)"
+    with pytest.raises(ModelError, match=said):
+        LLM("team/gated")
+    assert "model.safetensors" not in near.downloaded

@@ -43,6 +43,11 @@ class KvShape:
         """A key and a value in 16 bits. A backend may need a little more."""
         return self.layers * self.heads * self.head_dim * 2 * 2
 
+    @property
+    def narrow_token_bytes(self) -> int:
+        """A key and a value in 8 bits, each with a float32 scale for each head."""
+        return self.layers * self.heads * (self.head_dim + 4) * 2
+
 
 class DeltaShape(NamedTuple):
     """A recurrent layer. Each value head has a matrix from keys to values for its state."""

@@ -16,7 +16,7 @@ from cyclopts import Parameter
 from reprise.backends.base import CacheShape
 from reprise.cache.layout import Layout
 from reprise.cli.cache import Json
-from reprise.config import EngineConfig, EvictionPolicy, parse_size
+from reprise.config import EngineConfig, EvictionPolicy, KvCacheDType, parse_size
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.files import open_file
@@ -47,6 +47,7 @@ def analyze(
     block_size: int | None = None,
     whole_blocks: Switch = False,
     kv_cache_memory_bytes: str | None = None,
+    kv_cache_dtype: KvCacheDType | None = None,
     num_gpu_blocks_override: int | None = None,
     eviction_policy: EvictionPolicy | None = None,
     revision: str | None = None,
@@ -65,17 +66,17 @@ def analyze(
 
     Args:
         log: Requests as JSON Lines or a JSON array, gzipped or not. - is standard input.
-        model: A Hugging Face name or a folder. No weights are needed.
+        model: A Hugging Face name, a folder or a GGUF file. No weights are needed.
         field: Where each record has the request's body, such as http.request.body.
         block_size: Tokens in a block. By default 16.
         whole_blocks: End hits at a block, as vLLM does, and evict by LRU.
         kv_cache_memory_bytes: The cache's size, such as 4G.
+        kv_cache_dtype: With fp8, that size holds keys and values of 8 bits.
         num_gpu_blocks_override: The cache's size in blocks.
         eviction_policy: What a cache with a size evicts. By default hit-density.
         revision: The model's branch, tag or commit on Hugging Face.
         chat_template: A Jinja template, or a file that holds one, to use instead of the model's.
-        default_chat_template_kwargs: Variables for the chat template, as JSON: {"enable_thinking":
-            false}.
+        default_chat_template_kwargs: Variables for the chat template, as JSON.
         sort_tools: Sort tools and the keys of their schemas, as `reprise serve --sort-tools` does.
         fail_under: Exit with status 1 if the hit rate is lower, such as 0.8.
         html: Also write a page with charts to this file.
@@ -107,7 +108,9 @@ def analyze(
         "sort_tools": sort_tools,
     }
     block_size = block_size or (server.block_size if server else EngineConfig.block_size)
-    layout = _layout(shape, server, block_size)
+    layout = _layout(shape, None if kv_cache_dtype else server, block_size, kv_cache_dtype)
+    if server and kv_cache_dtype:  # The server's memory, put to another use.
+        size = size or server.blocks * server.layout.whole
     hybrid = bool(layout and not layout.resumes_anywhere and not whole_blocks)
     processor = _processor(files, files.tokenizer(chat_template), server, positions, flags, hybrid)
     blocks = max(1, server.blocks * server.block_size // block_size) if server else None
@@ -166,8 +169,10 @@ def _with_server_settings(
     return server, chain(first, records)
 
 
-def _layout(shape: CacheShape | None, server: "LoggedSettings | None", size: int) -> Layout | None:
-    """The server's layout, scaled to this block size. Without one, KV is 16-bit, states 32-bit."""
+def _layout(
+    shape: CacheShape | None, server: "LoggedSettings | None", size: int, dtype: KvCacheDType | None
+) -> Layout | None:
+    """The server's, scaled to this block size. Without one, KV is in `dtype` and states 32-bit."""
     if server:
         own = server.layout
         block, sliding = (-(-n * size // server.block_size) for n in (own.block, own.window_block))
@@ -177,7 +182,11 @@ def _layout(shape: CacheShape | None, server: "LoggedSettings | None", size: int
     numbers = 0
     if delta := shape.delta:
         numbers = delta.key_dim * delta.values + (delta.taps - 1) * delta.channels
-    return shape.layout(lambda group: group.token_bytes * size, 4 * numbers * shape.delta_layers)
+    narrow = EngineConfig(kv_cache_dtype=dtype or "auto").has_8_bit_cache
+    return shape.layout(
+        lambda group: size * (group.narrow_token_bytes if narrow else group.token_bytes),
+        4 * numbers * shape.delta_layers,
+    )
 
 
 def _processor(

@@ -78,7 +78,9 @@ def bench(
 
 def _servers(targets: tuple[str, ...], stack: ExitStack) -> dict[str, str]:
     """Each server's URL by its name. For a model, two servers are started."""
-    from reprise.models.hub import locate
+    from reprise.config import EngineConfig
+    from reprise.engine.loader import download
+    from reprise.models.hub import open_model
 
     found = [re.fullmatch(r"(?:([^=/]+)=)?(https?://.+)", target) for target in targets]
     if targets and all(found):
@@ -87,8 +89,9 @@ def _servers(targets: tuple[str, ...], stack: ExitStack) -> dict[str, str]:
         raise InvalidValue(
             "Give one model, or the URLs of running servers, such as http://127.0.0.1:8000."
         )
-    folder = str(locate(targets[0]))
+    download(source := open_model(targets[0]), EngineConfig(), copies=2)
+    path = str(source.path)
     return {
-        "caching on": stack.enter_context(launch(folder)).url,
-        "caching off": stack.enter_context(launch(folder, "--no-enable-prefix-caching")).url,
+        "caching on": stack.enter_context(launch(path)).url,
+        "caching off": stack.enter_context(launch(path, "--no-enable-prefix-caching")).url,
     }

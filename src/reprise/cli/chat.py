@@ -32,7 +32,7 @@ def chat(
     It needs no server. Ctrl-C ends an answer, and Ctrl-D the chat.
 
     Args:
-        model: A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
+        model: A folder, a GGUF file, or a Hugging Face name such as Qwen/Qwen3-8B-GGUF:Q4_K_M.
         system_prompt: Instructions that start the conversation.
         temperature: How random answers are. 0 is greedy. By default, the model's own.
         max_tokens: The longest answer. By default, as long as the context allows.

@@ -37,7 +37,7 @@ def serve(
     file. Those of vLLM's other flags that change no answer are accepted too.
 
     Args:
-        model: A Hugging Face name, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.
+        model: A folder, a GGUF file, or a Hugging Face name such as Qwen/Qwen3-8B-GGUF:Q4_K_M.
     """
     settings = server or ServerSettings()
     listener = _bind(settings)

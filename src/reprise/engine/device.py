@@ -18,6 +18,7 @@ def choose_device(spec: ModelSpec, config: EngineConfig, remote_gpus: int | None
 
     The GPUs are this machine's, unless the model is to run on a cluster that has `remote_gpus`.
     """
+    config = config.for_checkpoint(spec.quant_method)
     if config.device == "cpu":
         return "cpu"
     if config.device == "auto" and not (count_gpus() if remote_gpus is None else remote_gpus):
@@ -37,7 +38,7 @@ def open_backend(device: Device, spec: ModelSpec, config: EngineConfig) -> Backe
         return CudaBackend(config)
     from reprise.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(config, spec.quantization)
+    return CpuBackend(config.for_checkpoint(spec.quant_method), spec.quantization)
 
 
 def count_gpus() -> int:

@@ -9,7 +9,7 @@ from reprise.backends.base import Backend
 from reprise.cache.layout import Layout
 from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
-from reprise.engine.device import choose_device, open_backend
+from reprise.engine.device import choose_device, count_gpus, open_backend
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue, ModelError
@@ -18,6 +18,7 @@ from reprise.models.dummy import DummyCheckpoint
 from reprise.models.generation import read_generation_defaults
 from reprise.models.hub import open_model
 from reprise.models.reader import read_decoder
+from reprise.models.size import require_room
 from reprise.models.source import ModelSource
 from reprise.models.spec import ModelSpec
 from reprise.text.tokenizing.tokenizer import Tokenizer
@@ -36,7 +37,9 @@ def load(
     """A fleet's replicas each have a `rank`, and a `share` of their machine."""
     source = open_source(model, config)
     spec = source.spec()
-    backend = open_backend(choose_device(spec, config), spec, config)
+    if (device := choose_device(spec, config)) == "cpu":
+        require_room(source, spec, config)
+    backend = open_backend(device, spec, config)
     if (config.context_tokens or 0) > spec.max_positions:
         raise InvalidValue(
             f"max_model_len is {config.context_tokens}, but the model has only "
@@ -87,7 +90,17 @@ def load(
 
 
 def open_source(model: str, config: EngineConfig) -> ModelSource:
-    return open_model(model, config.revision, config.download_dir, config.load_format == "gguf")
+    gguf = "gguf" in (config.load_format, config.quantization)
+    return open_model(model, config.revision, config.download_dir, gguf)
+
+
+def download(source: ModelSource, config: EngineConfig, copies: int) -> None:
+    """Fetch the weights once for several servers on this machine, unless it has no room."""
+    spec = source.spec()
+    if config.device == "cpu" or spec.quantization or not count_gpus():
+        require_room(source, spec, config, copies)
+    if config.has_weights:
+        source.weight_files()
 
 
 def _report_states(config: EngineConfig, layout: Layout, blocks: int) -> None:
@@ -132,6 +145,10 @@ def _open_host_tier(config: EngineConfig, backend: Backend, block_bytes: int) ->
 def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         return None
+    if config.tokenizer:
+        return open_model(config.tokenizer, config.revision, config.download_dir).tokenizer(
+            config.chat_template
+        )
     if not source.has_tokenizer():
         log.warning("%s has no tokenizer.json, so prompts and answers are token ids.", source.path)
         return None

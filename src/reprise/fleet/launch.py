@@ -19,7 +19,7 @@ import psutil
 
 from reprise.backends.cpu.machine import usable_cores
 from reprise.engine.device import choose_device
-from reprise.engine.loader import open_source
+from reprise.engine.loader import download, open_source
 from reprise.errors import InvalidValue, ModelError
 from reprise.fleet.ray_isolation import isolated_environment
 from reprise.fleet.settings import LaunchSettings
@@ -46,9 +46,9 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
     # What is wrong with the model is better said here, once, than by each replica.
     source = open_source(model, config)
     spec = source.spec()
-    if config.has_weights and not fleet.ray_address:
-        source.weight_files()
     assert fleet.replicas
+    if not fleet.ray_address:
+        download(source, config, fleet.replicas)
     with _cluster(fleet.ray_address) as (nodes, options):
         import ray
         from ray import serve

@@ -2,19 +2,30 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from reprise.errors import ModelError
-from reprise.models.gguf.names import DEFAULT, choose, is_gguf, matching, models_among, parts_of
+from reprise.models.gguf.names import (
+    DEFAULT,
+    choose,
+    is_gguf,
+    matching,
+    models_among,
+    parts_of,
+    whole_models,
+)
 from reprise.models.huggingface.checkpoint import INDEX, shard_paths
 from reprise.models.huggingface.folder import ModelFolder
+from reprise.models.huggingface.quantization import OPTION_FILES
 from reprise.models.repository import Listing, Repository
 from reprise.models.source import ModelSource
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
     INDEX,
+    *OPTION_FILES,
     "generation_config.json",
     *_TOKENIZER_FILES,
     "special_tokens_map.json",
@@ -73,21 +84,29 @@ def _means_gguf(names: Collection[str], is_asked_for: bool) -> bool:
 
 def _open_repository(repository: Repository, wanted: str | None, gguf: bool) -> ModelSource:
     folder, cached = repository.cached()
-    if not (wanted or gguf) and {"config.json", *_TOKENIZER_FILES} <= cached.keys():
-        return _open_folder(repository)
-    match matching(cached, wanted or DEFAULT):
-        case [first] if cached.keys() >= set(parts_of(first)):
-            return _open_gguf(folder / first)
-    listing = repository.listing()
+    may_be_folder = not (wanted or gguf) and "config.json" in cached
+    if may_be_folder and cached.keys() >= set(_TOKENIZER_FILES):
+        return _open_folder(repository, folder)
+    if len(found := matching(whole_models(cached), wanted or DEFAULT)) == 1:
+        return _open_gguf(folder / found[0])
+    try:
+        listing = repository.listing()
+    except ModelError:  # Without the Hub, what is here will have to do.
+        for snapshot, names in repository.cached_at_any_commit():
+            with suppress(ModelError):
+                return _open_gguf(snapshot / choose(repository.name, whole_models(names), wanted))
+        if may_be_folder:
+            return _open_folder(repository, folder)
+        raise
     if wanted or _means_gguf(listing.sizes, gguf):
         first = choose(repository.name, listing.sizes, wanted)
         return _open_remote_gguf(repository, listing, first)
-    return _open_folder(repository)
+    if not may_be_folder:
+        folder = repository.fetch("config.json").parent
+    return _open_folder(repository, folder)
 
 
-def _open_folder(repository: Repository) -> ModelSource:
-    folder = repository.config().parent
-
+def _open_folder(repository: Repository, folder: Path) -> ModelSource:
     def fetch_weights() -> None:
         # The weights come last, so a folder that has them has everything.
         repository.fetch_into(folder, _SMALL_FILES)
@@ -123,7 +142,8 @@ def _open_remote_gguf(repository: Repository, listing: Listing, first: str) -> M
 
     def download() -> None:
         for name in names:
-            if repository.fetch(name) != folder / name:
+            repository.fetch(name)
+            if not (folder / name).exists():
                 raise ModelError(f"{repository.name} changed while it was loading. Start again.")
 
     files = [

@@ -6,6 +6,7 @@ Hugging Face's client is slow to import, so a model that is given by its path ne
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from os.path import getmtime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,30 +30,23 @@ class Repository:
         """The files that have been downloaded."""
         revision = self.revision or "main"
         ref = self._root / "refs" / revision
-        folder = self._root / "snapshots" / (ref.read_text() if ref.is_file() else revision)
-        files = filter(Path.is_file, folder.rglob("*"))
-        return Listing(folder, {f.relative_to(folder).as_posix(): f.stat().st_size for f in files})
+        return _list(self._root / "snapshots" / (ref.read_text() if ref.is_file() else revision))
+
+    def cached_at_any_commit(self) -> list[Listing]:
+        """The latest download comes first. A revision that was asked for has no stand-in."""
+        folders = [] if self.revision else self._root.glob("snapshots/*")
+        return [self.cached(), *map(_list, sorted(folders, key=getmtime, reverse=True))]
 
     def listing(self) -> Listing:
-        """All its files or, if the Hub does not answer, those that have been downloaded."""
+        """All the files that the Hub has."""
         from huggingface_hub import model_info
 
-        try:
-            with self._explaining_errors():
-                info = model_info(
-                    self.name, revision=self.revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
-                )
-        except ModelError:
-            if (cached := self.cached()).sizes:
-                return cached
-            raise
+        with self._explaining_errors():
+            info = model_info(
+                self.name, revision=self.revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
+            )
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         return Listing(self._root / "snapshots" / str(info.sha), sizes)
-
-    def config(self) -> Path:
-        """Its config.json, which is fetched unless it is in the cache."""
-        path = self.cached().folder / "config.json"
-        return path if path.exists() else self.fetch(path.name)
 
     def fetch(self, name: str) -> Path:
         """From the revision as it is now, which the cache then remembers."""
@@ -74,8 +68,8 @@ class Repository:
 
     def read(self, commit: str, name: str, start: int, stop: int) -> bytes:
         """A part of a file, without downloading the rest."""
-        from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         url, data = hf_hub_url(self.name, name, revision=commit), bytearray()
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
@@ -101,7 +95,7 @@ class Repository:
     @contextmanager
     def _explaining_errors(self, file: str = "such file") -> Iterator[None]:
         from huggingface_hub import errors
-        from huggingface_hub.utils import httpx
+        from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
         model = self.name
         try:
@@ -129,3 +123,8 @@ class Repository:
                 f"{model} is not on this machine, and could not be downloaded. Check the name and "
                 f"the network. Hugging Face's client says: {error}"
             ) from error
+
+
+def _list(folder: Path) -> Listing:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return Listing(folder, {f.relative_to(folder).as_posix(): f.stat().st_size for f in files})

@@ -48,6 +48,12 @@ class ModelSource(Protocol):
 
     def has_tokenizer(self) -> bool: ...
 
+    def weight_bytes(self) -> int:
+        """The memory that its weights take if they stay in their formats. It downloads none."""
+
+    def alternatives(self) -> dict[str, int]:
+        """The same for other quantizations that are to be had, by their names."""
+
     def weight_files(self) -> list[Path]: ...
 
     def checkpoint(self) -> Checkpoint: ...

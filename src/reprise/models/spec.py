@@ -95,6 +95,7 @@ class ModelSpec:
     per_layer_input_size: int = 0  # Of an embedding that each layer has to itself.
     logit_soft_cap: float = 0
     quantization: str | None = None  # The formats of its quantized weights, such as "Q4_K+Q6_K".
+    quant_method: str | None = None  # vLLM's name for how they are stored, such as awq or gguf.
 
     @cached_property
     def kv_groups(self) -> dict[AttentionSpec, KvShape]:

@@ -73,7 +73,7 @@ def build_settings(options: Options, *kinds: type) -> tuple[Any, ...]:
     own = ["model", *(field.name for kind in kinds for field in fields(kind))]
     try:
         others = {name: value for name, value in options.items() if name not in own}
-        check_vllm_options(others, options.get("model"), flag_of)
+        check_vllm_options(others, flag_of)
     except InvalidValue as error:
         nearest = get_close_matches(error.field or "", [*own, "config"], 1, 0.75)
         if nearest and error.field not in FIXED:

@@ -105,11 +105,6 @@ def _experts(options: _Options) -> _Config:
     }
 
 
-def _qwen3_moe(options: _Options) -> _Config:
-    dense = [n for n in range(options.layers) if f"blk.{n}.ffn_down.weight" in options.tensors]
-    return _experts(options) | {"norm_topk_prob": True, "mlp_only_layers": dense}
-
-
 def _qwen3_5(options: _Options) -> _Config:
     value_heads, key = options.count("ssm.time_step_rank"), "attention.recurrent_layers"
     types = [RECURRENT if recurrent else FULL for recurrent in options.each_layer(key)]
@@ -184,7 +179,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[_Options], _Config]]] = {
     "mistral3": ("mistral", lambda _: {"sliding_window": None}),
     "qwen2": ("qwen2", lambda _: {}),
     "qwen3": ("qwen3", lambda _: {}),
-    "qwen3moe": ("qwen3_moe", _qwen3_moe),
+    "qwen3moe": ("qwen3_moe", lambda options: _experts(options) | {"norm_topk_prob": True}),
     "qwen35": ("qwen3_5_text", _qwen3_5),
     "qwen35moe": ("qwen3_5_moe_text", _qwen3_5_moe),
     "gemma3": ("gemma3_text", _gemma3),

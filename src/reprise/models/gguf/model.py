@@ -19,6 +19,7 @@ from reprise.models.gguf.checkpoint import ROPE_DIVISORS, GgufCheckpoint
 from reprise.models.gguf.config import ARCHITECTURES, read_config
 from reprise.models.gguf.header import File, Header, Tensor, read_header, unsupported_type
 from reprise.models.gguf.tokenizer import Vocabulary
+from reprise.models.size import count_weights
 from reprise.models.spec import AttentionSpec, LayerSpec, ModelSpec
 from reprise.text.tokenizing.tokenizer import Tokenizer
 
@@ -53,14 +54,17 @@ class GgufModel:
             self._require_support()
             spec = read_spec(self.config())
             layers = tuple(self._with_rope_divided(spec.layers))
+        if count_weights(spec) > self._weight_count:  # Before anything is allocated by its sizes.
+            raise self.files[0].damaged("it has fewer weights than its metadata implies")
         kinds = sorted({tensor.kind.name for tensor in self._tensors.values()} - DENSE.keys())
-        return replace(spec, layers=layers, gain_offset=0, quantization="+".join(kinds) or None)
+        formats = "+".join(kinds) or None
+        return replace(
+            spec, layers=layers, gain_offset=0, quantization=formats, quant_method="gguf"
+        )
 
     def generation_config(self) -> dict[str, Any]:
-        metadata = self._header.metadata
-        sampling = {
-            name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()
-        }
+        get = self._header.metadata.get
+        sampling = {name: get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
         return sampling | {"eos_token_id": self._vocabulary.end_tokens}
 
     def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
@@ -73,8 +77,7 @@ class GgufModel:
         return sum(map(_loaded_bytes, self._tensors.values()))
 
     def alternatives(self) -> dict[str, int]:
-        weights = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
-        least = int(weights * _WIDENED_BITS / 8)
+        least = int(self._weight_count * _WIDENED_BITS / 8)
         return {name: max(size, least) for name, size in self.siblings.items()}
 
     def weight_files(self) -> list[Path]:
@@ -138,6 +141,10 @@ class GgufModel:
             for name, tensor in self._header.tensors.items()
             if not (block := re.match(r"blk\.(\d{1,4})\.", name)) or int(block[1]) < layers
         }
+
+    @property
+    def _weight_count(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
 
     def _require_support(self) -> None:
         if self._architecture not in ARCHITECTURES:

@@ -1,7 +1,7 @@
 """What the names of GGUF files say: which are parts of one model, and how each is quantized."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from reprise.errors import ModelError
 
@@ -34,6 +34,11 @@ def models_among(names: Iterable[str]) -> dict[str, str]:
         label if label and labels.count(label) == 1 else name: name
         for label, name in zip(labels, models, strict=True)
     }
+
+
+def whole_models(names: Collection[str]) -> list[str]:
+    """The first file of each model that lacks no part."""
+    return [first for first in models_among(names).values() if {*parts_of(first)} <= {*names}]
 
 
 def matching(names: Iterable[str], wanted: str) -> list[str]:

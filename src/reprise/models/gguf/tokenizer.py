@@ -32,10 +32,10 @@ _END_TOKENS = {
 class Vocabulary:
     def __init__(self, file: File, metadata: Mapping[str, Any]) -> None:
         self._file, self._metadata = file, metadata
-        self._kind = self._get("model", str, "none")
+        self._kind = self._get("model", str) if "tokenizer.ggml.tokens" in metadata else None
 
     def __bool__(self) -> bool:
-        return self._kind not in ("none", "no_vocab")
+        return self._kind is not None
 
     @cached_property
     def end_tokens(self) -> list[int]:
@@ -49,6 +49,8 @@ class Vocabulary:
 
     def tokenizer(self, chat_template: str | None) -> Tokenizer:
         """`chat_template`, a template or its path, replaces all the model's own."""
+        if not self:
+            raise ModelError(f"{self._file.path} has no tokenizer. Use a file that has one.")
         if self._kind == "gpt2":
             pipeline, adds_bos = self._byte_level()
         elif self._kind in ("llama", "gemma4"):
@@ -127,9 +129,7 @@ class Vocabulary:
         vocabulary = dict(zip(tokens[:used], range(used), strict=True))
         if len(vocabulary) < used:
             raise self._file.damaged("its vocabulary has a token twice")
-        if not all(
-            left + right in vocabulary for left, right in merges
-        ):  # The library would panic.
+        if not all(left + right in vocabulary for left, right in merges):  # BPE would panic.
             raise self._file.damaged("its tokenizer merges into a token that it lacks")
         try:
             return tokenizers.Tokenizer(BPE(vocabulary, merges, **options))
@@ -147,9 +147,7 @@ class Vocabulary:
         pipeline.add_tokens(added)
 
     def _surround(self, pipeline: tokenizers.Tokenizer, adds_bos: bool, adds_eos: bool) -> None:
-        ids = {
-            role: self._id(role) for role, adds in (("bos", adds_bos), ("eos", adds_eos)) if adds
-        }
+        ids = {role: self._id(role) for role in ["bos"] * adds_bos + ["eos"] * adds_eos}
         added = {role: id_ for role, id_ in ids.items() if id_ is not None}
         pipeline.post_processor = processors.TemplateProcessing(
             single=[piece for piece in ("bos", "$A", "eos") if piece in (*added, "$A")],

@@ -1,19 +1,24 @@
 """Reading weights from safetensors files."""
 
-import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-
-from reprise.backends.weights import DTYPES, DenseWeight, Encoding, Floats, Weight
+from reprise.backends.weights import DenseWeight, Floats, Weight
 from reprise.errors import ModelError
 from reprise.files import read_json
+from reprise.models.huggingface.formats import StoredMatrix, codes_names
+from reprise.models.huggingface.quantization import Quantization
+from reprise.models.huggingface.tensors import FLOATS, Tensor, Tensors, read_header
 
 INDEX = "model.safetensors.index.json"
-_ENCODINGS: dict[str, Encoding] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# Old checkpoints store the rotary frequencies, which follow from the config. The rest say how to
+# round activations, keys and values. The weights do not depend on that, and we have our own way.
+_UNUSED = re.compile(
+    r"\.inv_freq$|[._]activation_scale$|\.input_scale_ub$|_proj\.[kv]_bias$"
+    r"|(\.|_proj_)(input|output|q|k|v|kv|prob)_(scale|global_scale|zero_point)$"
+)
+# These change a layer's inputs before the product, so the weights are wrong without them.
+_INPUT_CHANGES = re.compile(r"pre_quant_scale$|smooth_scale$|\.act\.scales$|hadamard|transform\.")
 # Where a model with a vision tower has its text model, before transformers 4.52 and since.
 _TEXT_PART = re.compile(r"^(language_model\.)|^model\.language_model\.")
 
@@ -28,50 +33,35 @@ def shard_paths(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, weight_map.values())))]
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-
 class SafetensorsCheckpoint:
     """Tensors are mapped one at a time, so loading needs little more memory than the model."""
 
-    def __init__(self, folder: Path, files: list[Path]) -> None:
-        self._folder = folder
-        self._unread: dict[str, _Entry] = {}
-        for path in files:
-            self._unread |= _read_header(path)
-        if any(_TEXT_PART.match(name) for name in self._unread):
-            self._unread = {
-                _TEXT_PART.sub(lambda match: "" if match[1] else "model.", name): entry
-                for name, entry in self._unread.items()
+    def __init__(self, folder: Path, files: list[Path], quantization: Quantization | None) -> None:
+        tensors = {name: tensor for path in files for name, tensor in read_header(path).items()}
+        if any(_TEXT_PART.match(name) for name in tensors):
+            tensors = {
+                _TEXT_PART.sub(lambda match: "" if match[1] else "model.", name): tensor
+                for name, tensor in tensors.items()
                 if _TEXT_PART.match(name) or name.startswith("lm_head.")
             }
+        self._unread, self._quantization = Tensors(folder, tensors), quantization
         self.ignore("mtp.")  # A head that drafts tokens.
+        if changer := next(filter(_INPUT_CHANGES.search, self._unread), None):
+            raise ModelError(
+                f"The checkpoint in {folder} scales or rotates a layer's inputs with {changer}, "
+                "which is not supported. Use one in which that is multiplied into the weights."
+            )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        return any(stored in self._unread for stored in codes_names(name))
 
     def take(self, name: str, *shape: int) -> Weight:
-        entry = self._unread.pop(name, None)
-        if entry is None:
-            raise ModelError(f"The checkpoint in {self._folder} lacks {name}.")
-        if entry.dtype not in _ENCODINGS:
-            raise ModelError(
-                f"{name} is stored as {entry.dtype}. Quantized checkpoints are not supported: "
-                "use one in bf16, f16 or f32."
-            )
-        if entry.shape != shape:
-            raise ModelError(
-                f"{name} has shape {entry.shape}, but config.json implies {shape}. "
-                "Use the config that came with these weights."
-            )
-        encoding = _ENCODINGS[entry.dtype]
-        data = np.memmap(entry.path, DTYPES[encoding], "r", entry.offset, shape)
-        return DenseWeight(encoding, data.reshape(-1, shape[-1]))
+        names = codes_names(name) if self._quantization else ()
+        tensor = self._unread.take(next((n for n in names if n in self._unread), name))
+        if self._quantization and tensor.dtype not in FLOATS and len(shape) > 1:
+            return StoredMatrix(name, shape, tensor, self._unread, self._quantization).read()
+        data = tensor.of_type(*FLOATS).of_shape(*shape).read()
+        return DenseWeight(FLOATS[tensor.dtype], data.reshape(-1, shape[-1]))
 
     def take_floats(self, name: str, *shape: int) -> Floats:
         return self.take(name, *shape).floats().reshape(shape)
@@ -81,29 +71,13 @@ class SafetensorsCheckpoint:
             del self._unread[name]
 
     def require_all_taken(self) -> None:
-        # Old checkpoints also store the rotary frequencies, which follow from the config.
-        if left := sorted(name for name in self._unread if not name.endswith(".inv_freq")):
+        if left := sorted(name for name, tensor in self._unread.items() if self._matters(tensor)):
             raise ModelError(
-                f"The checkpoint in {self._folder} holds tensors that its config.json does not "
-                f"account for, such as {left[0]}. This variant of the model is not supported."
+                f"The checkpoint in {self._unread.folder} holds tensors that its config.json does "
+                f"not account for, such as {left[0]}. This variant of the model is not supported."
             )
 
-
-def _read_header(path: Path) -> dict[str, _Entry]:
-    if not path.is_file():
-        raise ModelError(
-            f"{path} is missing. Reprise reads weights in safetensors only, not GGUF or "
-            "PyTorch's .bin."
-        )
-    # The library checks the file, but hands out only copies, which would double the start-up time.
-    try:
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from error
-    return {
-        name: _Entry(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in header.items()
-        if name != "__metadata__"
-    }
+    def _matters(self, tensor: Tensor) -> bool:
+        if self._quantization and tensor.name.endswith(".bias"):
+            return bool(tensor.read().any())  # AutoGPTQ gives zeros to a layer that has none.
+        return not _UNUSED.search(tensor.name)
