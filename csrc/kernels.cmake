@@ -5,6 +5,8 @@ set(REPRISE_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize li
 
 # Results must not depend on which multiplies and adds the compiler chooses to fuse.
 set(REPRISE_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${REPRISE_WERROR}>:-Werror>)
+# GCC 12 can give a loop's stores a null base, and then drop the calls of a function that has one.
+list(APPEND REPRISE_FLAGS -fno-delete-null-pointer-checks)
 if(REPRISE_SANITIZE)
   # Instrumented kernels take several times as long to compile at -O3.
   list(APPEND REPRISE_FLAGS -O1 -g1 -fsanitize=${REPRISE_SANITIZE} -fno-sanitize-recover=all)
