@@ -2,7 +2,8 @@
 
     python benchmarks/perplexity.py TEXT_FILE [MODEL]
 
-Prints each one's perplexity, and its mean absolute logprob error against float32.
+Prints each one's perplexity, and its mean absolute logprob error against the first. The text is cut
+into windows, and the second half of each is scored, as in `llama-perplexity -c 512 --chunks 8`.
 """
 
 import argparse
@@ -11,8 +12,16 @@ from pathlib import Path
 import numpy as np
 
 from reprise import LLM, SamplingParams
+from reprise.models.hub import open_model
 
-ARITHMETICS = {"float32": {"dtype": "float32"}, "16-bit": {}, "int8": {"quantization": "int8"}}
+KV8 = {"8-bit KV": {"kv_cache_dtype": "fp8"}}
+FOR_QUANTIZED = {"default": {}, **KV8}
+FOR_OTHERS = {
+    "float32": {"dtype": "float32"},
+    "16-bit": {},
+    "int8": {"quantization": "int8"},
+    **KV8,
+}
 WINDOW = 512
 
 
@@ -23,10 +32,9 @@ def logprobs(model, text, windows, options):
     params = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
     return np.array(
         [
-            scores[token].logprob
+            result.prompt_logprobs[at][result.prompt_token_ids[at]].logprob
             for result in llm.generate(prompts, params, use_tqdm=False)
-            for token, scores in zip(result.prompt_token_ids, result.prompt_logprobs, strict=True)
-            if scores
+            for at in range(WINDOW // 2 + 1, len(result.prompt_token_ids))
         ]
     )
 
@@ -40,7 +48,8 @@ def main():
 
     text = arguments.text.read_text(encoding="utf-8-sig")
     exact = None
-    for name, options in ARITHMETICS.items():
+    is_quantized = open_model(arguments.model).spec().quantization
+    for name, options in (FOR_QUANTIZED if is_quantized else FOR_OTHERS).items():
         scores = logprobs(arguments.model, text, arguments.windows, options)
         exact = scores if exact is None else exact
         error = np.abs(scores - exact).mean()

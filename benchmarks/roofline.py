@@ -1,6 +1,6 @@
 """Measure this machine's two limits, and the share of them that each kind of step reaches.
 
-    python benchmarks/roofline.py [MODEL] [--quantization int8]
+    python benchmarks/roofline.py [MODEL] [--quantization int8] [--kv-cache-dtype fp8]
 
 The model is a dense one whose layers are all alike.
 
@@ -76,13 +76,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantization")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
     source = open_model(arguments.model)
     spec = source.spec()
-    backend = CpuBackend(EngineConfig(quantization=arguments.quantization))
-    spin = partial(backend.device.spin, backend.matrix_format, 500)
+    config = EngineConfig(
+        quantization=arguments.quantization, kv_cache_dtype=arguments.kv_cache_dtype
+    )
+    backend = CpuBackend(config, spec.quantization)
+    products = _native.MatrixFormat.int8 if spec.quantization else backend.matrix_format
+    spin = partial(backend.device.spin, products, 500)
     # Attention is 16-bit whatever the weights are.
     half_spin = partial(backend.device.spin, _native.MatrixFormat.half, 500)
     runner = backend.compile(

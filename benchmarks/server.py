@@ -2,14 +2,18 @@
 
     python benchmarks/server.py [MODEL] [--streams N]
 
+The peak is that of the process's own memory and the pages of the model's files that it has mapped.
+
 The pool is small enough for one wave of streams to fill it, so any later growth is a leak.
 """
 
 import argparse
 import random
+import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from urllib.request import urlopen
 
 import numpy as np
@@ -18,7 +22,7 @@ import psutil
 from reprise.bench.client import Client
 from reprise.bench.launch import launch
 from reprise.bench.workloads import words
-from reprise.models.hub import locate
+from reprise.models.hub import open_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
 rng = random.Random(0)
@@ -57,12 +61,17 @@ def megabytes(process):
     return f"{process.memory_info().rss / 1e6:.0f} MB"
 
 
+def peak_megabytes(process):
+    kibibytes = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return f"{int(kibibytes) * 1024 / 1e6:.0f} MB"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--streams", type=int, default=200)
     arguments = parser.parse_args()
-    weights = sum(path.stat().st_size for path in locate(arguments.model).glob("*.safetensors"))
+    weights = sum(path.stat().st_size for path in open_model(arguments.model).weight_files())
 
     starts = [first_answer(arguments.model) for _ in range(5)]
     print(f"First answer: {statistics.median(starts):.2f} s after the command")
@@ -72,7 +81,8 @@ def main():
         time.sleep(3)
         print(f"Idle: {process.cpu_percent(5):.1f}% of a core")
         print(f"Memory: {megabytes(process)}, for {weights / 1e6:.0f} MB of weights")
-        for _ in range(3):
+        print(f"Peak while loading: {peak_megabytes(process)}")
+        for _ in range(3 if arguments.streams else 0):
             latencies = health_latencies(server.url, arguments.streams)
             median, p99, worst = np.percentile(latencies, (50, 99, 100))
             print(

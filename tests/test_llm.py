@@ -78,7 +78,7 @@ def test_a_bad_call_leaves_the_engine_as_it_was(tiny, call, named):
         {"kv_cache_dtype": "nvfp4"},
         {"x": 1},
         {"max_logprobs": 50},
-        {"tokenizer": "other"},
+        {"tokenizer_mode": "slow"},
         {"enable_prefix_caching": "false"},
     ],
 )

@@ -112,7 +112,10 @@ void with_product(const Matrix& matrix, const Body& body) {
   if (Q4K::suits(matrix)) return body(type_identity<Q4K>());
   if (Q5K::suits(matrix)) return body(type_identity<Q5K>());
   if (Q6K::suits(matrix)) return body(type_identity<Q6K>());
-  if (IQ4XS::suits(matrix)) return body(type_identity<IQ4XS>());
+  // Where pairs saturate, activations lose half a bit, which a scale for each group wins back.
+  if constexpr (!kInt8PairsSaturate) {
+    if (IQ4XS::suits(matrix)) return body(type_identity<IQ4XS>());
+  }
   const Quantization& q = matrix.quantization;
   bool has_small_groups = false;
   for (int f = 0; f < q.scale_count + q.offset_count; ++f)

@@ -8,8 +8,9 @@ from pathlib import Path
 from unittest import mock
 
 import httpx2
+from rich.console import Console
 
-from reprise.cli import main
+from reprise.cli import app, main
 from tests.processes import fork_server
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release-818d25d"
@@ -85,6 +86,7 @@ def run_command(*arguments):
     with (
         mock.patch.object(sys, "argv", ["reprise", *map(str, arguments)]),
         mock.patch.dict("os.environ", COLUMNS="1000"),
+        mock.patch.object(app, "_console", Console(width=1000)),  # It keeps its first width.
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         try:

@@ -47,15 +47,19 @@ def test_random_traffic_is_predicted_request_by_request(babbler, analyze, tmp_pa
 
 
 def test_an_8_bit_cache_is_sized_as_the_server_sizes_it(babbler_family, analyze, tmp_path):
-    model, size = babbler_family("qwen3"), ("--kv-cache-memory-bytes", "1M")
-    flags, log = (*size, "--kv-cache-dtype", "fp8"), tmp_path / "log"
-    with serving(model, "--request-log", str(log), *flags) as server:
+    model, log = babbler_family("qwen3"), tmp_path / "log"
+    with serving(model, "--request-log", str(log), "--kv-cache-dtype", "fp8") as server:
         server.complete([5, 6, 7], max_tokens=1)
-    own, requests = analyze(log, model=model)["cache"], [chat(POLICY, question(0))]
-    assert analyze(requests, *flags, model=model)["cache"] == own
-    wide = analyze(requests, *size, model=model)["cache"]["blocks"]
-    assert 1.9 * wide < own["blocks"] < 2 * wide
-    assert analyze(log, "--kv-cache-dtype", "auto", model=model)["cache"]["blocks"] == wide
+
+    def token_bytes(log, *flags):
+        smallest = analyze(log, *flags, model=model)["by_cache_size"][0]
+        return round(1e9 * smallest["gigabytes"] / smallest["tokens"])
+
+    requests = [chat(POLICY, question(0))]
+    narrow, wide = token_bytes(log), token_bytes(requests)
+    assert token_bytes(requests, "--kv-cache-dtype", "fp8") == narrow
+    assert token_bytes(log, "--kv-cache-dtype", "auto") == wide
+    assert 1.7 * narrow < wide < 2 * narrow
 
 
 def test_every_protocol_is_predicted_with_keys_and_restarts(small, analyze, tmp_path):

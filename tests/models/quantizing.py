@@ -51,7 +51,7 @@ def save_unpacked(folder, original, tensors):
 
 
 def compressed(original, folder, schemes, ignore=("lm_head",), **options):
-    """`schemes` maps targets to the names of compressed-tensors' presets, or to weights' options."""
+    """`schemes` maps each target to a preset of compressed-tensors, or to weights' options."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as ct
 

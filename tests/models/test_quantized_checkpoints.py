@@ -350,7 +350,7 @@ def test_an_unknown_architecture_is_not_sent_to_its_original(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
     [
-        ("awq", ["awq", "awq_marlin", "moe_wna16"], ["gptq", "fp8", "gguf"]),
+        ("awq", ["awq", "awq_marlin", "moe_wna16"], ["gptq", "fp8"]),
         ("gptq-4-zeros", ["gptq", "gptq_marlin", "moe_wna16"], ["awq_marlin"]),
         ("fp8 by block", ["fp8"], ["compressed-tensors", "fp8_per_block"]),
         ("W8A8", ["compressed-tensors"], ["fp8"]),
@@ -366,6 +366,8 @@ def test_vllms_name_for_a_format_is_only_checked(checkpoint, name, right, wrong)
     for given in wrong:
         with pytest.raises(InvalidValue, match=f"is {given}, but the checkpoint is in the format"):
             LLM(folder, quantization=given)
+    with pytest.raises(ModelError, match="has no model in GGUF"):
+        LLM(folder, quantization="gguf")
 
 
 def test_fp8_rounds_a_16_bit_model_as_int8_does(tiny):

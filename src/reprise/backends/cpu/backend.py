@@ -60,7 +60,7 @@ class CpuBackend:
     @property
     def arithmetic(self) -> str:
         bits = {"float32": 32, "half": 16, "int8": 8}[self.matrix_format.name]
-        formats = f"{bits}bit", self._quantization, self._config.has_8_bit_cache and "kv8"
+        formats = f"{bits}bit", self._quantization, "kv8" * self._config.has_8_bit_cache
         return "-".join((f"cpu{KERNEL_VERSION}", self.instruction_set, *filter(None, formats)))
 
     def matrix(

@@ -51,15 +51,15 @@ class _Blocks:
 
     def factor(self, numbers: NDArray[Any], encoding: Encoding = "int8") -> Factor:
         """From [row][block][number], which divide a block's codes evenly."""
-        data = numbers.astype(DTYPES[encoding], copy=False).reshape(len(numbers), -1)
-        return Factor(DenseWeight(encoding, data), self.codes // numbers.shape[2])
+        rows, span = numbers.reshape(len(numbers), -1), self.codes // numbers.shape[2]
+        return Factor(DenseWeight(encoding, rows.astype(DTYPES[encoding], copy=False)), span)
 
     def half(self, start: int) -> Factor:
         """A float16 for the whole block."""
         return self.factor(self.data[..., start : start + 2].view(np.float16), "float16")
 
     def weight(self, *fields: BitField, **rest: Any) -> QuantizedWeight:
-        coding = {"coding": "table"} if "table" in rest else {}
+        coding: dict[str, Any] = {"coding": "table"} if "table" in rest else {}
         return QuantizedWeight(format=self.kind.name, fields=fields, **coding | rest)
 
 
@@ -118,7 +118,7 @@ def _nvfp4(b: _Blocks) -> QuantizedWeight:
 
 
 def _recoded(
-    b: _Blocks, sizes: tuple[int, ...], base: Factor, unit: float, steps: _Bytes | None = None
+    b: _Blocks, sizes: tuple[int, ...], base: Factor, unit: float, steps: NDArray[Any] | None = None
 ) -> QuantizedWeight:
     """A type whose codes stand for several weights at once, widened to a 4-bit code for each.
 
@@ -145,10 +145,10 @@ def _recoded(
 def _iq1_m(b: _Blocks) -> QuantizedWeight:
     """Four words each hold four steps of 3 bits, and a quarter of the block's float16."""
     words = b.data[..., 48:56].view(np.uint16)
-    base = np.bitwise_or.reduce(words >> 12 << np.uint16([0, 4, 8, 12]), 2, keepdims=True)
-    steps = (words[..., None] >> np.uint16([0, 3, 6, 9]) & 7).reshape(*words.shape[:2], -1)
+    base = (words >> 12 << np.array([0, 4, 8, 12])).sum(2, np.uint16, keepdims=True)
+    steps = words[..., None] >> np.arange(0, 12, 3) & 7
     half = b.factor(base.view(np.float16), "float16")
-    return _recoded(b, _IQ1, half, 1 / 8, steps.astype(np.uint8))
+    return _recoded(b, _IQ1, half, 1 / 8, steps.astype(np.uint8).reshape(*words.shape[:2], -1))
 
 
 _IQ1, _IQ2, _IQ3 = (1, 7, 9), (8, 25, 43), (4, 12, 20, 28, 36, 44, 52, 62)
