@@ -181,7 +181,7 @@ class Metrics(Collector, Observer):
             "num_gpu_blocks": pool.capacity,
             "enable_prefix_caching": config.enable_prefix_caching,
             "prefix_caching_hash_algo": config.prefix_caching_hash_algo,
-            "cache_dtype": "auto",
+            "cache_dtype": config.kv_cache_dtype,
             "gpu_memory_utilization": config.gpu_memory_utilization,
             "kv_cache_memory_bytes": config.cache_bytes,
             "num_gpu_blocks_override": config.num_gpu_blocks_override,
