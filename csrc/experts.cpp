@@ -46,7 +46,7 @@ void softmax(const Softmax& op, size_t row) {
   }
 }
 
-void GroupedProduct::run(ThreadPool& pool, const Mixture& op, int rows) {
+void GroupedProduct::run(ThreadPool& pool, const Kernels& kernels, const Mixture& op, int rows) {
   const size_t width = op.experts[0].down.outputs;
   choices_.resize(op.experts.size());
   for (auto& choices : choices_) choices.clear();
@@ -67,14 +67,16 @@ void GroupedProduct::run(ThreadPool& pool, const Mixture& op, int rows) {
   }
 
   for (size_t number = 0; number < op.experts.size(); ++number) {
-    const auto& [gate_up, down] = op.experts[number];
+    const auto& [gate_up, down, up] = op.experts[number];
     const std::vector<Choice>& choices = choices_[number];
     const int count = int(choices.size());
     if (!count) continue;
     float* outer = at_least(outer_, count * width);
     float* inner = at_least(inner_, size_t(count) * down.inputs);
-    std::byte* scratch = at_least(scratch_, std::max(gate_up.kernels->scratch_bytes(gate_up, count),
-                                                     down.kernels->scratch_bytes(down, count)));
+    const auto multiply = [&](const Matrix& matrix, Norm norm, const float* in, float* out) {
+      std::byte* scratch = at_least(scratch_, matrix.kernels->scratch_bytes(matrix, count));
+      matrix.kernels->linear(pool, {matrix, norm, in, nullptr, out, scratch, op.activation}, count);
+    };
     constexpr int kTaskRows = 8;
     const auto for_each_choice = [&](const auto& body) {
       pool.run((count + kTaskRows - 1) / kTaskRows, [&](int task) {
@@ -85,9 +87,17 @@ void GroupedProduct::run(ThreadPool& pool, const Mixture& op, int rows) {
     };
     for_each_choice(
         [&](Choice choice, float* x) { std::copy_n(op.in + choice.row * width, width, x); });
-    gate_up.kernels->linear(pool, {gate_up, op.norm, outer, nullptr, inner, scratch, op.activation},
-                            count);
-    down.kernels->linear(pool, {down, {}, inner, nullptr, outer, scratch}, count);
+    if (up) {
+      const int size = down.inputs;
+      float *gates = at_least(halves_, 2 * size_t(count) * size),
+            *ups = gates + size_t(count) * size;
+      multiply(gate_up, op.norm, outer, gates);
+      multiply(*up, op.norm, outer, ups);
+      kernels.combine(pool, {ups, gates, nullptr, inner, size, size, {}, op.activation}, count);
+    } else {
+      multiply(gate_up, op.norm, outer, inner);
+    }
+    multiply(down, {}, inner, outer);
     for_each_choice([&](Choice choice, const float* y) {
       float* out = op.out + choice.row * width;
       for (size_t i = 0; i < width; ++i) out[i] += choice.weight * y[i];

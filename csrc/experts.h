@@ -4,6 +4,7 @@
 // expert, or one twice, comes out as NaN.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "kernels.h"
@@ -27,6 +28,7 @@ void softmax(const Softmax& op, size_t row);
 
 struct Expert {
   Matrix gate_up, down;
+  std::optional<Matrix> up;  // If its format is not the gate's. `gate_up` is then just the gate.
 };
 
 // out = residual + the weighted sum of each row's `count` chosen experts of norm(in).
@@ -48,7 +50,7 @@ struct Mixture {
 // it makes no difference which other rows share an expert.
 class GroupedProduct {
  public:
-  void run(ThreadPool& pool, const Mixture& op, int rows);
+  void run(ThreadPool& pool, const Kernels& kernels, const Mixture& op, int rows);
 
  private:
   struct Choice {
@@ -57,7 +59,7 @@ class GroupedProduct {
   };
 
   std::vector<std::vector<Choice>> choices_;  // By expert.
-  std::vector<float> outer_, inner_;
+  std::vector<float> outer_, inner_, halves_;
   std::vector<std::byte> scratch_;
 };
 

@@ -98,7 +98,8 @@ NB_MODULE(_native, module) {
            "among"_a.noconvert().none(), "scales"_a, "out"_a.noconvert(), "logit_rows"_a)
       .def("experts", &Program::experts, "gate_ups"_a, "downs"_a, "activation"_a, "x"_a.noconvert(),
            "gain"_a.none(), "epsilon"_a, "chosen"_a.noconvert(), "weights"_a.noconvert(),
-           "residual"_a.noconvert().none(), "out"_a.noconvert(), "logit_rows"_a)
+           "residual"_a.noconvert().none(), "out"_a.noconvert(), "logit_rows"_a,
+           "ups"_a = nb::tuple())
       .def("recur", &Program::recur, "states"_a, "layer"_a, "x"_a.noconvert(), "filter"_a,
            "rates"_a, "step_bias"_a, "gain"_a, "epsilon"_a, "out"_a.noconvert())
       .def("rotate", &Program::rotate, "queries"_a.noconvert(), "angles"_a.noconvert(),

@@ -214,7 +214,8 @@ void Program::softmax(Buffer scores, Buffer columns, std::optional<Buffer> among
 void Program::experts(const std::vector<const PackedMatrix*>& gate_ups,
                       const std::vector<const PackedMatrix*>& downs, Activation activation,
                       Buffer in, Gain gain, float epsilon, Buffer chosen, Buffer weights,
-                      std::optional<Buffer> residual, Buffer out, bool logit_rows) {
+                      std::optional<Buffer> residual, Buffer out, bool logit_rows,
+                      const std::vector<std::optional<const PackedMatrix*>>& ups) {
   const size_t width = in.shape(1), count = chosen.shape(1);
   require(!downs.empty() && gate_ups.size() == downs.size(), "each expert needs two matrices");
   Mixture op{.experts = {},
@@ -228,15 +229,18 @@ void Program::experts(const std::vector<const PackedMatrix*>& gate_ups,
              .out = use(out, width, logit_rows)};
   for (size_t i = 0; i < downs.size(); ++i) {
     require(gate_ups[i] && downs[i], "an expert lacks a matrix");
-    const Matrix up = use(*gate_ups[i]), down = use(*downs[i]);
-    require(
-        size_t(up.inputs) == width && up.outputs == down.inputs && size_t(down.outputs) == width,
-        "an expert's matrices do not fit together");
-    op.experts.push_back({up, down});
+    Expert& expert = op.experts.emplace_back(Expert{use(*gate_ups[i]), use(*downs[i]), {}});
+    if (i < ups.size() && ups[i]) expert.up = use(**ups[i]);
+    for (const Matrix& first : {expert.gate_up, expert.up.value_or(expert.gate_up)}) {
+      require(size_t(first.inputs) == width && first.outputs == expert.down.inputs &&
+                  size_t(expert.down.outputs) == width,
+              "an expert's matrices do not fit together");
+    }
   }
   require_apart(out, in, gain, chosen, weights, residual);
-  record("experts", logit_rows,
-         [op, this](const Position*, int rows) { grouped_product_.run(device_.pool, op, rows); });
+  record("experts", logit_rows, [op, this](const Position*, int rows) {
+    grouped_product_.run(device_.pool, device_.kernels, op, rows);
+  });
 }
 
 void Program::recur(const States& states, int layer, Buffer in, Vector filter, Vector rates,

@@ -34,7 +34,8 @@ class Program {
   void experts(const std::vector<const PackedMatrix*>& gate_ups,
                const std::vector<const PackedMatrix*>& downs, Activation activation, Buffer in,
                Gain gain, float epsilon, Buffer chosen, Buffer weights,
-               std::optional<Buffer> residual, Buffer out, bool logit_rows);
+               std::optional<Buffer> residual, Buffer out, bool logit_rows,
+               const std::vector<std::optional<const PackedMatrix*>>& ups);
   void recur(const States& states, int layer, Buffer in, Vector filter, Vector rates,
              Vector step_bias, Vector gain, float epsilon, Buffer out);
   void store(const PagedCache& cache, int layer, Buffer qkv, Buffer angles, Gain query_gain,

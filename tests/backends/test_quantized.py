@@ -145,17 +145,20 @@ def test_a_nan_reaches_its_own_row_alone(device):
     assert np.isnan(out).all(1).tolist() == np.isnan(out).any(1).tolist() == [False, True]
 
 
-@pytest.mark.parametrize("gate", [None, "silu"])
 @pytest.mark.parametrize("second", ["Q4_K", "Q6_K", "IQ4_XS", "F32"])
-def test_weights_of_different_types_stack(device, gate, second):
+def test_weights_of_different_types_stack(device, second):
     other = DenseWeight("float32", normal(21, 512)) if second == "F32" else of_gguf(second, 21, 512)
     weights, x = [of_gguf("Q4_K", 21, 512, seed=1), other], normal(9, 512)
-    gates, ups = (x.astype(float) @ weight.floats().T for weight in weights)
-    out = multiply(device, pack(device, *weights, gate=gate), x)
-    if gate:
-        assert error(out, gates * (1 + np.tanh(gates / 2)) / 2 * ups) < 0.02
-    else:
-        assert max(error(out[:, :21], gates), error(out[:, 21:], ups)) < 0.012
+    halves = np.split(multiply(device, pack(device, *weights), x), 2, 1)
+    for half, weight in zip(halves, weights, strict=True):
+        assert error(half, x.astype(float) @ weight.floats().T) < 0.012
+
+
+def test_a_gate_and_an_up_of_different_types_keep_their_size(device):
+    blocks = [random_blocks(name, 64, 2048) for name in ("Q4_K", "IQ4_XS")]
+    packer = Packer(device, _native.MatrixFormat.half)
+    packer.pack([read_weight(*own) for own in blocks], None, "silu")
+    assert packer.memory.used < 1.07 * sum(data.nbytes for _, data in blocks)
 
 
 @pytest.mark.parametrize("name", TUNED)

@@ -8,7 +8,9 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
@@ -248,3 +250,45 @@ def test_safetensors_too_large_are_refused_before_the_download(near, monkeypatch
     with pytest.raises(ModelError, match=said):
         LLM("team/gated")
     assert "model.safetensors" not in near.downloaded
+
+
+def test_a_name_means_the_same_whatever_else_is_downloaded(near, ggufs):
+    near.files["M-Q4_K_M.gguf"] = (ggufs / "llama.gguf").read_bytes()
+    LLM("team/gated:Q4_K_M")
+    assert open_model("team/gated").spec().quantization is None
+
+
+def test_a_gguf_beside_the_originals_small_files_is_found_offline(near, ggufs):
+    del near.files["model.safetensors"]
+    near.files["M-Q4_K_M.gguf"] = (ggufs / "llama.gguf").read_bytes()
+    LLM("team/gated")
+    huggingface_hub.snapshot_download("team/gated")
+    near.asked.clear()
+    assert (open_model("team/gated").path.name, near.asked) == ("M-Q4_K_M.gguf", [])
+
+
+def test_a_tokenizer_may_come_alone_and_has_its_own_revision(near, ggufs):
+    del near.files["config.json"], near.files["model.safetensors"]
+    assert (
+        len(LLM(ggufs / "llama.gguf", revision="v9", tokenizer="team/gated").get_tokenizer()) > 9999
+    )
+
+
+def test_what_a_header_shows_is_refused_before_the_download(quantized, ggufs, tmp_path):
+    scale = "blk.0.attn_q.scale", gguf.GGMLQuantizationType.F32, np.ones(1, np.float32)
+    for cause, changes in (
+        ("pre-tokenizer", {"changes": {"tokenizer.ggml.pre": "rare"}}),
+        ("NVFP4", {"extra": [scale]}),
+    ):
+        path = rewritten(ggufs / "llama.gguf", tmp_path / f"{len(cause)}.gguf", **changes)
+        quantized.files["M-Q4_K_M.gguf"] = path.read_bytes()
+        with pytest.raises(ModelError, match=cause):
+            LLM("team/gated")
+    assert quantized.downloaded == []
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "typo/llama.gguf", "{}/llama.gguf:Q8_0"])
+def test_a_mistaken_name_is_refused_without_asking_the_hub(near, ggufs, name):
+    with pytest.raises(ModelError, match=r"too long|Check the path|names no model"):
+        LLM(name.format(ggufs))
+    assert near.asked == []

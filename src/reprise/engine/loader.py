@@ -46,6 +46,8 @@ def load(
             f"{spec.max_positions} positions. Lower it, or leave it out.",
             "max_model_len",
         )
+    if not (config.tokenizer or config.skip_tokenizer_init):
+        source.check_tokenizer()
     files = source.weight_files() if config.has_weights else []
     checkpoint = source.checkpoint() if config.has_weights else DummyCheckpoint()
     before = source.config(), list(map(file_stamp, files))
@@ -90,7 +92,8 @@ def load(
 
 
 def open_source(model: str, config: EngineConfig) -> ModelSource:
-    gguf = "gguf" in (config.load_format, config.quantization)
+    asked = "gguf" if config.quantization == "gguf" else config.load_format
+    gguf = {"gguf": True, "safetensors": False}.get(asked)
     return open_model(model, config.revision, config.download_dir, gguf)
 
 
@@ -146,9 +149,9 @@ def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | Non
     if config.skip_tokenizer_init:
         return None
     if config.tokenizer:
-        return open_model(config.tokenizer, config.revision, config.download_dir).tokenizer(
-            config.chat_template
-        )
+        revision = config.revision if config.tokenizer == source.name else None
+        other = open_model(config.tokenizer, revision, config.download_dir)
+        return other.tokenizer(config.chat_template)
     if not source.has_tokenizer():
         log.warning("%s has no tokenizer.json, so prompts and answers are token ids.", source.path)
         return None

@@ -48,5 +48,8 @@ def read_generation_defaults(
     try:
         SamplingParams(**sampling, max_tokens=max_tokens)
     except InvalidValue as error:
-        raise ModelError(f"Fix {_FILE}, or pass --generation-config vllm: {error}") from error
+        raise ModelError(
+            f"Fix the sampling defaults ({_FILE}, or a GGUF's general.sampling), or pass "
+            f"--generation-config vllm: {error}"
+        ) from error
     return GenerationDefaults(sampling, max_tokens, frozenset(eos_token_ids))

@@ -1,5 +1,7 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
+import logging
+import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -22,6 +24,8 @@ from reprise.models.huggingface.quantization import OPTION_FILES
 from reprise.models.repository import Listing, Repository
 from reprise.models.source import ModelSource
 
+log = logging.getLogger(__name__)
+_MAX_NAME = 200
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
     INDEX,
@@ -35,26 +39,28 @@ _SMALL_FILES = [
 
 
 def open_model(
-    model: str, revision: str | None = None, cache_dir: str | None = None, gguf: bool = False
+    model: str, revision: str | None = None, cache_dir: str | None = None, gguf: bool | None = None
 ) -> ModelSource:
     """By its path or its name. One that is already on disk is found without asking the network.
 
-    After a colon may come the GGUF file that is wanted. Without one, safetensors are preferred,
-    unless `gguf` is set.
+    After a colon may come the GGUF file that is wanted. Without one, `gguf` says which format to
+    take. By default that is safetensors, if there are any.
     """
     place, wanted = _split(model)
-    if (path := Path(place).expanduser()).is_file():
+    if os.path.isfile(path := Path(place).expanduser()):
+        if wanted or path.suffix in (".safetensors", ".json"):
+            raise ModelError(f"{model} names no model. Give a GGUF file alone, or a folder.")
         return _open_gguf(path)
-    if path.is_dir():
+    if os.path.isdir(path):
         found = (*path.glob("*"), *path.glob("*/*.gguf"))
         names = [file.relative_to(path).as_posix() for file in found]
         if wanted or _means_gguf(names, gguf):
             return _open_gguf(path / choose(place, names, wanted))
         return ModelFolder(path, _name_of(path))
-    is_path = place.startswith((".", "/", "~")) or (is_gguf(place) and path.parent.is_dir())
-    if path.exists() or is_path:
+    if os.path.lexists(path) or place.startswith((".", "/", "~")) or is_gguf(place):
         raise ModelError(f"{place} is not a folder or a file. Check the path.")
-
+    if len(place) > _MAX_NAME:
+        raise ModelError(f"{place:.80}… is too long for the name of a model. Check it.")
     return _open_repository(Repository(place, revision, cache_dir), wanted, gguf)
 
 
@@ -67,42 +73,52 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
 
 def _split(model: str) -> tuple[str, str | None]:
     """Into a path or a repository, and what is wanted of its GGUF files."""
-    if not Path(model).expanduser().exists():
+    if not os.path.exists(os.path.expanduser(model)):
         if found := re.fullmatch(r"(.+):([^:]+)", model):
             return found[1], found[2]
         found = re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", model)
-        if found and not Path(model.partition("/")[0]).exists():
+        if found and not os.path.exists(model.partition("/")[0]):
             return found[1], found[2]
     return model, None
 
 
-def _means_gguf(names: Collection[str], is_asked_for: bool) -> bool:
+def _means_gguf(names: Collection[str], gguf: bool | None) -> bool:
     """A repository of GGUF files often has the original's config.json too."""
     has_original = "config.json" in names and any(".safetensors" in name for name in names)
-    return is_asked_for or (bool(models_among(names)) and not has_original)
+    return bool(models_among(names)) and not has_original if gguf is None else gguf
 
 
-def _open_repository(repository: Repository, wanted: str | None, gguf: bool) -> ModelSource:
+def _open_repository(repository: Repository, wanted: str | None, gguf: bool | None) -> ModelSource:
+    """A name must mean the same files whatever else has been downloaded."""
     folder, cached = repository.cached()
     may_be_folder = not (wanted or gguf) and "config.json" in cached
-    if may_be_folder and cached.keys() >= set(_TOKENIZER_FILES):
+    if may_be_folder and cached.keys() >= set(_TOKENIZER_FILES) and not _means_gguf(cached, gguf):
         return _open_folder(repository, folder)
-    if len(found := matching(whole_models(cached), wanted or DEFAULT)) == 1:
+    is_bare = not wanted and gguf is None
+    meant = repository.default_file(folder) if is_bare else wanted or (gguf and DEFAULT)
+    if meant and len(found := matching(whole_models(cached), meant)) == 1:
         return _open_gguf(folder / found[0])
     try:
         listing = repository.listing()
     except ModelError:  # Without the Hub, what is here will have to do.
-        for snapshot, names in repository.cached_at_any_commit():
+        for snapshot, names in repository.cached_at_any_commit() if is_bare or meant else ():
             with suppress(ModelError):
-                return _open_gguf(snapshot / choose(repository.name, whole_models(names), wanted))
+                path = snapshot / choose(repository.name, whole_models(names), wanted)
+                log.warning("Hugging Face cannot be reached, so %s is used.", path.name)
+                return _open_gguf(path)
         if may_be_folder:
             return _open_folder(repository, folder)
         raise
     if wanted or _means_gguf(listing.sizes, gguf):
         first = choose(repository.name, listing.sizes, wanted)
+        if is_bare:
+            repository.remember_default_file(listing.folder, first)
         return _open_remote_gguf(repository, listing, first)
     if not may_be_folder:
-        folder = repository.fetch("config.json").parent
+        has_only_tokenizer = (
+            "config.json" not in listing.sizes and "tokenizer.json" in listing.sizes
+        )
+        folder = repository.fetch("tokenizer.json" if has_only_tokenizer else "config.json").parent
     return _open_folder(repository, folder)
 
 

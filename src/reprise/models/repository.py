@@ -4,7 +4,7 @@ Hugging Face's client is slow to import, so a model that is given by its path ne
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os.path import getmtime
 from pathlib import Path
@@ -36,6 +36,20 @@ class Repository:
         """The latest download comes first. A revision that was asked for has no stand-in."""
         folders = [] if self.revision else self._root.glob("snapshots/*")
         return [self.cached(), *map(_list, sorted(folders, key=getmtime, reverse=True))]
+
+    def default_file(self, folder: Path) -> str | None:
+        """The GGUF file that the bare name was found to mean, at this folder's commit."""
+        with suppress(OSError):
+            return self._note_on(folder).read_text()
+        return None
+
+    def remember_default_file(self, folder: Path, name: str) -> None:
+        with suppress(OSError):
+            self._root.mkdir(parents=True, exist_ok=True)
+            self._note_on(folder).write_text(name)
+
+    def _note_on(self, folder: Path) -> Path:
+        return self._root / f"reprise-default-{folder.name}"
 
     def listing(self) -> Listing:
         """All the files that the Hub has."""

@@ -31,6 +31,7 @@ def require_room(
     source: ModelSource, spec: ModelSpec, config: EngineConfig, copies: int = 1
 ) -> None:
     """It goes by all the memory, since what other programs hold now may be free in a moment."""
+    config = config.for_checkpoint(spec.quant_method)
     weights, (memory, _) = count_weights(spec), memory_bytes()
     if spec.quantization and not config.is_float32 and config.has_weights:
         needed = source.weight_bytes()

@@ -48,6 +48,9 @@ class ModelSource(Protocol):
 
     def has_tokenizer(self) -> bool: ...
 
+    def check_tokenizer(self) -> None:
+        """Raises ModelError if it is of a kind that cannot be used. This is quick."""
+
     def weight_bytes(self) -> int:
         """The memory that its weights take if they stay in their formats. It downloads none."""
 

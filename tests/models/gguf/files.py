@@ -19,14 +19,14 @@ def write(path, architecture, metadata, tensors=(), **options):
     return path
 
 
-def rewritten(source, path, changes=None, kind=None, without=(), extra=(), **options):
+def rewritten(source, path, changes=None, kind=None, without=(), extra=(), only="", **options):
     """A copy with other metadata, other tensors, or its matrices in another type."""
     reader, tensors = gguf.GGUFReader(source), list(extra)
     metadata = {key: field.contents() for key, field in reader.fields.items() if key[:4] != "GGUF"}
     metadata |= changes or {}
     for tensor in reader.tensors:
         stored, data = tensor.tensor_type, tensor.data
-        if kind and stored != Type.F32:
+        if kind and stored != Type.F32 and only in tensor.name:
             stored, data = Type[kind], gguf.quantize(gguf.dequantize(data, stored), Type[kind])
         if tensor.name not in without:
             tensors.append((tensor.name, stored, data))

@@ -102,7 +102,7 @@ def test_sizes_in_a_header_are_not_believed(tmp_path, claim):
         ({"changes": {"general.sampling.temp": -1.0}}, "--generation-config vllm"),
         ({"without": ["blk.1.attn_norm.weight"]}, "lacks the tensor blk.1.attn_norm.weight"),
         ({"without": ["token_embd.weight"]}, "no embedding"),
-        ({"extra": [("blk.0.attn_q.scale", Type.F32, ONES)]}, "such as 'blk.0.attn_q.scale'"),
+        ({"extra": [("blk.0.attn_q.scale", Type.F32, ONES)]}, "attn_q.scale is a second scale"),
         ({"extra": [("new", Type.I32, ONES.astype(np.int32))]}, "'new' in the type I32"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
     ],

@@ -94,6 +94,15 @@ def test_a_file_of_mixed_types_from_the_quantizer(ggufs, caplog):
     assert "-IQ4_XS+Q3_K+Q4_K+Q5_K+Q6_K" in load(path)._engine.runner.arithmetic
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+def test_a_gate_and_an_up_of_different_types(ggufs, tmp_path, name):
+    path = rewritten(ggufs / f"{name}.gguf", tmp_path / "mixed.gguf", kind="F32", only="ffn_up")
+    assert error(path, expected(name)) < 1.5 * error(ggufs / f"{name}.gguf", expected(name))
+    params = greedy(3, skip_reading_prefix_cache=True)
+    together = answers(ask(llm := load(path), [PROMPT, PROMPT[:9]], params))
+    assert together[1:] == answers(ask(llm, [PROMPT[:9]], params))
+
+
 def test_a_16_bit_file_is_not_taken_for_a_quantized_one(ggufs):
     assert open_model(str(ggufs / "qwen35-bf16.gguf")).spec().quantization is None
 

@@ -16,7 +16,9 @@ _SEGMENT = 256  # As in csrc/kernels.h.
 
 class Matrix(NamedTuple):
     parts: list[_native.Matrix]  # Each gives the next of the outputs.
-    gate: _native.Activation  # If it is gated.
+    gate: Activation | None = None
+    # A product applies the gate itself if both halves have one format. If not, this is the second.
+    ups: _native.Matrix | None = None
 
 
 class Packer:
@@ -29,17 +31,13 @@ class Packer:
     ) -> Matrix:
         if self._dense_format is _native.MatrixFormat.float32:
             weights = list(map(_dense, weights))
-        # The kernels compute a gate and its up together, so the two need one format.
-        if gate and len(set(map(_kind, weights))) > 1:
-            weights = list(map(_widened, weights))
-        if gate and len(set(map(_kind, weights))) > 1:
-            weights = list(map(_dense, weights))
+        is_fused = bool(gate) and len(set(map(_kind, weights))) == 1
         parts, start = [], 0
         for _, alike in itertools.groupby(weights, _kind):
             stack = list(alike)
             rows = slice(start, start := start + sum(weight.shape[0] for weight in stack))
-            parts.append(self._pack_alike(stack, None if bias is None else bias[rows], bool(gate)))
-        return Matrix(parts, _native.Activation[gate or "silu"])
+            parts.append(self._pack_alike(stack, None if bias is None else bias[rows], is_fused))
+        return Matrix(parts[:1], gate, parts[1]) if gate and not is_fused else Matrix(parts, gate)
 
     def _pack_alike(self, stack: list[Weight], bias: Floats | None, gated: bool) -> _native.Matrix:
         common = bias, gated, self.memory.allocate
@@ -65,24 +63,6 @@ def _kind(weight: Weight) -> Hashable:
 
 def _dense(weight: Weight) -> DenseWeight:
     return weight if isinstance(weight, DenseWeight) else DenseWeight("float32", weight.floats())
-
-
-def _widened(weight: Weight) -> Weight:
-    """The same weights in a format that holds all the integer ones, at 12 bits each."""
-    if isinstance(weight, DenseWeight) or weight.coding == "e4m3":
-        return weight
-    values, scales = weight.values().astype(np.int16), weight.product(weight.scales, 16)
-    offsets = weight.product(weight.offsets, 16) if weight.offsets else np.zeros_like(scales)
-    if weight.coding == "unsigned" and weight.bits == 8:
-        values, offsets = values + weight.zero - 128, offsets + (weight.zero - 128) * scales
-    return QuantizedWeight(
-        format=weight.format,
-        fields=(BitField(values.astype(np.uint8)[:, None], 8),),
-        coding="signed",
-        scales=(Factor(DenseWeight("float32", scales), 16),),
-        offsets=(Factor(DenseWeight("float32", offsets), 16),),
-        order=weight.order,
-    )
 
 
 def _numbers(weight: DenseWeight) -> tuple[_native.Encoding, np.ndarray]:

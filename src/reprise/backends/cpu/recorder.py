@@ -58,6 +58,12 @@ class Recorder:
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, plus: Tensor | None = None
     ) -> Tensor:
+        if matrix.gate and matrix.ups:
+            gates, ups = (
+                self.linear(x, Matrix(m), norm=norm) for m in (matrix.parts, [matrix.ups])
+            )
+            return self.combine(ups, gate=gates, activation=matrix.gate, plus=plus)
+
         def emit(out: Floats) -> None:
             self._program.linear(
                 matrix.parts,
@@ -66,7 +72,7 @@ class Recorder:
                 _buffer(plus),
                 out,
                 x.logit_rows,
-                matrix.gate,
+                _native.Activation[matrix.gate or "silu"],
             )
 
         return self._record(
@@ -148,8 +154,9 @@ class Recorder:
         def emit(out: Floats) -> None:
             gate_ups, downs = ([matrix.parts[0] for matrix in part] for part in matrices)
             inputs = x.buffer, *_parts(norm), chosen.buffer, weights.buffer, _buffer(plus)
-            gate = matrices.gate_ups[0].gate
-            self._program.experts(gate_ups, downs, gate, *inputs, out, x.logit_rows)
+            gate = _native.Activation[matrices.gate_ups[0].gate]
+            ups = [matrix.ups for matrix in matrices.gate_ups]
+            self._program.experts(gate_ups, downs, gate, *inputs, out, x.logit_rows, ups)
 
         return self._record(Tensor(x.width, x.logit_rows), emit, x, chosen, weights, plus)
 

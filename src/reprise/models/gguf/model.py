@@ -73,6 +73,10 @@ class GgufModel:
     def has_tokenizer(self) -> bool:
         return bool(self._vocabulary)
 
+    def check_tokenizer(self) -> None:
+        if self._vocabulary:
+            self._vocabulary.require_support()
+
     def weight_bytes(self) -> int:
         return sum(map(_loaded_bytes, self._tensors.values()))
 
@@ -159,6 +163,11 @@ class GgufModel:
         for name, tensor in self._tensors.items():
             if tensor.kind.name not in DENSE and tensor.kind.name not in QUANTIZED:
                 raise unsupported_type(tensor.file, name, tensor.kind.name)
+            if re.search(r"\.(attn_[qkv]|attn_output|ffn_(gate|up))(_exps)?\.scale$", name):
+                raise InvalidValue(
+                    f"{name} is a second scale, as some NVFP4 files have, and that is not "
+                    "supported. Use another quantization."
+                )
 
     def _with_rope_divided(self, layers: Sequence[LayerSpec]) -> Iterator[LayerSpec]:
         """A file may have a divisor for each frequency of the layers that have no window."""

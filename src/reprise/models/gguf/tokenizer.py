@@ -47,16 +47,20 @@ class Vocabulary:
         ends |= {id_ for id_ in self._ids(TokenType.CONTROL) if self._tokens[id_] == "</s>"}
         return sorted(ends)
 
+    def require_support(self) -> None:
+        if self._kind not in ("gpt2", "llama", "gemma4"):
+            raise self._unsupported(f"a tokenizer of the kind {self._kind!r:.40}")
+        if self._kind == "gpt2" and (name := self._get("pre", str, "default")) not in SPLITTINGS:
+            raise self._unsupported(f"the pre-tokenizer {name!r:.40}")
+
     def tokenizer(self, chat_template: str | None) -> Tokenizer:
         """`chat_template`, a template or its path, replaces all the model's own."""
         if not self:
             raise ModelError(f"{self._file.path} has no tokenizer. Use a file that has one.")
-        if self._kind == "gpt2":
-            pipeline, adds_bos = self._byte_level()
-        elif self._kind in ("llama", "gemma4"):
-            pipeline, adds_bos = self._sentencepiece(), True
-        else:
-            raise self._unsupported(f"a tokenizer of the kind {self._kind!r:.40}")
+        self.require_support()
+        pipeline, adds_bos = (
+            self._byte_level() if self._kind == "gpt2" else (self._sentencepiece(), True)
+        )
         # Gemma 4 cannot do without it, though its first files say otherwise.
         adds_bos = self._get("add_bos_token", bool, adds_bos) or self._kind == "gemma4"
         self._surround(pipeline, adds_bos, self._get("add_eos_token", bool, False))
@@ -72,9 +76,7 @@ class Vocabulary:
         return Tokenizer(pipeline, named, templates)
 
     def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
-        name = self._get("pre", str, "default")
-        if not (rule := SPLITTINGS.get(name)):
-            raise self._unsupported(f"the pre-tokenizer {name!r:.40}")
+        rule = SPLITTINGS[self._get("pre", str, "default")]
         pipeline = self._pipeline(self._tokens, self._merges(), ignore_merges=rule.whole_words)
         if self._get("normalizer.nfc", bool, rule.composes):
             pipeline.normalizer = normalizers.NFC()
@@ -187,5 +189,5 @@ class Vocabulary:
     def _unsupported(self, what: str) -> ModelError:
         return ModelError(
             f"{self._file.path} has {what}, which is not supported. Name the model that it was "
-            "made from with --tokenizer, to use that one's."
+            "made from with --tokenizer, or as the --model of `reprise analyze`."
         )

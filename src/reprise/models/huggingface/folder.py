@@ -42,6 +42,9 @@ class ModelFolder:
     def has_tokenizer(self) -> bool:
         return any(self.path.glob("tokenizer*"))
 
+    def check_tokenizer(self) -> None:
+        """Any tokenizer.json will do."""
+
     def weight_bytes(self) -> int:
         """At the least, since only the tensors tell which layers are left in 16 bits."""
         spec, quantization = self._read_config()
