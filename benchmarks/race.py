@@ -122,7 +122,7 @@ def main():
     parser.add_argument("--flags", default="", help='to start with: --flags="--quantization int8"')
     parser.add_argument("--seed", type=int, default=time.time_ns(), help="new in each run")
     parser.add_argument("--json", action="store_true", help="print every round's figures")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     servers = dict(server.partition("=")[::2] for server in arguments.servers)
     if len(servers) < len(arguments.servers) or not all(servers.values()) or arguments.rounds < 1:
         parser.error("Give each server a name of its own, as in NAME=URL, and at least one round.")

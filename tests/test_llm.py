@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from argparse import ArgumentParser
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 
-from reprise import LLM, InvalidValue, SamplingParams, TokensPrompt
+from reprise import LLM, EngineArgs, InvalidValue, SamplingParams, TokensPrompt
 from tests.support import answers, ask, greedy, tokens
 
 
@@ -77,7 +79,7 @@ def test_a_bad_call_leaves_the_engine_as_it_was(tiny, call, named):
         {"tensor_parallel_size": 2},
         {"kv_cache_dtype": "nvfp4"},
         {"x": 1},
-        {"max_logprobs": 50},
+        {"max_logprobs": -2},
         {"tokenizer_mode": "slow"},
         {"enable_prefix_caching": "false"},
     ],
@@ -119,3 +121,19 @@ def test_an_interrupt_at_the_last_token_leaves_the_engine_usable(tiny, monkeypat
             ask(llm, prompts, greedy(1))
     assert not llm._engine.scheduler.pool.in_use
     assert answers(ask(llm, prompts)) == answers(ask(LLM(tiny), prompts))
+
+
+def test_engine_args_as_vllms_benchmark_uses_them(babbler):
+    line = (
+        f"--model {babbler} --no-enable-prefix-caching --max-model-len 1k --seed 3 --enforce-eager"
+    )
+    args = EngineArgs.from_cli_args(
+        EngineArgs.add_cli_args(ArgumentParser()).parse_args(line.split())
+    )
+    assert args == EngineArgs(babbler, enable_prefix_caching=False, max_model_len="1k", seed=3)
+    question = [{"role": "user", "content": "Hi"}]
+    one, other = (
+        llm.chat([question] * 2, priority=[1, 0], use_tqdm=False)
+        for llm in (LLM.from_engine_args(args), LLM(**asdict(args)))
+    )
+    assert (answers(one), one[1].num_cached_tokens) == (answers(other), 0)

@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Everything else may change.
 """
 
+from reprise.engine_args import EngineArgs
 from reprise.errors import GenerationError, InvalidValue, ModelError
 from reprise.llm import LLM, TextPrompt, TokensPrompt
 from reprise.outputs import CompletionOutput, Logprob, RequestOutput
@@ -12,6 +13,7 @@ from reprise.version import __version__
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EngineArgs",
     "GenerationError",
     "InvalidValue",
     "Logprob",

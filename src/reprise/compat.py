@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Mapping
 
 from reprise.errors import InvalidValue
-from reprise.sampling_params import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +25,8 @@ _VALUED = """
     guided_decoding_backend limit_mm_per_prompt log_level long_prefill_token_threshold
     max_cudagraph_capture_size max_log_len max_num_partial_prefills max_parallel_loading_workers
     max_seq_len_to_capture mm_processor_cache_gb num_scheduler_steps optimization_level
-    performance_mode preemption_mode safetensors_load_strategy sse_keep_alive_interval
-    stream_interval structured_outputs_config swap_space uvicorn_log_level
+    performance_mode preemption_mode safetensors_load_strategy show_hidden_metrics_for_version
+    sse_keep_alive_interval stream_interval structured_outputs_config swap_space uvicorn_log_level
 """
 SWITCHES = frozenset(_SWITCHES.split())
 IGNORED = SWITCHES | frozenset(_VALUED.split())
@@ -41,7 +40,6 @@ FIXED: dict[str, tuple[str, ...]] = {
     "data_parallel_size": ("1",),
     "kv_offloading_backend": ("native",),
     "logprobs_mode": ("raw_logprobs",),
-    "max_logprobs": tuple(map(str, range(MAX_LOGPROBS, -1, -1))),
     "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": ("1",),
     "response_role": ("assistant",),

@@ -157,6 +157,8 @@ class EngineConfig:
     """Load no tokenizer. Prompts and answers are then token ids."""
     seed: int | None = None
     """Makes runs repeatable, by seeding the requests that bring no seed of their own."""
+    max_logprobs: int = 20
+    """Most logprobs that a request may ask for at each position: at least 20, or -1 for all."""
 
     chat_template: str | None = None
     """A Jinja template, or a file that holds one, to use instead of the model's."""
@@ -218,6 +220,7 @@ class EngineConfig:
                 "Rounding to 8 bits by quantization and float32 exclude each other. Choose one.",
                 "quantization",
             )
+        require_integer("max_logprobs", self.max_logprobs, -1)
         require_number("pin_quota", self.pin_quota, 0, 1)
         if self.cache_dir_bytes is not None:
             require_integer("cache_dir_size", self.cache_dir_bytes, 1 << 19)

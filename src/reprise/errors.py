@@ -9,6 +9,14 @@ class InvalidValue(ValueError):
         self.field = field
 
 
+class ContextOverflow(InvalidValue):
+    """A prompt that leaves no room for an answer. Agents compact their history when they see it."""
+
+    def __init__(self, message: str, field: str | None = None, sizes: tuple[int, int] = (0, 0)):
+        super().__init__(message, field)
+        self.sizes = sizes  # The prompt's tokens, or a lower bound, and the most that it may have.
+
+
 class ModelError(ValueError):
     """A model that cannot be found, read or run."""
 

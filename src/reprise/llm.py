@@ -4,16 +4,15 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import closing
-from dataclasses import fields
 from numbers import Integral
-from typing import Any, NotRequired, TypedDict, TypeVar, cast
+from typing import Any, NotRequired, Self, TypedDict, TypeVar, cast
 
 from reprise.cache.labels import Namespace
 from reprise.compat import check_vllm_options
-from reprise.config import EngineConfig
 from reprise.engine.delta import OutputCollector
 from reprise.engine.loader import load
 from reprise.engine.request import Request, RequestOptions
+from reprise.engine_args import EngineArgs, engine_config
 from reprise.errors import InvalidValue
 from reprise.outputs import RequestOutput
 from reprise.sampling_params import SamplingParams
@@ -44,12 +43,12 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-        own = {field.name: options.pop(field.name, None) for field in fields(EngineConfig)}
-        check_vllm_options(options)
-        config = EngineConfig(**{name: value for name, value in own.items() if value is not None})
-        self._processor, self._engine = load(os.fspath(model), config)
+        self._processor, self._engine = load(os.fspath(model), engine_config(options))
         self._lock = threading.Lock()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -89,26 +88,30 @@ class LLM:
         tools: Sequence[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
         check_vllm_options({"lora_request": lora_request})
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         each_params = self._params_per_prompt(sampling_params, len(conversations))
+        each_priority = _per_prompt("priority", priority or 0, len(conversations))
         requests = [
             self._processor.chat(
                 Conversation(
                     conversation,
-                    tools or (),
+                    tools=tools or (),
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
                     variables=chat_template_kwargs or {},
                 ),
                 params,
-                RequestOptions(namespace=Namespace(salt=cache_salt)),
+                RequestOptions(namespace=Namespace(salt=cache_salt), priority=own_priority),
                 chat_template,
             )
-            for conversation, params in zip(conversations, each_params, strict=True)
+            for conversation, params, own_priority in zip(
+                conversations, each_params, each_priority, strict=True
+            )
         ]
         return self._run(requests, use_tqdm)
 

@@ -9,7 +9,7 @@ from reprise.errors import InvalidValue
 from reprise.validation import require_integer, require_number, require_type
 
 MAX_N = 128
-MAX_LOGPROBS = 20
+MAX_LOGPROB_TOKEN_IDS = 128
 MAX_STRINGS = 64
 MAX_STRING_LENGTH = 1024
 
@@ -66,9 +66,11 @@ class SamplingParams:
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    thinking_token_budget: int | None = None
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
     detokenize: bool = True
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -78,7 +80,7 @@ class SamplingParams:
     extra_args: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("allowed_token_ids", "stop_token_ids", "bad_words"):
+        for name in ("allowed_token_ids", "stop_token_ids", "logprob_token_ids", "bad_words"):
             if (given := getattr(self, name)) is not None:
                 require_type(name, None if isinstance(given, str) else given, Collection, "a list")
                 setattr(self, name, list(given))
@@ -99,17 +101,25 @@ class SamplingParams:
         for bias in (self.logit_bias or {}).values():
             require_number("logit_bias", bias, -100, 100)
         if self.seed is not None:
-            require_integer("seed", self.seed, -(2**63), 2**64 - 1)
+            _require_seed(self.seed)
+        if self.thinking_token_budget == -1:  # As in vLLM.
+            self.thinking_token_budget = None
+        require_integer("thinking_token_budget", self.thinking_token_budget or 0, 0)
         if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
             raise InvalidValue(
                 "allowed_token_ids is empty. List a token, or leave it out.", "allowed_token_ids"
             )
         if self.max_tokens is not None:
             require_integer("max_tokens", self.max_tokens, 1)
-        require_integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31)
+        _require_min_tokens(self.min_tokens, self.max_tokens or 2**31)
+        if len(self.logprob_token_ids or ()) > MAX_LOGPROB_TOKEN_IDS:
+            raise InvalidValue(
+                f"logprob_token_ids has over {MAX_LOGPROB_TOKEN_IDS} ids. Ask for fewer.",
+                "logprob_token_ids",
+            )
         for field in ("logprobs", "prompt_logprobs"):
             if getattr(self, field) is not None:
-                require_integer(field, getattr(self, field), 0, MAX_LOGPROBS)
+                require_integer(field, getattr(self, field), -1)
         _require_strings("stop", self.stop_strings)
         _require_strings("bad_words", self.bad_words or [])
         if self.stop_strings and not self.detokenize:
@@ -123,6 +133,29 @@ class SamplingParams:
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+
+# Programs match vLLM's words in these two.
+def _require_min_tokens(count: int, most: int) -> None:
+    require_integer("min_tokens", count, -(2**63), 2**63)
+    if not 0 <= count <= most:
+        bound = (
+            "greater than or equal to 0"
+            if count < 0
+            else f"less than or equal to max_tokens={most}"
+        )
+        raise InvalidValue(f"min_tokens must be {bound}, got {count}.", "min_tokens")
+
+
+def _require_seed(seed: int) -> None:
+    low, high = -(2**63), 2**64 - 1
+    try:
+        require_integer("seed", seed, low, high)
+    except InvalidValue as error:
+        if not isinstance(seed, int) or isinstance(seed, bool):
+            raise
+        kind = "greater_than_equal" if seed < low else "less_than_equal"
+        raise InvalidValue(f"1 validation error ({kind}): {error}", "seed") from None
 
 
 def _require_strings(field: str, strings: list[str]) -> None:

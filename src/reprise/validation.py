@@ -65,8 +65,8 @@ def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None
     for token in ids:
         if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < vocab_size:
             raise InvalidValue(
-                f"{field} holds {reprlib.repr(token)}, which is not a token of this model. "
-                f"Use ids from 0 to {vocab_size - 1}.",
+                f"Token id {reprlib.repr(token)} is out of vocabulary. In {field}, use ids from 0 "
+                f"to {vocab_size - 1}.",
                 field,
             )
 

@@ -149,3 +149,45 @@ def test_the_example_shows_two_causes(run, pytestconfig):
     report = json.loads(run(pytestconfig.rootpath / "examples/requests.jsonl", "--json").out)
     assert [finding["cause"] for finding in report["findings"]] == ["volatile-text", "reordered"]
     assert report["hit_rate"] < 0.3 < 0.8 < report["hit_rate_if_all_fixed"]
+
+
+def test_a_line_ahead_of_the_tools_is_found(analyze):
+    def request(folder):
+        return chat(f"{POLICY}\nThe folder is /work/{folder}.", "Go on.", tools=logs.TOOLS)
+
+    (finding,) = analyze([request("alpha"), request("omega")])["findings"]
+    assert (finding["cause"], finding["where"]) == ("volatile-text", "messages[0].content")
+    assert finding["lost_tokens"] > 300
+
+
+def test_a_promise_is_reached_by_mending_the_places_that_are_listed(analyze):
+    def log(moved=()):
+        def request(n):
+            # A later value varies less often, so each costs less than the one before it.
+            values = {f"Gauge {chr(65 + k)} reads": f"v{n >> k // 4}{k}x" for k in range(12)}
+            lines = {name: f"{name} {value}." for name, value in values.items()}
+            kept = (f"{prose(name, 60)}\n{'' if name in moved else lines[name]}" for name in lines)
+            return chat("\n".join(kept), "\n".join([question(n), *map(lines.get, moved)]))
+
+        return [request(n) for n in range(16)]
+
+    finding = max(analyze(log())["findings"], key=lambda own: not own["also_fixed"])
+    costs = [place["lost_tokens"] for place in finding["places"]]
+    assert (len(costs), costs) == (8, sorted(costs, reverse=True))
+    listed = [re.search(r"Gauge \w reads", own["sample"])[0] for own in finding["places"]]
+    assert analyze(log(listed))["hit_rate"] == pytest.approx(finding["hit_rate_if_fixed"], abs=0.01)
+
+
+def test_requests_that_do_not_read_the_cache(analyze):
+    def log(**fields):
+        return [{"prompt": f"{POLICY} {question(n)}", **fields} for n in range(4)]
+
+    scored = log(echo=True, logprobs=1)
+    assert analyze(scored)["hit_tokens"] == analyze(log())["hit_tokens"] - 3
+    for requests, flags, where in (
+        (scored, ["--whole-blocks"], "echo"),
+        (log(skip_reading_prefix_cache=True), [], "skip_reading_prefix_cache"),
+    ):
+        (finding,) = analyze(requests, *flags)["findings"]
+        assert (finding["cause"], finding["where"]) == ("not-read", where)
+        assert finding["hit_rate_if_fixed"] == analyze(log(), *flags)["hit_rate"]

@@ -58,7 +58,7 @@ CASES = [
     ("chat/completions", "tool_choice", "sometimes"),
     ("chat/completions", "chat_template", "{{ 1 }}"),
     ("chat/completions", "modalities", ["audio"]),
-    ("chat/completions", "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+    ("chat/completions", "messages", [{"role": "user", "content": [{"type": "text"}]}]),
     ("chat/completions", "messages", [{"role": "assistant", "tool_calls": [5]}]),
     *(
         ("chat/completions", "messages", messages)
@@ -78,7 +78,8 @@ def test_the_field_is_named(server, route, field, value):
     response = post(server, route, {"prompt": "Hello", "messages": HELLO, field: value})
     assert response.status_code == 400
     error = response.json()["error"]
-    assert (error["param"], error["type"], error["code"]) == (field, "BadRequestError", 400)
+    code = "context_length_exceeded" if "maximum context" in error["message"] else 400
+    assert (error["param"], error["type"], error["code"]) == (field, "BadRequestError", code)
     assert field in error["message"]
     assert len(error["message"]) < 300
 

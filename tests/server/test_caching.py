@@ -106,4 +106,4 @@ def test_a_burst_computes_its_prefix_once(real):
     with ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(lambda prompt: real.complete(prompt, max_tokens=1), prompts))
     assert sorted(map(cached, replies)) == [0] + [192] * 7
-    assert real.metric("iteration_tokens_total_sum") - before == 192 + 8 * 4
+    assert real.metric("iteration_tokens_total_sum") - before == 192 + 8 * (4 + 1)

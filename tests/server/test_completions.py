@@ -69,5 +69,6 @@ def test_an_answer_ends_with_the_context(server):
 
 
 def test_usage_on_every_chunk(server):
-    chunks = server.complete("Hi", stream=True, stream_options={"continuous_usage_stats": True})
-    assert [chunk.usage.completion_tokens for chunk in chunks] == list(range(1, 9))
+    options = {"continuous_usage_stats": True, "include_usage": True}
+    chunks = server.complete("Hi", stream=True, stream_options=options)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [*range(1, 9), 8]

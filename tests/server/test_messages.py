@@ -113,9 +113,8 @@ def test_an_output_format(server):
 
 
 def test_errors_have_anthropics_shape(server):
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    with pytest.raises(anthropic.BadRequestError, match="image") as refusal:
-        create(server, [{"role": "user", "content": [image]}])
+    with pytest.raises(anthropic.BadRequestError, match="role") as refusal:
+        create(server, [{"role": "narrator", "content": "Once."}])
     assert (
         anthropic.types.ErrorResponse.model_validate(refusal.value.body).error.type
         == "invalid_request_error"

@@ -38,3 +38,16 @@ WEATHER = {
 }
 CLOCK = {"name": "clock", "description": "The time."}
 TOOLS = [{"type": "function", "function": function} for function in (WEATHER, CLOCK)]
+
+# Templates with one awkward habit each.
+_PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+_REFUSE = "{{ raise_exception('No.') if %s }}"
+HABITS = {
+    "nemo": _read("nemo"),
+    "needs a user": _REFUSE % "'user' not in messages | map(attribute='role')" + _read("qwen3.5"),
+    "no system": _REFUSE % "messages[0].role == 'system'" + _read("gemma3"),
+    "one effort": _REFUSE % "reasoning_effort is defined and reasoning_effort != 'high'" + _PLAIN,
+    "reads schemas": "{% for t in tools or () %}{{ t.function.description }}"
+    "{% for p in t.function.get('parameters', {}).get('properties', {}).values() %}"
+    "{{ p.type + '' }}{% endfor %}{% endfor %}" + _PLAIN,
+}

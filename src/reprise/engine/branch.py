@@ -3,6 +3,7 @@
 import time
 from collections import abc
 from dataclasses import dataclass, field
+from functools import partial
 
 from reprise.config import SpeculativeConfig
 from reprise.engine.delta import Delta, Prefill
@@ -13,6 +14,7 @@ from reprise.engine.sequence import Sequence
 from reprise.engine.speculation import Drafter
 from reprise.errors import GenerationError
 from reprise.outputs import Logprob, Scores
+from reprise.text.parsing.reasoning import ReasoningTracker
 from reprise.text.tokenizing.detokenizer import Detokenizer
 from reprise.text.tokenizing.stops import StopScanner
 from reprise.text.tokenizing.tokenizer import Tokenizer
@@ -45,23 +47,26 @@ class Branch:
             tenant=request.options.tenant,
             priority=request.options.priority,
             resume_points=request.resume_points,
+            scores_prompt=scores_prompt,
             reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
             writes_cache=caching and not params.skip_writing_prefix_cache,
         )
         if index == 0:
-            size = request.chain.block_size
-            self.sequence.tier_tokens = (
-                min(request.found.blocks, self.sequence.reusable // size) * size
-            )
+            self._expect_from_tiers()
         self.sampler = Sampler(request, index, self.token_ids)
         self._prior_tokens = request.prior_tokens[index] if request.prior_tokens else ()
         self._drafter = Drafter(speculation) if speculation else None
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
-        if self._tokenizer:
-            self._detokenizer = Detokenizer(self._tokenizer, prompt, params.skip_special_tokens)
+        if tokenizer and (params.detokenize or request.reply_format.reasoning):
+            self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        self._reasoning = ReasoningTracker(request.reply_format)
+        # It is dropped once it is spent.
+        self._budget = params.thinking_token_budget
+        self._encode = partial(tokenizer.encode, add_special_tokens=False) if tokenizer else None
         self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output)
         self._stop_reason: int | str | None = None
+        self._check_budget()
 
     @property
     def is_replaying(self) -> bool:
@@ -76,6 +81,13 @@ class Branch:
     @property
     def is_at_last_token(self) -> bool:
         return len(self.token_ids) + 1 == self.request.max_tokens
+
+    def reuse_scores(self, rows: abc.Sequence[Scores]) -> None:
+        """Take the scores of the prompt's next tokens, so that a hit may reach past them."""
+        assert self.prompt_logprobs
+        self.prompt_logprobs += rows
+        self.sequence.logits_from += len(rows)
+        self._expect_from_tiers()
 
     def advance(
         self, position: int, rows: Row, drawn: abc.Sequence[int], now: float
@@ -103,6 +115,10 @@ class Branch:
             self.sequence.draft = self._next_draft()
         return deltas
 
+    def _expect_from_tiers(self) -> None:
+        size, sequence = self.request.chain.block_size, self.sequence
+        sequence.tier_tokens = min(self.request.found.blocks, sequence.reusable // size) * size
+
     def _next_draft(self) -> list[int]:
         done = len(self.token_ids)
         room = self.request.max_tokens - done - 1
@@ -112,43 +128,60 @@ class Branch:
         return list(self._prior_tokens[done : done + min(room, MAX_LOGIT_ROWS)])
 
     def _generate(self, logits: Row, drawn: int | None, now: float) -> Delta:
-        token, count = self.sampler.sample(logits, drawn), self.request.params.logprobs
-        logprobs = None if count is None else self._score(logits, token, count)
+        params = self.request.params
+        # The client's stops cut neither reasoning nor an answer that its grammar holds open.
+        may_stop = bool(params.stop or params.stop_token_ids) and self.sampler.may_end
+        token, logprobs = self.sampler.sample(logits, drawn), None
+        if params.logprob_token_ids:
+            logprobs = self._score(logits, token, 0, params.logprob_token_ids)
+        elif params.logprobs is not None:
+            logprobs = self._score(logits, token, params.logprobs)
         latency = now - self.last_token_time if self.token_ids else None
         self.last_token_time = now
         self.sequence.chain.tokens.append(token)
         self.token_ids.append(token)
-        text = self._decode_and_check_stop(token)
+        text = self._decode_and_check_stop(token, may_stop)
         finish, stop = self.finish_reason, self._stop_reason
         return Delta(self.request.id, self.index, token, text, logprobs, finish, stop, now, latency)
 
-    def _decode_and_check_stop(self, token: int) -> str:
+    def _decode_and_check_stop(self, token: int, may_stop: bool) -> str:
         """Return the text that the new token completes, and note if the answer ends with it."""
         params = self.request.params
-        is_end_token = token in self.request.end_tokens
-        if is_end_token:
-            self.finish_reason = "stop"
-            self._stop_reason = token if token in (params.stop_token_ids or ()) else None
+        is_stop = token in (params.stop_token_ids or ())
+        is_end = token in self.request.end_tokens
+        is_end |= is_stop and may_stop and not self._reasoning.is_reasoning
+        if is_end:
+            self.finish_reason, self._stop_reason = "stop", token if is_stop else None
         elif len(self.token_ids) == self.request.max_tokens:
             self.finish_reason = "length"
         if self._detokenizer is None:
             return ""
 
-        hidden = is_end_token and not params.include_stop_str_in_output
+        hidden = is_end and not params.include_stop_str_in_output
         text = "" if hidden else self._detokenizer.add(token)
         if self.finish_reason:
             text += self._detokenizer.flush()
-        if len(self.token_ids) <= params.min_tokens:
-            return text
-        text, stop = self._stops.scan(text, final=self.finish_reason is not None)
+        reasoning, answer = self._reasoning.split(text)
+        if text:  # So that no character is cut in two.
+            self._check_budget()
+        if not may_stop or len(self.token_ids) <= params.min_tokens:
+            return self._stops.release() + text if params.detokenize else ""
+        answer, stop = self._stops.scan(answer, final=self.finish_reason is not None)
         if stop is not None:
             self.finish_reason, self._stop_reason = "stop", stop
-        return text
+        return reasoning + answer if params.detokenize else ""
 
-    def _score(self, logits: Row, token: int, count: int) -> Scores:
+    def _check_budget(self) -> None:
+        """Close the reasoning, if it has used all its tokens."""
+        is_spent = self._budget is not None and len(self.token_ids) >= self._budget
+        if is_spent and self._reasoning.is_reasoning and self._encode:
+            self._budget = None
+            self.sampler.forced += self._encode(self._reasoning.ending)
+
+    def _score(self, logits: Row, token: int, count: int, chosen: abc.Sequence[int] = ()) -> Scores:
         return {
             other: Logprob(logprob, rank, self._tokenizer.piece(other) if self._tokenizer else None)
-            for other, (logprob, rank) in top_logprobs(logits, token, count).items()
+            for other, (logprob, rank) in top_logprobs(logits, token, count, chosen).items()
         }
 
 
@@ -167,8 +200,7 @@ class RequestState:
 
     @property
     def reads_cache(self) -> bool:
-        """A request for its prompt's logprobs has to compute the whole prompt."""
-        return self.branches[0].sequence.reads_cache and self.request.params.prompt_logprobs is None
+        return self.branches[0].sequence.reads_cache
 
     def admit(self) -> None:
         first = self.branches[0]

@@ -16,6 +16,7 @@ from reprise.engine.offload import Offload
 from reprise.engine.request import Request
 from reprise.engine.retention import Deletions, RetentionManager
 from reprise.engine.scheduler import Plan, Scheduler, Span
+from reprise.engine.scores import ScoreCache
 from reprise.engine.sequence import Sequence
 from reprise.engine.step import PendingStep, launch
 from reprise.text.tokenizing.tokenizer import Tokenizer
@@ -41,7 +42,8 @@ class Engine:
         self.scheduler = Scheduler(pool, config.max_num_seqs, runner.step_tokens)
         self.runner = runner
         self.tiers = tiers
-        self.observers = Observers([self.counts, self.draft_counts])
+        self.scores = ScoreCache()
+        self.observers = Observers([self.counts, self.draft_counts, self.scores])
         self.retention = RetentionManager(self.scheduler, tiers, config.pin_quota, self.observers)
         self._offload = Offload(tiers, runner, self.retention, pool) if tiers else None
         self.tokenizer = tokenizer
@@ -61,6 +63,7 @@ class Engine:
     def submit(self, request: Request) -> None:
         state = self._requests[request] = RequestState(request, request.found)
         self._add_branch(state)
+        self.scores.add_waiting(state.branches[0])
 
     def abort(self, request: Request) -> bool:
         """Drop a request, if it is unfinished. What it has computed stays cached."""
@@ -160,6 +163,7 @@ class Engine:
             self._finish(state, "error")
             return deltas
         self.scheduler.commit(span)
+        self.scores.save(branch, span.stop - span.num_logits + 1)
         is_first = not state.first_token_time and bool(deltas)
         if self._offload:
             self._offload.save(state, span.sequence, now=is_first)
@@ -180,6 +184,7 @@ class Engine:
         for sequence, stop, restored in offload.arrivals() if offload else ():
             self.scheduler.restore(sequence, stop)
             self._admit(self._branches[sequence], restored)
+        self.scores.supply_waiting()
         plan = self.scheduler.plan()
         for sequence in plan.admitted:
             self._admit(self._branches[sequence], Counter())

@@ -6,6 +6,7 @@ None of this touches the engine's state, so it runs on any thread.
 import random
 import time
 import uuid
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,12 +18,13 @@ from reprise.cache.chain import Chain
 from reprise.cache.sequence import RetentionPriority
 from reprise.config import EngineConfig
 from reprise.engine.request import Request, RequestOptions
-from reprise.errors import InvalidValue
+from reprise.errors import ContextOverflow, InvalidValue
 from reprise.models.generation import GenerationDefaults
 from reprise.sampling_params import SamplingParams
 from reprise.text.chat.cache_control import prefixes_by_ttl, with_user_text
 from reprise.text.chat.conversation import Conversation
 from reprise.text.chat.renderer import ChatRenderer
+from reprise.text.chat.shortening import possible_starts, without_turns_before
 from reprise.text.diff import common_prefix_len
 from reprise.text.formats.reply import ReplyFormat
 from reprise.text.tokenizing.tokenizer import Tokenizer, well_formed
@@ -46,13 +48,16 @@ class InputProcessor:
         max_model_len: int,
         tiers: Tiers | None = None,
         resumes_anywhere: bool = True,
+        max_positions: int = 0,
     ) -> None:
+        """`max_positions` is the longest context that the model could have."""
         self.defaults = defaults
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
+        self._max_positions = max_positions
         self._config = config
         self._tiers = tiers
-        self._tokenizer = tokenizer
+        self.optional_tokenizer = tokenizer
         self._seeds = random.Random(None if config.seed is None else int(config.seed))
         eos_tokens = {*defaults.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
         self._eos_tokens = {t for t in eos_tokens if t is not None and t < vocab_size}
@@ -62,11 +67,11 @@ class InputProcessor:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.optional_tokenizer is None:
             raise InvalidValue(
                 "This model has no tokenizer loaded. Send token ids, and use no text options."
             )
-        return self._tokenizer
+        return self.optional_tokenizer
 
     def sampling_params(self, max_tokens: int | None, **overrides: Any) -> SamplingParams:
         """The model's own defaults, overridden by each value that is not None."""
@@ -92,6 +97,9 @@ class InputProcessor:
         variables = {**self._template_variables, **conversation.variables}
         return renderer.render(replace(conversation, variables=variables))
 
+    def count_tokens(self, conversation: Conversation) -> int:
+        return len(self.tokenizer.encode(self.render(conversation)[0], add_special_tokens=False))
+
     def chat(
         self,
         conversation: Conversation,
@@ -99,6 +107,7 @@ class InputProcessor:
         options: RequestOptions,
         template: str | None = None,
     ) -> Request:
+        conversation = self.fitted(conversation, params.max_tokens, options.namespace.root)
         prompt, reply_format = self.render(conversation, template)
         request = self.request(prompt, params, options, reply_format, add_special_tokens=False)
         pinned, chain = [*request.pinned], request.chain
@@ -107,6 +116,27 @@ class InputProcessor:
                 marked = self._tokens_continued(start, "?", chain.root, template)
                 pinned.append((common_prefix_len(marked, chain.tokens), seconds))
         return request.with_pins(pinned)
+
+    def fitted(
+        self, conversation: Conversation, max_tokens: int | None, root: bytes
+    ) -> Conversation:
+        """Without as many of its oldest turns as must go, if it allows that."""
+        if not conversation.may_drop_turns:
+            return conversation
+        limit = self.max_model_len - min(max_tokens or self.max_model_len, self.max_model_len // 8)
+
+        def fits(start: int) -> bool:
+            prompt, _ = self.render(without_turns_before(conversation, start))
+            with suppress(ContextOverflow):
+                return len(self._tokens(prompt, root, False, RequestOptions(), "messages")) <= limit
+            return False
+
+        if fits(0):
+            return conversation
+        # At about four characters to a token, each step drops a quarter of the context.
+        starts = possible_starts(conversation, step_chars=self.max_model_len)
+        first = bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+        return without_turns_before(conversation, starts[first])
 
     def prefix(self, start: Conversation, options: RequestOptions) -> Sequence[int]:
         """The tokens that all conversations with this start share, up to the user's next words."""
@@ -118,7 +148,7 @@ class InputProcessor:
         self, start: Conversation, text: str, root: bytes, template: str | None = None
     ) -> Sequence[int]:
         prompt, _ = self.render(with_user_text(start, text), template)
-        return self._tokens(prompt, root, False, None, "messages")
+        return self._tokens(prompt, root, False, RequestOptions(), "messages")
 
     def request(
         self,
@@ -140,21 +170,24 @@ class InputProcessor:
         special_tags = (tag in self.tokenizer.all_special_tokens for tag in reply_format.tags)
         skip_special = params.skip_special_tokens and not any(special_tags)
         # `replace` also checks the parameters again, since the caller may have changed them.
-        params = replace(params, skip_special_tokens=skip_special)
+        params = replace(params, skip_special_tokens=skip_special, **self._logprob_counts(params))
         self._check(params, options)
+        if params.thinking_token_budget is not None and field == "prompt":
+            raise InvalidValue(
+                "thinking_token_budget needs a chat, whose template says how reasoning ends.",
+                "thinking_token_budget",
+            )
         if self._config.scheduling_policy != "priority":
             options = replace(options, priority=0)
         root = root or options.namespace.root
-        tokens = self._tokens(prompt, root, add_special_tokens, options.truncate, field)
+        tokens = self._tokens(prompt, root, add_special_tokens, options, field)
         chain = Chain(root, tokens, self._config.block_size)
         chain.key(len(tokens) // chain.block_size)  # Hashed here, off the engine's thread.
         grammar = None
-        if params.structured_outputs or reply_format.must_call:
+        if params.structured_outputs or reply_format.constrains_calls:
             grammar = self.grammars.compile(params.structured_outputs, reply_format)
         limits = (self.max_model_len - len(tokens), params.max_tokens, self.defaults.max_tokens)
-        end_tokens = set(params.stop_token_ids or ())
-        if grammar or not params.ignore_eos:
-            end_tokens |= self._eos_tokens
+        end_tokens = self._eos_tokens if grammar or not params.ignore_eos else ()
         found = self._tiers.find(options.namespace.realm, chain) if self._tiers else TierLookup()
         request = Request(
             id=uuid.uuid4().hex,
@@ -183,8 +216,25 @@ class InputProcessor:
             points[found.contiguous_blocks * chain.block_size] = RetentionPriority.HIGH
         return points
 
+    def logprob_count(self, field: str, count: int) -> int:
+        """Checked against --max-logprobs. As in vLLM, -1 means the whole vocabulary."""
+        given = self._config.max_logprobs
+        most = self.vocab_size if given == -1 else max(given, EngineConfig.max_logprobs)
+        require_integer(field, count, -1)
+        if (count := self.vocab_size if count == -1 else count) > most:
+            raise InvalidValue(
+                f"{field} asks for {count} logprobs, which is greater than max allowed: {most}. "
+                "Ask for fewer, or raise --max-logprobs.",
+                field,
+            )
+        return count
+
+    def _logprob_counts(self, params: SamplingParams) -> dict[str, Any]:
+        counts = {field: getattr(params, field) for field in ("logprobs", "prompt_logprobs")}
+        return {field: self.logprob_count(field, n) for field, n in counts.items() if n is not None}
+
     def _check(self, params: SamplingParams, options: RequestOptions) -> None:
-        for field in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        for field in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
             require_token_ids(field, getattr(params, field) or (), self.vocab_size)
         if params.stop_strings:
             _ = self.tokenizer  # Raises if there is none.
@@ -196,36 +246,45 @@ class InputProcessor:
         prompt: str | Sequence[int],
         root: bytes,
         add_special_tokens: bool,
-        truncate: int | None,
+        options: RequestOptions,
         field: str,
     ) -> Sequence[int]:
-        room = self.max_model_len - 1
+        room, truncate = self.max_model_len - 1, options.truncate
         if truncate is not None:
             require_integer("truncate_prompt_tokens", truncate, -1, self.max_model_len)
         if not isinstance(prompt, str):
             tokens = prompt
-        elif not truncate and not self.tokenizer.could_fit(prompt, room):
-            raise self._too_long(f"{len(prompt)} characters", field)
+        elif not truncate and (fewest := self.tokenizer.fewest_tokens(prompt, room)) > room:
+            raise self._overflow(fewest, field, "at least ")
         elif add_special_tokens:
             tokens = self.tokenizer.encode(prompt)
         else:
             (tokens,) = self.tokenizer.encode_conversations([prompt], scope=root)
         if truncate:
-            tokens = tokens[-(room if truncate == -1 else min(truncate, room)) :]
+            kept = room if truncate == -1 else min(truncate, room)
+            tokens = tokens[:kept] if options.keeps_start else tokens[-kept:]
         if not len(tokens):
-            raise InvalidValue(f"{field} is empty. Send at least one token.", field)
+            message = f"The decoder prompt cannot be empty. Send at least one token in {field}."
+            raise InvalidValue(message, field)
         if len(tokens) > room:
-            raise self._too_long(f"{len(tokens)} tokens", field)
+            raise self._overflow(len(tokens), field)
         require_token_ids(field, tokens, self.vocab_size)
         return tokens
 
-    def _too_long(self, size: str, field: str) -> InvalidValue:
-        # Agents look for the words "maximum context length" to know when to compact their history.
-        return InvalidValue(
-            f"This model's maximum context length is {self.max_model_len} tokens, answer "
-            f"included, but {field} has {size}. Shorten it, or restart with a larger "
-            "--max-model-len.",
+    def _overflow(self, tokens: int, field: str, bound: str = "") -> ContextOverflow:
+        """It starts with vLLM's words, which clients look for."""
+        advice = ""
+        if self.max_model_len < self._max_positions:
+            flag = "--max-model-len" if self._config.context_tokens else "--kv-cache-memory-bytes"
+            advice = (
+                f", or restart with a larger {flag} for a context of up to {self._max_positions}"
+            )
+        return ContextOverflow(
+            f"This model's maximum context length is {self.max_model_len} tokens. However, your "
+            f"prompt contains {bound}{tokens} input tokens, which leaves no room for an answer. "
+            f"Shorten {field}{advice}.",
             field,
+            (tokens, self.max_model_len - 1),
         )
 
     def _bad_word_ids(self, words: list[str]) -> tuple[tuple[int, ...], ...]:

@@ -81,6 +81,7 @@ def load(
         max_model_len,
         tiers,
         layout.resumes_anywhere,
+        spec.max_positions,
     )
     pool = BlockPool(blocks, config.eviction_policy, layout, config.block_size, bool(tiers))
     engine = Engine(config, runner, pool, tokenizer, tiers)

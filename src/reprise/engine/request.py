@@ -29,7 +29,8 @@ class RequestOptions:
     tenant: str = ""  # Whose share of the engine it runs in.
     namespace: Namespace = field(default_factory=Namespace)  # Whose cache it uses.
     priority: int = 0
-    truncate: int | None = None  # Keep only this many of the prompt's last tokens.
+    truncate: int | None = None  # Keep only this many of the prompt's tokens,
+    keeps_start: bool = False  # and by default its last ones.
     retention: float = 0  # Seconds to pin the whole prompt for.
     raw_request: RawRequest | None = None
 
@@ -45,7 +46,7 @@ class Request:
     params: SamplingParams
     seed: int
     max_tokens: int
-    end_tokens: frozenset[int]
+    end_tokens: frozenset[int]  # The model's own, unless they are ignored.
     bad_word_ids: tuple[tuple[int, ...], ...]
     reply_format: ReplyFormat
     grammar: "GrammarMatcher | None"  # In its initial state. Each branch takes a copy.

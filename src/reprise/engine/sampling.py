@@ -5,7 +5,8 @@ answer is the same in any batch, after preemption, and with or without speculati
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import numpy as np
@@ -68,11 +69,13 @@ def _nucleus(weights: Row, top_p: float) -> NDArray[np.bool_]:
     return weights >= float(heaviest[min(int(last), len(heaviest) - 1)])
 
 
-def top_logprobs(logits: Row, token: int, count: int) -> dict[int, tuple[float, int]]:
-    """The log-probability and rank of `token`, then of the `count` likeliest tokens."""
+def top_logprobs(
+    logits: Row, token: int, count: int, chosen: Sequence[int] = ()
+) -> dict[int, tuple[float, int]]:
+    """The log-probability and rank of `token`, of those `chosen`, and of the `count` likeliest."""
     shifted = logits - logits[best_token(logits)]
     log_total = math.log(np.exp(shifted).sum(dtype=np.float64))
-    ranks = {token: int(np.count_nonzero(logits > logits[token])) + 1}
+    ranks = {own: int(np.count_nonzero(logits > logits[own])) + 1 for own in (token, *chosen)}
     if count := min(count, len(logits)):
         top = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         ranked = top[np.argsort(-logits[top], kind="stable")][:count].tolist()
@@ -90,6 +93,7 @@ class Sampler:
         self._branch = branch
         self._answer = answer
         self._counts: Counter[int] = Counter()
+        self.forced: deque[int] = deque()  # The next tokens, whatever the logits say.
         self._prompt = np.unique(request.chain.tokens) if params.repetition_penalty != 1 else None
         self._grammar = request.grammar.copy() if request.grammar else None
         # If so, the token is drawn here and never by the runner.
@@ -102,7 +106,13 @@ class Sampler:
             or params.min_tokens
             or request.bad_word_ids
             or request.grammar
+            or params.thinking_token_budget is not None
         )
+
+    @property
+    def may_end(self) -> bool:
+        """Whether the answer so far is one that its grammar allows."""
+        return self._grammar is None or self._grammar.is_accepting
 
     def draw_rule(self, position: int) -> Draw:
         """What a runner that draws should do with this position's logits."""
@@ -119,6 +129,10 @@ class Sampler:
     def sample(self, logits: Row, drawn: int | None = None) -> int:
         """The answer's next token. `drawn` is the runner's choice, if it makes one."""
         request = self._request
+        if self.forced:
+            if self._grammar:
+                self._grammar.consume(self.forced[0])
+            return self.forced.popleft()
         if self.modifies_logits:
             logits = self._mask(self._penalize(logits.copy()))
         elif drawn is not None:
@@ -154,7 +168,8 @@ class Sampler:
         if grammar := self._grammar:
             grammar.mask(logits)
         if len(answer) < request.params.min_tokens and not (grammar and grammar.is_complete):
-            logits[list(request.end_tokens)] = -np.inf
+            stops = request.params.stop_token_ids if self.may_end else None
+            logits[[*request.end_tokens, *(stops or ())]] = -np.inf
         for *start, last in request.bad_word_ids:
             if not start or answer[-len(start) :] == start:
                 logits[last] = -np.inf

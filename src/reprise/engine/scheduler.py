@@ -274,15 +274,16 @@ class Scheduler:
         If so, that prompt is told to stay resumable where this one forks from it.
         """
         chain, blocks = sequence.chain, hit.tokens // sequence.chain.block_size + 1
-        if (stop := blocks * chain.block_size) > sequence.reusable:
+        longest = len(chain.tokens) - 1 if sequence.scores_prompt else sequence.reusable
+        if (stop := blocks * chain.block_size) > longest:
             return False
         key = chain.key(blocks)
         for other in self._prefilling:
             if len(other.chain.tokens) >= stop and other.chain.key(blocks) == key:
-                fork = chain.common(other.chain, sequence.reusable)
+                fork = chain.common(other.chain, sequence.reusable_after(other))
                 # A resume point that costs memory must gain a whole block.
                 gains = self.pool.layout.resumes_anywhere or fork >= hit.tokens + chain.block_size
-                if other.writes_cache and fork > other.computed and gains:
+                if other.writes_cache and fork >= stop and fork > other.computed and gains:
                     other.keep_fork(fork)
                     return True
         return False
@@ -322,6 +323,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         self.preemptions += 1
+        sequence.preemptions += 1
         self._preempted.append(sequence)
         sequence.times_overtaken = MAX_OVERTAKES
         self._waiting.setdefault(sequence.tenant, new_queue()).add(sequence)

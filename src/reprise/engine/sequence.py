@@ -13,6 +13,7 @@ class Sequence(BaseSequence):
     _: KW_ONLY
     priority: int = 0
     reads_cache: bool = True
+    scores_prompt: bool = False  # If so, `logits_from` moves on as earlier scores become known.
     tier_tokens: int = 0  # Those that the tiers may have: whole blocks, all reusable.
     offloaded_blocks: int = 0  # Those that have been handed to the tiers.
     draft: list[int] = field(default_factory=list)  # For the next step to check, if it has room.
@@ -22,11 +23,19 @@ class Sequence(BaseSequence):
     cached_length: int = 0  # That of its hit. See `Hit`.
     fetching: bool = False  # Admitted, but waiting for blocks from the tiers.
     arrival: int = 0
+    preemptions: int = 0
     times_overtaken: int = 0
 
     @property
     def reusable(self) -> int:
         return self.logits_from if self.reads_cache else 0
+
+    def reusable_after(self, other: "Sequence") -> int:
+        """How far it may hit once another prompt has been computed."""
+        if not (self.scores_prompt and other.scores_prompt and self.reads_cache):
+            return self.reusable
+        # The logits at the last common token must score a different one.
+        return max(self.reusable, self.chain.common(other.chain, len(self.chain.tokens)) - 1)
 
     @property
     def rank(self) -> tuple[int, int]:

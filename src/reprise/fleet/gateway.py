@@ -19,6 +19,7 @@ from reprise.fleet.routes import GatewayService
 from reprise.fleet.settings import LaunchSettings
 from reprise.fleet.wire import ReplicaInfo
 from reprise.server.app import build_app
+from reprise.server.response_store import ResponseStore
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,15 @@ def create_gateway(
     source = open_source(model, config)
     limits = info.defaults, info.vocab_size, info.max_model_len
     tokenizer = load_tokenizer(source, config)
-    processor = InputProcessor(config, tokenizer, *limits, None, info.layout.resumes_anywhere)
+    processor = InputProcessor(
+        config, tokenizer, *limits, None, info.layout.resumes_anywhere, source.spec().max_positions
+    )
     router = Router(fleet.routing, config.block_size, info.layout)
     dispatcher = FleetDispatcher(ReplicaRegistry(replicas), router)
-    gateway = GatewayService(model=model, settings=settings, processor=processor, client=dispatcher)
+    responses = ResponseStore(config.cache_dir, settings.store_responses)
+    gateway = GatewayService(
+        model=model, settings=settings, processor=processor, client=dispatcher, responses=responses
+    )
     return build_app(gateway, _polling(gateway), [routes.router])
 
 

@@ -19,7 +19,10 @@ from reprise.server.cache_api import explain, prefixes
 from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
 from reprise.server.http.json_io import Json, json_router
 from reprise.server.monitoring import dashboard
+from reprise.server.monitoring.metrics import rejection_metric
 from reprise.server.protocols.body import Object
+from reprise.server.protocols.detection import parse_body
+from reprise.server.protocols.responses.body import ResponsesBody
 from reprise.server.service import EngineService, Service, service_of
 
 router = json_router()
@@ -143,6 +146,9 @@ async def list_prefixes(fleet: GatewayDep) -> dict[str, Any]:
 @router.post("/v1/cache/explain")
 async def explain_best(fields: Object, fleet: GatewayDep) -> Json:
     """The answer of the replica with the longest hit or, in a tie, the least unseen text."""
+    # Stored responses are the gateway's, so the replicas get what the body refers to.
+    if isinstance(body := await asyncio.to_thread(parse_body, fields), ResponsesBody):
+        fields = fields | (await asyncio.to_thread(body.resolved, fleet)).own_history()
     info, best = max(
         await fleet.ask(explain.explain, fields=fields),
         key=lambda own: (own[1]["cached_tokens"], -own[1]["missed_tokens"].get("first_seen", 0)),
@@ -165,7 +171,8 @@ async def kv_event_sources(fleet: GatewayDep) -> dict[str, Any]:
 @router.get("/metrics")
 async def metrics(fleet: GatewayDep) -> Response:
     collected = await fleet.client.registry.call_all(_collect, "", {})
-    text = generate_latest(_FleetMetrics(collected, fleet.client.failovers))
+    rejections = rejection_metric(fleet.names[0], fleet.rejections)
+    text = generate_latest(_FleetMetrics(collected, fleet.client.failovers, rejections))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -179,6 +186,7 @@ class _FleetMetrics(Collector):
 
     collected: list[tuple[ReplicaInfo, list[Metric]]]
     failovers: int
+    rejections: Metric  # The gateway's queue is the only one that has a limit.
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
@@ -191,7 +199,7 @@ class _FleetMetrics(Collector):
                 blank = Metric(metric.name, metric.documentation, metric.type)
                 samples = (s._replace(labels=s.labels | rank) for s in metric.samples)
                 families.setdefault(metric.name, blank).samples += samples
-        yield from families.values()
+        yield from (families | {self.rejections.name: self.rejections}).values()
         yield replicas
         text = "Times that a request has moved on from a replica that failed."
         yield CounterMetricFamily("reprise:failovers", text, self.failovers)

@@ -26,7 +26,9 @@ from reprise.server.logs.writer import RequestLog
 from reprise.server.monitoring import dashboard
 from reprise.server.monitoring.metrics import Metrics
 from reprise.server.monitoring.stats_log import log_recent_work
-from reprise.server.protocols import chat, completions, messages, responses, tokenization
+from reprise.server.protocols import chat, completions, invocations, messages, ollama, tokenization
+from reprise.server.protocols.responses import routes as responses
+from reprise.server.response_store import ResponseStore
 from reprise.server.service import EngineService, Service
 from reprise.server.settings import ServerSettings
 from reprise.version import __version__
@@ -51,12 +53,16 @@ def create_service(
     if settings.request_log:
         path = Path(settings.request_log).expanduser()
         engine.observers.append(RequestLog(path, engine, processor.max_model_len))
-    metrics = Metrics(engine, miss_tracker, next(iter(settings.served_model_name), model))
+    metrics = Metrics(
+        engine, miss_tracker, next(iter(settings.served_model_name), model), processor.max_model_len
+    )
     service = EngineService(
         model=model,
         settings=settings,
         processor=processor,
         client=AsyncEngine(engine),
+        responses=ResponseStore(engine.config.cache_dir, settings.store_responses),
+        rejections=metrics.rejections,
         engine=engine,
         metrics=metrics,
         miss_tracker=miss_tracker,
@@ -98,10 +104,10 @@ def build_app(
     )
     app.state.service = service
     install_error_handlers(app)
-    common = completions, chat, messages, responses, tokenization, dashboard, operations
-    for router in (*(routes.router for routes in common), *routers):
+    protocols = completions, chat, messages, responses, ollama, invocations, tokenization
+    for router in (*(routes.router for routes in (*protocols, dashboard, operations)), *routers):
         app.include_router(router)
-    app.add_middleware(AccessMiddleware, settings=service.settings, client=service.client)
+    app.add_middleware(AccessMiddleware, service=service)
     if origins := allowed_origins(service.settings):
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
     return app

@@ -1,6 +1,6 @@
 """The routes for operators and probes."""
 
-import time
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,9 @@ from reprise.version import __version__
 
 router = APIRouter()
 engine_router = APIRouter()
-_STARTED = int(time.time())
 _OTHER_MODALITIES = """/v1/embeddings /pooling /classify /score /v1/score /rerank /v1/rerank
-    /v1/audio/{task} /v1/images/{task} /v1/load_lora_adapter /v1/unload_lora_adapter"""
+    /v1/audio/{task} /v1/images/{task} /v1/load_lora_adapter /v1/unload_lora_adapter
+    /api/embed /api/embeddings"""
 
 
 @router.get("/health")
@@ -56,7 +56,10 @@ async def metrics(service: EngineServiceDep) -> Response:
 
 @router.get("/v1/models")
 async def list_models(service: ServiceDep) -> dict[str, Any]:
-    return {"object": "list", "data": [await get_model(name, service) for name in service.names]}
+    """With the fields of both OpenAI's protocol and Anthropic's."""
+    names = service.names
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return {"object": "list", "data": [await get_model(name, service) for name in names]} | page
 
 
 @router.get("/v1/models/{name:path}")
@@ -65,11 +68,16 @@ async def get_model(name: str, service: ServiceDep) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",
-        "created": _STARTED,
+        "created": int(service.started),
         "owned_by": "reprise",
         "root": service.model,
         "parent": None,
         "max_model_len": service.processor.max_model_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(int(service.started), UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.processor.max_model_len - 1,
     }
 
 

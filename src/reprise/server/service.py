@@ -1,7 +1,9 @@
 """The objects that routes get as their `service`."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Self
 
 from fastapi import Depends, HTTPException, Request
 
@@ -11,6 +13,7 @@ from reprise.engine.request import RawRequest
 from reprise.insight.live.tracker import MissTracker
 from reprise.server.async_engine import AsyncEngine
 from reprise.server.monitoring.metrics import Metrics
+from reprise.server.response_store import ResponseStore
 from reprise.server.settings import ServerSettings
 from reprise.server.stream import EngineClient
 
@@ -23,6 +26,9 @@ class Service:
     settings: ServerSettings
     processor: InputProcessor
     client: EngineClient
+    responses: ResponseStore
+    rejections: Counter[str] = field(default_factory=Counter)  # By the limit that was reached.
+    started: float = field(default_factory=time.time)
     tenant: str = ""
     raw_request: RawRequest | None = None
 
@@ -38,6 +44,10 @@ class Service:
     @property
     def names(self) -> tuple[str, ...]:
         return self.settings.served_model_name or (self.model,)
+
+    def as_if(self, url: str, body: dict[str, Any]) -> Self:
+        """For a request that is logged and explained in another form than it came in."""
+        return replace(self, raw_request=RawRequest(url, body))
 
     def require_model(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -33,11 +33,15 @@ class ServerSettings:
     """Files of prefixes to compute before serving, for each key. See `reprise cache warm`."""
     request_log: str | None = None
     """A file to append each request to, prompt and all, for `reprise analyze`."""
+    store_responses: bool = True
+    """Keep what /v1/responses gives, for previous_response_id. With --cache-dir, it is on disk."""
 
     enable_prompt_tokens_details: bool = True
     """Accepted for vLLM's launch lines. Cached tokens are always reported."""
     enable_force_include_usage: bool = False
     """End every stream with its usage, whether or not the client asks."""
+    enable_tokenizer_info_endpoint: bool = False
+    """Serve /tokenizer_info, which shows the chat template."""
     disable_log_stats: bool = False
     """Do not log the recent throughput and hit rate."""
 

@@ -1,4 +1,4 @@
-"""The SQLite file of a cache folder: its tables, its size, and what damage does to it."""
+"""An SQLite file in a cache folder: its tables, its size, and what damage does to it."""
 
 import os
 import sqlite3
@@ -21,10 +21,7 @@ PRAGMA synchronous = OFF;
 PRAGMA secure_delete = FAST;
 PRAGMA cell_size_check = ON;
 """
-_SCHEMA = f"""
-PRAGMA page_size = {_PAGE_BYTES};
-PRAGMA auto_vacuum = INCREMENTAL;
-BEGIN IMMEDIATE;
+_BLOCK_TABLES = """
 CREATE TABLE IF NOT EXISTS spaces (
     id TEXT PRIMARY KEY, model TEXT, arithmetic TEXT, block_size INTEGER, name TEXT
 ) WITHOUT ROWID;
@@ -44,17 +41,25 @@ CREATE TABLE IF NOT EXISTS pins (
     model TEXT, tenant TEXT, digest BLOB, realm TEXT, label BLOB, expires REAL, explicit INTEGER,
     PRIMARY KEY (model, tenant, digest)
 );
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
 
 
 class Database:
     """Each use opens the file anew, so threads and processes can share it, and even replace it."""
 
-    def __init__(self, folder: Path, *, repairs: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        name: str = "blocks",
+        tables: str = _BLOCK_TABLES,
+        version: int = FORMAT,
+        *,
+        repairs: bool = True,
+    ) -> None:
+        self.path = folder / f"{name}-{version}.sqlite"
         self._repairs = repairs
-        self.path = folder / f"blocks-{FORMAT}.sqlite"
+        self._schema = f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL;
+            BEGIN IMMEDIATE; {tables} PRAGMA user_version = {version}; COMMIT;"""
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
@@ -64,7 +69,7 @@ class Database:
             with closing(sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None)) as db:
                 db.executescript(_SETTINGS)
                 if not number(db, "PRAGMA user_version"):
-                    db.executescript(_SCHEMA)
+                    db.executescript(self._schema)
                 db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield db
                 db.commit()

@@ -8,7 +8,7 @@ from reprise.insight.analysis.causes import reordered
 from reprise.insight.analysis.causes.base import MIN_TOKENS, Detector, MessageDetector, Pair
 from reprise.insight.analysis.causes.invisible import InvisibleDifferences
 from reprise.insight.analysis.causes.rewritten import RewrittenHistory
-from reprise.insight.analysis.causes.settings import DifferentSalts, Evictions
+from reprise.insight.analysis.causes.settings import DifferentSalts, Evictions, UnreadCache
 from reprise.insight.analysis.causes.tools import ToolDetectors
 from reprise.insight.analysis.causes.volatile import VolatileText, message_key
 from reprise.insight.history import NO_REQUEST
@@ -28,6 +28,7 @@ def detect(
     """Every detector, once it has seen `entries`, which are those of the replay's log."""
     history = RewrittenHistory(renderer.tokenizer, max_model_len)
     salts, evictions, tools = DifferentSalts(), Evictions(), ToolDetectors(renderer.sort_tools)
+    unread = UnreadCache()
     by_role: dict[str, list[MessageDetector]] = {}
     misses: Counter[tuple[int, int]] = Counter()
     weights = _sample(replay)
@@ -35,8 +36,9 @@ def detect(
         missed = replay.prompt[number] - replay.seen[number]
         salts.examine(number, entry, missed)
         evictions.examine(replay, number)
+        unread.examine(replay, number, entry)
         previous, is_rewritten = history.examine(replay, number, entry)
-        if number not in weights or not entry.reads_cache:
+        if number not in weights or not entry.reads_cache or replay.unread[number] >= MIN_TOKENS:
             continue
 
         closest, sources = replay.closest[number], replay.sources.get(number, ())
@@ -63,7 +65,7 @@ def detect(
         assert isinstance(volatile, VolatileText)
         volatile.resolve_uncertain(replay.log, misses, sum(len(own.requests) for own in orders))
     in_messages = [detector for group in by_role.values() for detector in group]
-    return [*in_messages, *tools.all, history, history.whitespace, salts, evictions]
+    return [*in_messages, *tools.all, history, history.whitespace, salts, evictions, unread]
 
 
 def _sample(replay: LogReplay) -> dict[int, float]:

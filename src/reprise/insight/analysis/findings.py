@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
-from reprise.insight.analysis.causes.base import MIN_TOKENS, Detector, Example, Fix, full_text
+from reprise.insight.analysis.causes.base import (
+    MIN_TOKENS,
+    Detector,
+    Example,
+    Fix,
+    Place,
+    full_text,
+)
 from reprise.insight.analysis.detection import detect
 from reprise.insight.locations import locate
 from reprise.insight.replay.entries import Entry, rendered, tokenized, with_progress
@@ -27,6 +34,7 @@ class Finding:
     lost_tokens: int
     hit_rate_if_fixed: float
     fix: str
+    places: tuple[Place, ...] = ()
     also_fixed: tuple[str, ...] = ()  # Findings that hide this one. Its figures count their fixes.
     requests: int
     lines: tuple[int, int]  # Of an earlier request and one that missed.
@@ -118,6 +126,7 @@ class FixSearch:
             lost_tokens=self.fixed.computed - outcome.computed,
             hit_rate_if_fixed=outcome.hit_rate,
             fix=trial.fix.advice,
+            places=trial.fix.places,
             requests=int((self.fixed.missed - outcome.missed > _NOISE).sum()),
             lines=(log[example.earlier].line, log[example.number].line),
             excerpts=example.excerpts,

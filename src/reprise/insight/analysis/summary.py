@@ -96,6 +96,7 @@ class Analysis:
             "hit_rate_after_cold_start": self.warm_rate,
             "findings": [
                 {name: value for name, value in asdict(finding).items() if name != "numbers"}
+                | {"places": [place._asdict() for place in finding.places]}
                 for finding in self.findings
             ],
             "over_time": [period._asdict() for period in self.periods],

@@ -48,8 +48,12 @@ def diagnose(
     request: Request, hit: int, cached_length: int, reads: bool, history: History
 ) -> Diagnosis:
     """A hit falls short of the `cached_length` if some layers cannot resume there."""
-    if not reads:
-        return Diagnosis("not_read", {"not_read": len(request.chain.tokens)})
+    # A request for its prompt's scores looks no further than those that were kept.
+    lacks_scores = request.params.prompt_logprobs is not None and hit + 1 < len(
+        request.chain.tokens
+    )
+    if not reads or lacks_scores:
+        return Diagnosis("not_read", {"not_read": len(request.chain.tokens) - hit})
     beyond = _diagnose_uncached(request, max(hit, cached_length), history)
     if (short := cached_length - hit) <= 0:
         return beyond

@@ -31,9 +31,11 @@ class Entry(NamedTuple):
     tokens: "array[int] | None" = None
     add_special_tokens: bool = False
     truncate: int | None = None
+    keeps_start: bool = False
     tenant: str = ""
     salt: str | None = None
     reads_cache: bool = True
+    prompt_scores: int | None = None  # How many it wants for each token, if it wants any.
     kept: int | None = None  # How many of its tokens stayed cached, if not all.
     replies: "tuple[array[int], ...]" = ()
     resume_points: tuple[int, ...] = ()  # Where the server kept a hybrid model resumable.
@@ -45,6 +47,11 @@ class Entry(NamedTuple):
     @property
     def messages(self) -> Sequence[Message]:
         return self.conversation.messages
+
+    def truncated(self, tokens: "array[int]") -> "array[int]":
+        if not self.truncate:
+            return tokens
+        return tokens[: self.truncate] if self.keeps_start else tokens[-self.truncate :]
 
     def with_messages(self, messages: list[Message]) -> "Entry":
         return self if messages == self.messages else self.with_conversation(messages=messages)
@@ -122,5 +129,5 @@ def _with_tokens(batch: list[Entry], tokenizer: Tokenizer) -> list[Entry]:
     for number, entry in enumerate(batch):
         if entry.tokens is None:
             tokens = array("I", next(plain if entry.add_special_tokens else chats))
-            batch[number] = entry._replace(text="", tokens=tokens[-(entry.truncate or 0) :])
+            batch[number] = entry._replace(text="", tokens=entry.truncated(tokens))
     return batch

@@ -58,6 +58,7 @@ class LogReplay:
         self.hit = array("q")
         self.seen = array("q")  # What would hit if nothing were evicted and hits ended anywhere.
         self.resumable = array("q")  # What would hit if nothing were evicted.
+        self.unread = array("q")  # What was computed before, but lies beyond what it may read.
         self.stored = array("q")  # The tokens that it leaves in the cache, its reply included.
         self.shared = array("q")  # How many of those were there already.
         self.closest = array("q")  # An earlier request that has the shared tokens.
@@ -79,17 +80,19 @@ class LogReplay:
         first, *others = [prompt + reply[:-1] for reply in entry.replies] or [prompt]
         kept = len(first) if entry.kept is None else min(entry.kept, len(first))
         match = caches.history.match_and_add(root, first, len(prompt), kept, number)
-        seen = min(match.length, len(prompt) - 1) if entry.reads_cache else 0
-        hit, resumable = caches.run(entry, root, first, seen, kept)
+        readable = caches.readable(entry, root, kept)
+        seen = min(match.length, readable)
+        hit, resumable = caches.run(entry, root, first, readable, seen, kept)
         for other in others if kept else ():
             caches.history.add(root, other, number)
-            caches.run(entry._replace(reads_cache=True), root, other, 0, len(other))
+            caches.run(entry, root, other, len(prompt) - 1, 0, len(other))
 
         self.log.append(entry)
         self.prompt.append(len(prompt))
         self.hit.append(hit)
         self.seen.append(seen)
         self.resumable.append(resumable)
+        self.unread.append(min(match.length, len(prompt) - 1) - seen)
         self.stored.append(kept or seen)
         self.shared.append(min(match.length, kept or seen))
         self.closest.append(match.closest)
@@ -128,8 +131,18 @@ class _Caches:
         realm = f"{self._resets[None]} {self._resets[entry.tenant]} {entry.tenant}"
         return Namespace(realm, entry.salt).root
 
+    def readable(self, entry: Entry, root: bytes, kept: int) -> int:
+        """How far a request may hit. One for its prompt's scores needs those of an earlier one."""
+        assert entry.tokens is not None
+        limit = len(entry.tokens) - 1
+        if entry.prompt_scores is not None:
+            scored = self._scored[entry.prompt_scores]
+            known = scored.match_and_add(root, entry.tokens, 0, min(kept, limit + 1), 0).length
+            limit = 0 if self._settings.whole_blocks else max(0, known - 1)
+        return limit if entry.reads_cache else 0
+
     def run(
-        self, entry: Entry, root: bytes, tokens: "array[int]", seen: int, kept: int
+        self, entry: Entry, root: bytes, tokens: "array[int]", readable: int, seen: int, kept: int
     ) -> tuple[int, int]:
         """The hit in each of the two caches."""
         assert entry.tokens is not None
@@ -146,7 +159,7 @@ class _Caches:
                 chain,
                 max(1, min(len(entry.tokens), longest)),
                 tenant=entry.tenant,
-                reads_cache=entry.reads_cache,
+                readable=readable,
                 seen=seen,
                 kept=kept - kept % unit,
                 resume_points=points,
@@ -162,6 +175,7 @@ class _Caches:
     def _restart(self) -> None:
         settings = self._settings
         self._replayers: dict[int | None, Replayer] = {}
+        self._scored: defaultdict[int, History] = defaultdict(History)  # By how many scores.
         for blocks in filter(None, (settings.blocks, _UNLIMITED * settings.has_states)):
             tier = self._tiers[blocks] if settings.tiered else None
             pool = settings.new_pool(blocks)

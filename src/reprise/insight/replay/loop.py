@@ -26,7 +26,7 @@ class Replayer:
         prompt: int | None = None,
         *,
         tenant: str = "",
-        reads_cache: bool = True,
+        readable: int | None = None,
         seen: int = 0,
         kept: int | None = None,
         resume_points: Mapping[int, RetentionPriority] | None = None,
@@ -34,13 +34,15 @@ class Replayer:
         """The tokens that hit. The chain is a `prompt` and its reply, or else a prompt's start.
 
         Its first `seen` tokens have been computed before, and only the first `kept` stay cached.
+        A hit goes no further than `readable`.
         """
         scheduler, size = self._scheduler, chain.block_size
         end = min(len(chain.tokens), self.max_blocks * size)
         prompt = end + 1 if prompt is None else prompt
         chain.key(min(prompt, end) // size)  # Hashed once, however many pools it is run through.
-        sequence = Sequence(chain.copy(min(prompt, end)), min(prompt - 1, end), tenant=tenant)
-        sequence.reads_cache, sequence.writes_cache = reads_cache, kept != 0
+        limit = min(prompt - 1, end, readable or end)
+        sequence = Sequence(chain.copy(min(prompt, end)), limit, tenant=tenant)
+        sequence.reads_cache, sequence.writes_cache = readable != 0, kept != 0
         sequence.resume_points = resume_points or {}
         in_tier = self._in_tier(chain, min(seen, prompt - 1) // size) * size
         sequence.tier_tokens = min(in_tier, end)

@@ -64,6 +64,9 @@ def _finding(rank: int, finding: Finding) -> Iterator[RenderableType]:
     for line, excerpt in zip(finding.lines, finding.excerpts, strict=True):
         start, rest = (visible(part, marks=marks) for part in (excerpt[:same], excerpt[same:]))
         rows.add_row(f"line {line}", Text.assemble(start, (rest, "yellow")))
+    for number, place in enumerate(finding.places if finding.places[1:] else (), start=1):
+        shown = f"“{place.sample}” {place.where}: about {place.lost_tokens:,} tokens"
+        rows.add_row(f"place {number}", Text(visible(shown)))
     rows.add_row("fix", Text(visible(finding.fix)))
     others = f", with {' and '.join(finding.also_fixed)} fixed too" if finding.also_fixed else ""
     rate = (f"{finding.hit_rate_if_fixed:.1%}", "bold green")

@@ -13,7 +13,8 @@ from reprise.sampling_params import SamplingParams
 from reprise.server.http.json_io import Json, json_router
 from reprise.server.protocols.body import Object
 from reprise.server.protocols.completions import CompletionBody
-from reprise.server.protocols.detection import AnyBody, parse_body, reads_cache
+from reprise.server.protocols.detection import AnyBody, parse_body, prompt_scores
+from reprise.server.protocols.responses.body import ResponsesBody
 from reprise.server.service import EngineService, EngineServiceDep
 from reprise.text.formats.reply import ReplyFormat
 
@@ -24,12 +25,14 @@ router = json_router()
 async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
     body = await run_in_threadpool(parse_body, fields)
     request = await run_in_threadpool(_request, body, service)
-    reads = reads_cache(body) and service.engine.config.enable_prefix_caching
+    reads = not body.skip_reading_prefix_cache and service.engine.config.enable_prefix_caching
 
     def diagnose(engine: Engine) -> tuple[Counter[str], Diagnosis]:
-        chain = request.chain
-        hit = engine.scheduler.pool.match(chain, len(chain.tokens) - 1 if reads else 0)
-        tiers = _sources(request, hit.tokens) if reads else Counter()
+        limit = len(request.chain.tokens) - 1
+        if request.params.prompt_logprobs is not None:
+            limit = len(engine.scores.find(request))
+        hit = engine.scheduler.pool.match(request.chain, limit if reads else 0)
+        tiers = _sources(request, hit.tokens, limit) if reads else Counter()
         return tiers, service.miss_tracker.explain(
             request, request.found, tiers.total(), hit.cached_length, reads
         )
@@ -44,11 +47,14 @@ async def explain(fields: Object, service: EngineServiceDep) -> dict[str, Any]:
 
 def _request(body: AnyBody, service: EngineService) -> Request:
     body.check(service)
+    body = body.resolved(service) if isinstance(body, ResponsesBody) else body
     # Without a seed it would use up one of the server's, and change later requests' answers.
-    params, options = SamplingParams(max_tokens=1, seed=0), body.request_options(service)
-    processor = service.processor
+    params = SamplingParams(max_tokens=1, seed=0, prompt_logprobs=prompt_scores(body))
+    processor, options = service.processor, body.request_options(service)
     if not isinstance(body, CompletionBody):
-        prompt, _ = processor.render(body.conversation())
+        prompt, _ = processor.render(
+            processor.fitted(body.conversation(), None, options.namespace.root)
+        )
         return processor.request(prompt, params, options, ReplyFormat(), add_special_tokens=False)
     prompt, *others = body.prompts
     if others:
@@ -56,10 +62,10 @@ def _request(body: AnyBody, service: EngineService) -> Request:
     return processor.request(prompt, params, options, add_special_tokens=body.add_special_tokens)
 
 
-def _sources(request: Request, pooled: int) -> Counter[str]:
+def _sources(request: Request, pooled: int, limit: int) -> Counter[str]:
     """How many tokens would come from each tier, starting with the pool."""
     sources, size = Counter(memory=pooled), request.chain.block_size
     for blocks, tier in blocks_in_tiers(request.chain, request.found, pooled):
-        if blocks <= request.found.blocks:
+        if blocks <= min(request.found.blocks, limit // size):
             sources[tier] += blocks * size - sources.total()
     return sources

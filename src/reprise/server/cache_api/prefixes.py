@@ -23,9 +23,10 @@ from reprise.sampling_params import SamplingParams
 from reprise.server.async_engine import succeeded
 from reprise.server.cache_api.inventory import Inventory, prefix_id
 from reprise.server.http.json_io import json_router
+from reprise.server.protocols.blocks import Message
 from reprise.server.protocols.body import Body, Many, ModelBody, Object
 from reprise.server.protocols.chat import ChatFields
-from reprise.server.protocols.messages import Message
+from reprise.server.protocols.toolbox import Toolbox
 from reprise.server.service import EngineService, EngineServiceDep
 from reprise.server.stream import Stream
 from reprise.validation import parse_duration
@@ -101,7 +102,7 @@ def _as_chat(messages: list[Object]) -> list[Object]:
         chats = [message]
         if isinstance(message.get("content"), list) and "tool_calls" not in message:
             with suppress(ValidationError):
-                chats = Message.model_validate(message).as_chat()
+                chats = Message.model_validate(message).as_chat(Toolbox())
         converted += chats
     return converted
 

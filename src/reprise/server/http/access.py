@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reprise.server.http.errors import error_response
+from reprise.server.service import Service
 from reprise.server.settings import ServerSettings
-from reprise.server.stream import EngineClient
 
 OPEN_PATHS = ("/health", "/ping", "/metrics", "/dashboard")
 _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
@@ -22,10 +22,11 @@ _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
 class AccessMiddleware:
     """Puts the tenant in `request.state`."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, client: EngineClient) -> None:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
-        self._settings = settings
-        self._client = client
+        self._settings = settings = service.settings
+        self._client = service.client
+        self._rejections = service.rejections
         self._keys = tenants(settings)
         self._origins = allowed_origins(settings)
         self._hosts = {_hostname(origin) for origin in self._origins}
@@ -55,6 +56,7 @@ class AccessMiddleware:
         limit = self._settings.max_num_queued_reqs
         # One request may bring many prompts.
         if _is_queued(scope) and max(self._in_flight[tenant], self._client.load[tenant]) >= limit:
+            self._rejections["max_num_queued_reqs"] += 1
             message = f"The queue is full, at {limit} requests. Try again shortly."
             raise HTTPException(503, message, {"Retry-After": "1"})
         return tenant

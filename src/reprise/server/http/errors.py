@@ -1,15 +1,17 @@
 """Errors, in the shape that each protocol's clients expect."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
-from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
+from reprise.errors import ContextOverflow, GenerationError, InvalidValue, Unsatisfiable
 from reprise.server.http.json_io import Json
 
+_B = TypeVar("_B", bound=BaseModel)
 # The error type for each status, as vLLM and as Anthropic name it.
 _TYPES = {
     400: ("BadRequestError", "invalid_request_error"),
@@ -26,7 +28,20 @@ def error_body(path: str, status: int, message: str, field: str | None = None) -
     kind, anthropic_kind = _TYPES.get(status, _TYPES[400])
     if path.startswith("/v1/messages"):
         return {"type": "error", "error": {"type": anthropic_kind, "message": message}}
+    if path.startswith("/api/"):
+        return {"error": message}
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}
+
+
+def overflow_body(path: str, error: ContextOverflow) -> dict[str, Any]:
+    """With what each protocol's clients look for, to know that they must compact their history."""
+    if path.startswith("/v1/messages"):
+        lead = "prompt is too long: {} tokens > {} maximum".format(*error.sizes)
+        return error_body(path, 400, f"{lead}. {error}")
+    body = error_body(path, 400, str(error), error.field)
+    if isinstance(body["error"], dict):
+        body["error"]["code"] = "context_length_exceeded"
+    return body
 
 
 def error_response(
@@ -44,6 +59,10 @@ def install_error_handlers(app: FastAPI) -> None:
     async def invalid_value(request: Request, error: InvalidValue) -> Json:
         return Json(error_body(request.scope["path"], 400, str(error), error.field), 400)
 
+    @app.exception_handler(ContextOverflow)
+    async def overflow(request: Request, error: ContextOverflow) -> Json:
+        return Json(overflow_body(request.scope["path"], error), 400)
+
     @app.exception_handler(RequestValidationError)
     async def invalid_body(request: Request, error: RequestValidationError) -> Json:
         problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
@@ -55,6 +74,14 @@ def install_error_handlers(app: FastAPI) -> None:
         if error.status_code == 404 and "route" not in request.scope:
             message = f"There is no {path:.100}. The API is under /v1, and /dashboard shows hits."
         return error_response(path, error.status_code, message, error.headers)
+
+
+def parsed(kind: type[_B], fields: object) -> _B:
+    """For a body that FastAPI has not checked."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidValue(*describe(error.errors())) from error
 
 
 def describe(problems: Sequence[Mapping[str, Any]]) -> tuple[str, str | None]:

@@ -1,4 +1,4 @@
-"""Sending an answer, whole or as server-sent events, for as long as the client listens."""
+"""Sending an answer, whole or as a stream of events, for as long as the client listens."""
 
 import asyncio
 import time
@@ -18,17 +18,15 @@ from reprise.server.http.json_io import Json, to_json
 from reprise.server.stream import EngineClient, Stream
 
 KEEP_ALIVE_SECONDS = 5
-_EVENT_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 Event = dict[str, Any]
 
 
 class Reply(Response, ABC):
     """Runs requests and sends their answer. A subclass gives it its protocol's shape."""
 
+    stream_type = "text/event-stream; charset=utf-8"
+    keep_alive = ": keep-alive\n\n"
     stream_end = ""  # Sent last, even after an error.
 
     def __init__(self, client: EngineClient, requests: Sequence[Request], streamed: bool) -> None:
@@ -57,6 +55,15 @@ class Reply(Response, ABC):
     @abstractmethod
     def end_events(self) -> Iterable[Event]: ...
 
+    async def before_end(self) -> None:
+        """Awaited once the answer is whole, and before the client can know that."""
+
+    def encode(self, events: Iterable[Event]) -> str:
+        return "".join(
+            (f"event: {event['type']}\n" if "type" in event else "") + f"data: {to_json(event)}\n\n"
+            for event in events
+        )
+
     def error_event(self, error: dict[str, Any]) -> Event:
         """The event that reports an error in a stream, given the usual error body."""
         return error
@@ -82,35 +89,33 @@ class Reply(Response, ABC):
                     self.accumulate(delta)
         except GenerationError as error:
             return error_response(path, status_of(error), str(error))
-        return Response(status_code=499) if stream.disconnected else Json(self.full_body())
+        if stream.disconnected:
+            return Response(status_code=499)
+        await self.before_end()
+        return Json(self.full_body())
 
     async def _send_events(self, stream: Stream, path: str, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-        headers = Headers(_EVENT_HEADERS | stream.headers).raw
+        headers = Headers({"content-type": self.stream_type} | _STREAM_HEADERS | stream.headers).raw
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(_encode(self.start_events()))
+        await write(self.encode(self.start_events()))
         ending: Iterable[Event] = ()
         try:
             due = time.monotonic() + KEEP_ALIVE_SECONDS
             while stream.is_open:
                 deltas = await stream.take(due - time.monotonic())
-                text = _encode(event for delta in deltas for event in self.events(delta))
+                text = self.encode(event for delta in deltas for event in self.events(delta))
                 if text or time.monotonic() >= due:
-                    await write(text or ": keep-alive\n\n")
+                    await write(text or self.keep_alive)
                     due = time.monotonic() + KEEP_ALIVE_SECONDS
-            ending = () if stream.disconnected else self.end_events()
+            if not stream.disconnected:
+                await self.before_end()
+                ending = self.end_events()
         except GenerationError as error:
             ending = [self.error_event(error_body(path, status_of(error), str(error)))]
-        await write(_encode(ending) + self.stream_end, more=False)
-
-
-def _encode(events: Iterable[Event]) -> str:
-    return "".join(
-        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {to_json(event)}\n\n"
-        for event in events
-    )
+        await write(self.encode(ending) + self.stream_end, more=False)
 
 
 async def _watch_for_disconnect(receive: Receive, stream: Stream) -> None:

@@ -19,7 +19,7 @@ from reprise.server.logs.wrappers import Exchange, batch_members, exchanges, tim
 from reprise.server.logs.writer import LoggedSettings
 from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.completions import CompletionBody
-from reprise.server.protocols.detection import parse_body, reads_cache
+from reprise.server.protocols.detection import parse_body, prompt_scores
 from reprise.text.chat.conversation import Conversation
 from reprise.text.chat.normalize import normalize_message
 from reprise.validation import require_integer, require_token_ids
@@ -96,14 +96,18 @@ class LogReader:
             Conversation(()),
             truncate=processor.max_model_len - 1 if truncate == -1 else truncate,
             salt=body.cache_salt,
-            reads_cache=reads_cache(body),
+            keeps_start=body.truncation_side == "right",
+            reads_cache=not body.skip_reading_prefix_cache,
+            prompt_scores=prompt_scores(body),
             kept=0 if body.skip_writing_prefix_cache else None,
             replies=tuple(
                 filter(None, (self._reply_tokens(exchange, r) for r in exchange.replies))
             ),
         )
         if not isinstance(body, CompletionBody):
-            yield entry._replace(conversation=_normalized(body.conversation()))
+            most = getattr(body, "max_output_tokens", None)
+            conversation = processor.fitted(body.conversation(), most, root=b"")
+            yield entry._replace(conversation=_normalized(conversation))
             return
         for prompt in body.prompts:
             own = entry._replace(replies=()) if len(body.prompts) > 1 else entry
@@ -111,7 +115,7 @@ class LogReader:
                 own = own._replace(add_special_tokens=body.add_special_tokens)
             else:
                 require_token_ids("prompt", prompt, processor.vocab_size)
-                own = own._replace(tokens=array("I", prompt[-(own.truncate or 0) :]))
+                own = own._replace(tokens=own.truncated(array("I", prompt)))
                 prompt = processor.tokenizer.decode(prompt)
             yield own._replace(
                 conversation=Conversation([{"role": PROMPT_ROLE, "content": prompt}])
@@ -165,7 +169,7 @@ def _normalized(conversation: Conversation) -> Conversation:
     for given in conversation.messages:
         if message := normalize_message(given):
             if "tool_calls" in message:
-                calls = given["tool_calls"]
+                calls = given.get("tool_calls") or given["function_call"]
                 message["tool_calls"] = calls if isinstance(calls, list) else [calls]
             messages.append(message)
     return replace(conversation, messages=messages)

@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from reprise.errors import InvalidValue
-from reprise.server.protocols.body import Object
-from reprise.server.protocols.detection import PROMPT_FIELDS, objects
+from reprise.server.protocols.body import Object, objects
+from reprise.server.protocols.detection import PROMPT_FIELDS
 
 # Where Batch API files and our own log have the body.
 _WRAPPERS = ("body", "params", "request")
@@ -125,7 +125,7 @@ def _replies(response: Any) -> Iterator[str | list[Object]]:
             yield [message | {"role": "assistant"}]
         elif any(block.get("type") == "tool_use" for block in objects(blocks)):
             yield [{"role": "assistant", "content": blocks}]
-        elif any(item.get("type") == "function_call" for item in objects(items)):
+        elif any(str(item.get("type")).endswith("_call") for item in objects(items)):
             yield objects(items)
         elif text := _text(answer, 6):
             yield text

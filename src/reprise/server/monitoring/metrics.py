@@ -1,7 +1,8 @@
 """Prometheus metrics, under vLLM's names and labels."""
 
+import collections
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -23,19 +24,31 @@ _HISTOGRAMS = {
     "request_queue_time_seconds": "From a request's arrival to its admission.",
     "request_prefill_time_seconds": "From a request's admission to its first token.",
     "request_decode_time_seconds": "From a request's first token to its last.",
+    "request_inference_time_seconds": "From a request's admission to its last token.",
     "request_time_per_output_token_seconds": "A request's mean time between tokens.",
     "request_prompt_tokens": "Tokens in a prompt.",
     "request_generation_tokens": "Tokens in all of a request's answers.",
     "request_max_num_generation_tokens": "Tokens in a request's longest answer.",
     "request_prefill_kv_computed_tokens": "Tokens of a prompt that were not cached.",
-    "iteration_tokens_total": "Tokens computed in a step.",
+    "iteration_tokens_total": "Prompt tokens computed in a step, and tokens generated.",
+    "request_params_max_tokens": "The most tokens that a request's answer could have had.",
+    "request_params_n": "Answers that a request asked for.",
+    "request_num_preemptions": "Times that a request was preempted.",
+}
+_OWN_BUCKETS = {
+    "request_params_n": [1, 2, 5, 10, 20],
+    "request_num_preemptions": [1, 2, 3, 4, 5, 10, 20],
 }
 
 
 class Metrics(Collector, Observer):
     """Counters and gauges are read from the engine when asked for, so they cannot drift from it."""
 
-    def __init__(self, engine: Engine, miss_tracker: MissTracker, model_name: str) -> None:
+    def __init__(
+        self, engine: Engine, miss_tracker: MissTracker, model_name: str, max_model_len: int
+    ) -> None:
+        self.rejections: collections.Counter[str] = collections.Counter()
+        self._max_model_len = max_model_len
         self._miss_tracker = miss_tracker
         self.registry = CollectorRegistry()
         self._engine = engine
@@ -45,7 +58,7 @@ class Metrics(Collector, Observer):
                 f"vllm:{name}",
                 text,
                 self._labels,
-                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
+                buckets=_OWN_BUCKETS.get(name, _SECONDS if name.endswith("seconds") else _TOKENS),
                 registry=self.registry,
             ).labels(**self._labels)
             for name, text in _HISTOGRAMS.items()
@@ -64,7 +77,8 @@ class Metrics(Collector, Observer):
         ProcessCollector(registry=self.registry)
 
     def on_step(self, step: StepResult) -> None:
-        self._histograms["iteration_tokens_total"].observe(step.num_tokens)
+        first_tokens = sum(delta.prefill is not None for delta in step.deltas)
+        self._histograms["iteration_tokens_total"].observe(step.num_tokens + first_tokens)
         observe = self._histograms["inter_token_latency_seconds"].observe
         for delta in step.deltas:
             if delta.latency is not None:
@@ -87,6 +101,10 @@ class Metrics(Collector, Observer):
             "request_queue_time_seconds": state.scheduled_time - arrival,
             "request_prefill_time_seconds": state.first_token_time - state.scheduled_time,
             "request_decode_time_seconds": decoding,
+            "request_inference_time_seconds": end - state.scheduled_time,
+            "request_params_max_tokens": state.request.max_tokens,
+            "request_params_n": state.request.params.n,
+            "request_num_preemptions": sum(own.sequence.preemptions for own in state.branches),
             "request_time_per_output_token_seconds": decoding / max(1, max(lengths) - 1),
             "request_prompt_tokens": prompt,
             "request_generation_tokens": sum(lengths),
@@ -97,6 +115,7 @@ class Metrics(Collector, Observer):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
+        yield rejection_metric(self._labels["model_name"], self.rejections)
         yield from self._draft_counters()
         yield from self._gauges()
         yield from self._tier_metrics()
@@ -167,18 +186,27 @@ class Metrics(Collector, Observer):
     def _gauges(self) -> Iterator[Metric]:
         scheduler, config = self._engine.scheduler, self._engine.config
         pool = scheduler.pool
-        usage = pool.usage
+        usage, waiting = pool.usage, scheduler.num_waiting
         for name, text, value in (
             ("num_requests_running", "Sequences running.", len(scheduler.running)),
-            ("num_requests_waiting", "Sequences waiting.", scheduler.num_waiting),
+            ("num_requests_waiting", "Sequences waiting.", waiting),
             ("kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", usage),
             ("gpu_cache_usage_perc", "The same, under the name that older routers read.", usage),
         ):
             yield _gauge(f"vllm:{name}", text, value, self._labels)
+        text, labelled = "Sequences waiting, by why.", [*self._labels, "reason"]
+        by_reason = GaugeMetricFamily("vllm:num_requests_waiting_by_reason", text, labels=labelled)
+        # One that waits for a tier counts as running, so none is deferred.
+        for reason, count in (("capacity", waiting), ("deferred", 0)):
+            by_reason.add_metric([*self._labels.values(), reason], count)
+        yield by_reason
+        tokens = pool.capacity * config.block_size
         settings = {
             "engine": "0",
             "block_size": config.block_size,
             "num_gpu_blocks": pool.capacity,
+            "kv_cache_size_tokens": tokens,
+            "kv_cache_max_concurrency": tokens / self._max_model_len,
             "enable_prefix_caching": config.enable_prefix_caching,
             "prefix_caching_hash_algo": config.prefix_caching_hash_algo,
             "cache_dtype": config.kv_cache_dtype,
@@ -202,6 +230,14 @@ class Metrics(Collector, Observer):
         for value, total in totals.items():
             counter.add_metric([*self._labels.values(), value], total)
         return counter
+
+
+def rejection_metric(model_name: str, rejections: Mapping[str, int]) -> Metric:
+    text, labels = "Requests that a queue's limit turned away.", ["model_name", "reason"]
+    counter = CounterMetricFamily("vllm:admission_rejections", text, labels=labels)
+    for reason in ("max_num_queued_reqs", "max_num_queued_tokens"):
+        counter.add_metric([model_name, reason], rejections.get(reason, 0))
+    return counter
 
 
 def _gauge(name: str, text: str, value: float, labels: dict[str, str]) -> Metric:

@@ -7,15 +7,22 @@ from pydantic import BaseModel, Field, StrictInt, model_validator
 from reprise.cache.labels import Namespace
 from reprise.engine.request import RequestOptions
 from reprise.errors import InvalidValue
+from reprise.notices import left_out
 from reprise.sampling_params import SamplingParams, StructuredOutputsParams
 from reprise.server.service import Service
 from reprise.text.chat.cache_control import ttl_seconds
+from reprise.text.chat.conversation import Conversation
 from reprise.validation import parse_duration
 
 _T = TypeVar("_T")
 # A list that stops at its first invalid item, so that a long one cannot cause a million errors.
 Many = Annotated[list[_T], Field(fail_fast=True)]
 Object = dict[str, Any]
+
+
+def objects(value: object) -> list[Object]:
+    """The objects in a list whose shape has not been checked."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 class Body(BaseModel):
@@ -47,6 +54,7 @@ class Sampling(Body):
     stop: str | Many[str] | None = None
     stop_token_ids: Many[StrictInt] | None = None
     ignore_eos: bool | None = None
+    thinking_token_budget: int | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     skip_reading_prefix_cache: bool | None = None
@@ -95,13 +103,28 @@ class ModelBody(Body, extra="allow"):
         "prompt_embeds": (),
         "lora_request": (),
         "chat_template": (),
+        "moderation": (),
+        "repetition_detection": ({}, {"max_pattern_size": 0}),
+        "watermarking": (False,),
     }
+    # Unsupported fields that real clients send with every request, and that they can do without.
+    noticed: ClassVar[tuple[str, ...]] = "verbosity", "web_search_options", "mcp_servers"
 
     def check(self, service: Service) -> None:
         service.require_model(self.model)
         for name, value in (self.model_extra or {}).items():
             if name in self.refused and value not in self.refused[name]:
                 raise InvalidValue(f"{name} is not supported. Leave it out.", name)
+            if name in self.noticed and value:
+                left_out("The field", name)
+
+
+class CacheOptions(Body):
+    """OpenAI's. Unless the mode is explicit, the prompt's end is a breakpoint too."""
+
+    mode: Literal["implicit", "explicit"] = "implicit"
+    ttl: str = Conversation.breakpoint_ttl
+    prewarm: bool = False
 
 
 class GenerationBody(Sampling, ModelBody):
@@ -109,9 +132,12 @@ class GenerationBody(Sampling, ModelBody):
     cache_salt: str | None = None
     priority: int = 0
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    kv_transfer_params: Object = {}
     structured_outputs: StructuredOutputs | None = None
     cache_control: Object | None = None
     prompt_cache_retention: str = "in_memory"
+    prompt_cache_options: CacheOptions | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -123,16 +149,33 @@ class GenerationBody(Sampling, ModelBody):
         guided = {kind: data[name] for kind in kinds if data.get(name := f"guided_{kind}")}
         return data | {"structured_outputs": guided} if guided else data
 
+    @property
+    def breakpoint_ttl(self) -> str:
+        return (self.prompt_cache_options or CacheOptions()).ttl
+
+    def check(self, service: Service) -> None:
+        super().check(service)
+        if self.kv_transfer_params.get("prompt_token_ids"):  # Its other keys change no answer.
+            raise InvalidValue(
+                "kv_transfer_params.prompt_token_ids is not supported. Send the ids as the prompt "
+                "of a completion.",
+                "kv_transfer_params",
+            )
+
     def request_options(self, service: Service) -> RequestOptions:
         retention = ttl_seconds(self.cache_control) if self.cache_control else 0
         if self.prompt_cache_retention not in ("in_memory", "in-memory"):
             retention = parse_duration("prompt_cache_retention", self.prompt_cache_retention)
+        if options := self.prompt_cache_options:
+            seconds = parse_duration("prompt_cache_options", options.ttl)
+            retention = max(retention, seconds * (options.mode == "implicit"))
         return RequestOptions(
             retention=retention,
             tenant=service.tenant,
             namespace=Namespace(service.realm, self.cache_salt),
             priority=self.priority,
             truncate=self.truncate_prompt_tokens,
+            keeps_start=self.truncation_side == "right",
             raw_request=service.raw_request,
         )
 

@@ -1,20 +1,24 @@
 """/v1/chat/completions"""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
-from reprise.outputs import CompletionOutput, Scores
-from reprise.sampling_params import MAX_LOGPROBS
+from reprise.outputs import CompletionOutput
 from reprise.server.http.json_io import json_router
 from reprise.server.http.reply import Event, Reply
 from reprise.server.protocols.body import Many, Object
 from reprise.server.protocols.openai import OpenAIBody, OpenAIReply
+from reprise.server.protocols.toolbox import Toolbox
 from reprise.server.protocols.tools import ToolFields
 from reprise.server.protocols.turn import Part, Turn
 from reprise.server.service import Service, ServiceDep
 from reprise.text.chat.conversation import Conversation, effort_variables
+from reprise.text.chat.normalize import normalize_message, tool_call
+from reprise.text.formats.reply import FREE_TEXT
 from reprise.validation import require_integer
 
 router = json_router()
@@ -30,12 +34,13 @@ class ChatFields(ToolFields):
     def conversation(self) -> Conversation:
         variables = effort_variables(self.reasoning_effort) | {"documents": self.documents}
         given = self.add_generation_prompt
+        toolbox = Toolbox(self.tools)
         return Conversation(
-            self.messages,
+            list(map(_with_functions_only, self.messages)),
             add_generation_prompt=not self.continue_final_message if given is None else given,
             continue_final_message=self.continue_final_message,
             variables=variables | self.chat_template_kwargs,
-            **self.tool_options(),
+            **self.tool_options(toolbox),
         )
 
 
@@ -45,29 +50,50 @@ class ChatBody(ChatFields, OpenAIBody):
     logprobs: bool = False
     top_logprobs: int = 0
     include_reasoning: bool = True
+    echo: bool = False
+    return_prompt_text: bool = False
 
     refused = OpenAIBody.refused | {
         "functions": ([],),
         "audio": (),
         "modalities": (["text"],),
-        "echo": (False,),
+        "function_call": ("none", "auto"),
         "add_special_tokens": (False,),
     }
+
+    def conversation(self) -> Conversation:
+        return replace(super().conversation(), breakpoint_ttl=self.breakpoint_ttl)
+
+    def request(self, service: Service) -> Request:
+        self.check(service)
+        top = service.processor.logprob_count("top_logprobs", self.top_logprobs)
+        if self.max_completion_tokens is not None:
+            require_integer("max_completion_tokens", self.max_completion_tokens, 1)
+        most = self.max_completion_tokens or self.max_tokens
+        params = self.sampling_params(service, most, logprobs=top if self.logprobs else None)
+        return service.processor.chat(self.conversation(), params, self.request_options(service))
+
+
+def _with_functions_only(message: Object) -> Object:
+    """A custom tool's call becomes that of the function which the model was shown."""
+
+    def as_function(call: Any) -> Any:
+        custom = call.get("custom") if isinstance(call, dict) else None
+        if not isinstance(custom, dict):
+            return call
+        return tool_call(call.get("id"), custom.get("name"), {FREE_TEXT: custom.get("input", "")})
+
+    calls = message.get("tool_calls")
+    return (
+        message | {"tool_calls": list(map(as_function, calls))}
+        if isinstance(calls, list)
+        else message
+    )
 
 
 @router.post("/v1/chat/completions")
 def create_chat_completion(body: ChatBody, service: ServiceDep) -> Reply:
-    body.check(service)
-    require_integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS)
-    if body.max_completion_tokens is not None:
-        require_integer("max_completion_tokens", body.max_completion_tokens, 1)
-    params = body.sampling_params(
-        service,
-        body.max_completion_tokens or body.max_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
-    request = service.processor.chat(body.conversation(), params, body.request_options(service))
-    return ChatReply(service, body, request)
+    return ChatReply(service, body, body.request(service))
 
 
 class ChatReply(OpenAIReply):
@@ -78,7 +104,12 @@ class ChatReply(OpenAIReply):
 
     def __init__(self, service: Service, body: ChatBody, request: Request) -> None:
         super().__init__(service, body, [request])
-        self._turns = [Turn(request.reply_format) for _ in range(body.n)]
+        fmt, shown = request.reply_format, body.include_reasoning
+        self._turns = [Turn(fmt, shows_reasoning=shown) for _ in range(body.n)]
+        self._top = None if body.logprob_token_ids else request.params.logprobs
+        # As in vLLM, only the start of the assistant's own turn is echoed.
+        last = normalize_message(body.messages[-1]) if body.echo else None
+        self._echo = last["content"] if last and last["role"] == "assistant" else ""
 
     def accumulate(self, delta: Delta) -> None:
         self._message_delta(delta)
@@ -89,13 +120,13 @@ class ChatReply(OpenAIReply):
             for output in self.result.outputs
         ]
         scores = self.prompt_logprobs(self.result)
-        return self.response(choices, prompt_logprobs=scores, **self._prompt_ids())
+        return self.response(choices, prompt_logprobs=scores, **self._about_prompt())
 
     def start_events(self) -> Iterator[Event]:
         for index in range(self._body.n):
-            delta = {"role": "assistant", "content": ""}
+            delta = {"role": "assistant", "content": self._echo}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-            yield self.chunk([choice], **self._prompt_ids())
+            yield self.chunk([choice], **self._about_prompt())
 
     def chunk_choice(self, delta: Delta, output: CompletionOutput) -> dict[str, Any]:
         message = self._message_delta(delta)  # First, since it may find a tool call.
@@ -107,6 +138,10 @@ class ChatReply(OpenAIReply):
         for what, part, text in turn.add(delta):
             if part.kind != "call":
                 texts[part.kind] += text
+            elif part.tool.kind == "custom":  # Its text is known only once its JSON is whole.
+                if what == "close":
+                    number = turn.calls.index(part)
+                    calls[part.index] = _call(part) | {"index": number}
             elif what != "close":
                 blank = _call(part) if what == "open" else {"function": {"arguments": ""}}
                 call = calls.setdefault(part.index, blank | {"index": len(turn.calls) - 1})
@@ -117,45 +152,40 @@ class ChatReply(OpenAIReply):
         return message
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        content = turn.text("content") or (None if turn.calls else "")
+        content = self._echo + turn.text("content") or (None if turn.calls else "")
         extras = self._reasoning_and_calls(turn.text("reasoning"), list(map(_call, turn.calls)))
         return {"role": "assistant", "content": content, **extras}
 
     def _reasoning_and_calls(self, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
         fields: Object = {"tool_calls": calls} if calls else {}
-        if reasoning and self._body.include_reasoning:  # Clients look for it under either name.
+        if reasoning:  # Clients look for it under either name.
             fields = {"reasoning": reasoning, "reasoning_content": reasoning, **fields}
         return fields
 
-    def _prompt_ids(self) -> dict[str, Any]:
-        ids = self.result.prompt_token_ids
-        return {"prompt_token_ids": ids} if self._body.return_token_ids else {}
+    def _about_prompt(self) -> dict[str, Any]:
+        fields: Object = {"prompt_token_ids": self.if_ids_wanted(self.result.prompt_token_ids)}
+        return (
+            fields | {"prompt_text": self.result.prompt}
+            if self._body.return_prompt_text
+            else fields
+        )
 
     def _choice(self, output: CompletionOutput) -> dict[str, Any]:
         tokens, rows, reason = output.token_ids, output.logprobs, output.finish_reason
         if reason == "stop" and self._turns[output.index].calls:
             reason = "tool_calls"
-        choice: dict[str, Any] = {
+        scored = partial(self._spelling.scored, top=self._top)
+        return {
             "index": output.index,
             "finish_reason": reason,
             "stop_reason": output.stop_reason,
-            "logprobs": rows and {"content": list(map(self._token_logprobs, tokens, rows))},
+            "logprobs": rows and {"content": list(map(scored, tokens, rows))},
+            "token_ids": self.if_ids_wanted(tokens),
         }
-        if self._body.return_token_ids:
-            choice["token_ids"] = tokens
-        return choice
-
-    def _token_logprobs(self, token: int, scores: Scores) -> dict[str, Any]:
-        def entry(token: int) -> dict[str, Any]:
-            score = scores[token]
-            raw = list(self.token_bytes(token, score.decoded_token))
-            return {"token": self.token_name(token, scores), "logprob": score.logprob, "bytes": raw}
-
-        ranked = sorted(scores, key=lambda token: scores[token].rank)
-        top = ranked[: self._body.top_logprobs]
-        return entry(token) | {"top_logprobs": list(map(entry, top))}
 
 
 def _call(part: Part) -> dict[str, Any]:
-    function = {"name": part.name, "arguments": part.text}
-    return {"id": part.call_id, "type": "function", "function": function}
+    if part.tool.kind == "custom":
+        custom = {"name": part.tool.name, "input": part.free_text}
+        return {"id": part.call_id, "type": "custom", "custom": custom}
+    return tool_call(part.call_id, part.tool.name, part.text)

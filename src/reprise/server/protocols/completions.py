@@ -73,7 +73,7 @@ class CompletionReply(OpenAIReply):
         super().__init__(service, body, requests)
         self._numbers = {request.id: number for number, request in enumerate(requests)}
         self._offsets: dict[int, int] = {}  # The next `text_offset` of each choice that has begun.
-        self._tokenizer = service.processor.tokenizer if body.echo else None
+        self._tokenizer = service.processor.optional_tokenizer
 
     def accumulate(self, delta: Delta) -> None:
         """`outputs` has all that the body needs."""
@@ -98,38 +98,35 @@ class CompletionReply(OpenAIReply):
         scores: Sequence[Scores | None] = output.logprobs or []
         ending = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
         choice: dict[str, Any] = {"index": index, **ending, "logprobs": None}
-        if body.return_token_ids:
-            choice["token_ids"] = tokens
+        choice |= {"token_ids": self.if_ids_wanted(tokens)}
+        choice |= {"prompt_token_ids": None, "prompt_logprobs": None}
         if index not in self._offsets:
             self._offsets[index] = 0
-            if body.return_token_ids:
-                choice["prompt_token_ids"] = result.prompt_token_ids
-            if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = self.prompt_logprobs(result)
-            if self._tokenizer:
+            choice["prompt_token_ids"] = self.if_ids_wanted(result.prompt_token_ids)
+            choice["prompt_logprobs"] = self.prompt_logprobs(result)
+            if body.echo:
                 kept = result.prompt if not body.truncate_prompt_tokens else None
-                text = (kept or self._tokenizer.decode(result.prompt_token_ids)) + text
+                text = (kept or self._decode(result.prompt_token_ids) or "") + text
                 tokens = result.prompt_token_ids + tokens
                 scores = [*(result.prompt_logprobs or ()), *scores]
         if body.logprobs is not None:
             choice["logprobs"] = self._logprobs(index, tokens, scores)
         return choice | {"text": text}
 
+    def _decode(self, tokens: list[int]) -> str | None:
+        return self._tokenizer.decode(tokens) if self._tokenizer else None
+
     def _logprobs(
         self, index: int, tokens: list[int], rows: Sequence[Scores | None]
     ) -> dict[str, list[Any]]:
         names, offsets = [], []
         for token, scores in zip(tokens, rows, strict=True):
-            if scores:
-                name, text = self.token_name(token, scores), scores[token].decoded_token or ""
-            else:  # Nothing predicts a prompt's first token.
-                assert self._tokenizer
-                text = self._tokenizer.decode(token)
-                name = f"token_id:{token}" if self._body.return_tokens_as_token_ids else text
-            names.append(name)
+            # Nothing predicts a prompt's first token, so that one has no scores.
+            text = scores[token].decoded_token if scores else self._decode([token])
+            names.append(self._spelling.name(token, text))
             offsets.append(self._offsets[index])
             # Counts characters, by leaving out UTF-8's continuation bytes.
-            self._offsets[index] += sum(b & 0xC0 != 0x80 for b in self.token_bytes(token, text))
+            self._offsets[index] += sum(b & 0xC0 != 0x80 for b in self._spelling.raw(token, text))
         return {
             "tokens": names,
             "text_offset": offsets,
@@ -143,5 +140,5 @@ class CompletionReply(OpenAIReply):
         named: dict[str, float] = {}
         for token, score in scores.items():
             # Tokens that are part of a character all have one name. The first keeps it.
-            named.setdefault(self.token_name(token, scores), score.logprob)
+            named.setdefault(self._spelling.name(token, score.decoded_token), score.logprob)
         return named

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from reprise.errors import InvalidValue
-from reprise.server.http.errors import describe
+from reprise.server.http.errors import parsed
+from reprise.server.protocols.body import objects
 from reprise.server.protocols.chat import ChatBody
 from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.messages import CountBody
-from reprise.server.protocols.responses import ResponsesBody
+from reprise.server.protocols.responses.body import ResponsesBody
 
 AnyBody = ChatBody | CompletionBody | CountBody | ResponsesBody
 PROMPT_FIELDS = ("messages", "input", "prompt")
@@ -29,17 +28,14 @@ def parse_body(fields: Mapping[str, Any], url: str = "") -> AnyBody:
     if route.endswith("/embeddings"):
         raise InvalidValue("It asks for embeddings, and those have no prefix cache.")
     kind = next((kind for end, kind in _BY_ROUTE.items() if route.endswith(end)), None)
-    try:
-        return (kind or _by_shape(fields)).model_validate(fields)
-    except ValidationError as error:
-        raise InvalidValue(*describe(error.errors())) from error
+    return parsed(kind or _by_shape(fields), fields)
 
 
-def reads_cache(body: AnyBody) -> bool:
-    """A request for its prompt's logprobs has to compute the whole prompt."""
-    echoes = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
-    scored = isinstance(body, ChatBody | CompletionBody) and body.prompt_logprobs is not None
-    return not (echoes or scored or body.skip_reading_prefix_cache)
+def prompt_scores(body: AnyBody) -> int | None:
+    """How many logprobs it wants at each position of its prompt, if it wants the prompt scored."""
+    if isinstance(body, ChatBody | CompletionBody) and body.prompt_logprobs is not None:
+        return body.prompt_logprobs
+    return body.logprobs if isinstance(body, CompletionBody) and body.echo else None
 
 
 def _by_shape(fields: Mapping[str, Any]) -> type[AnyBody]:
@@ -63,7 +59,3 @@ def _is_anthropic(fields: Mapping[str, Any]) -> bool:
         or fields.get("thinking")
         or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
     )
-
-
-def objects(value: object) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

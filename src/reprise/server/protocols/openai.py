@@ -6,12 +6,16 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+from pydantic import StrictInt
+
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
-from reprise.outputs import CompletionOutput, Logprob, RequestOutput, Scores
+from reprise.errors import InvalidValue
+from reprise.outputs import CompletionOutput, Logprob, RequestOutput
 from reprise.sampling_params import SamplingParams
 from reprise.server.http.reply import Event, Reply
-from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody
+from reprise.server.protocols.body import AnswerFormat, Body, GenerationBody, Many
+from reprise.server.protocols.scores import TokenSpelling
 from reprise.server.service import Service
 
 
@@ -24,10 +28,17 @@ class OpenAIBody(GenerationBody):
     n: int = 1
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: int | None = None
+    logprob_token_ids: Many[StrictInt] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: str | None = None
     response_format: AnswerFormat | None = None
+
+    def check(self, service: Service) -> None:
+        super().check(service)
+        if self.stream_options.model_fields_set and not self.stream:
+            message = "Stream options can only be defined when `stream=True`. Drop stream_options."
+            raise InvalidValue(message, "stream_options")
 
     def sampling_params(
         self, service: Service, max_tokens: int | None, **overrides: Any
@@ -35,6 +46,11 @@ class OpenAIBody(GenerationBody):
         constraint = self.response_format and self.response_format.params("response_format")
         if self.prompt_logprobs is not None:
             overrides["prompt_logprobs"] = self.prompt_logprobs
+        if self.logprob_token_ids and overrides.get("logprobs") is None:
+            raise InvalidValue(
+                "logprob_token_ids needs logprobs. Set that too.", "logprob_token_ids"
+            )
+        overrides["logprob_token_ids"] = self.logprob_token_ids
         return super().sampling_params(
             service, max_tokens, n=self.n, structured_outputs=constraint, **overrides
         )
@@ -49,9 +65,10 @@ class OpenAIReply(Reply):
     def __init__(self, service: Service, body: OpenAIBody, requests: Sequence[Request]) -> None:
         super().__init__(service.client, requests, body.stream)
         self._body = body
-        self._forced_usage = service.settings.enable_force_include_usage
+        forced = service.settings.enable_force_include_usage
+        self._ends_with_usage = forced or body.stream_options.include_usage
         self._streamed_tokens = 0
-        self._processor = service.processor
+        self._spelling = TokenSpelling(service.processor, body.return_tokens_as_token_ids)
         self._head = {
             "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -68,7 +85,7 @@ class OpenAIReply(Reply):
         return {**head, "choices": choices, "usage": self._usage(tokens), **more}
 
     def chunk(self, choices: list[dict[str, Any]], **more: Any) -> Event:
-        if self._body.stream_options.continuous_usage_stats:
+        if self._ends_with_usage and self._body.stream_options.continuous_usage_stats:
             more["usage"] = self._usage(self._streamed_tokens)
         return {**self._head, "object": self.chunk_object, "choices": choices, **more}
 
@@ -80,17 +97,11 @@ class OpenAIReply(Reply):
         yield self.chunk([self.chunk_choice(delta, output)])
 
     def end_events(self) -> Iterator[Event]:
-        if self._body.stream_options.include_usage or self._forced_usage:
+        if self._ends_with_usage:
             yield self.chunk([], usage=self._usage(self._streamed_tokens))
 
-    def token_name(self, token: int, scores: Scores) -> str:
-        text = scores[token].decoded_token
-        by_id = text is None or self._body.return_tokens_as_token_ids
-        return f"token_id:{token}" if by_id else text or ""
-
-    def token_bytes(self, token: int, text: str | None) -> bytes:
-        partial = text and "\ufffd" in text
-        return self._processor.tokenizer.piece_bytes(token) if partial else (text or "").encode()
+    def if_ids_wanted(self, ids: list[int]) -> list[int] | None:
+        return ids if self._body.return_token_ids else None
 
     def prompt_logprobs(self, result: RequestOutput) -> list[dict[int, Any] | None] | None:
         if self._body.prompt_logprobs is None:

@@ -1,7 +1,8 @@
-"""/tokenize and /detokenize"""
+"""/tokenize, /detokenize and /tokenizer_info"""
 
 from typing import Any
 
+from fastapi import HTTPException
 from pydantic import StrictInt
 
 from reprise.errors import InvalidValue
@@ -43,3 +44,14 @@ def detokenize(body: DetokenizeBody, service: ServiceDep) -> Json:
     body.check(service)
     require_token_ids("tokens", body.tokens, service.processor.vocab_size)
     return Json({"prompt": service.processor.tokenizer.batch_decode([body.tokens])[0]})
+
+
+@router.get("/tokenizer_info")
+def tokenizer_info(service: ServiceDep) -> Json:
+    if not service.settings.enable_tokenizer_info_endpoint:
+        raise HTTPException(404, "/tokenizer_info needs --enable-tokenizer-info-endpoint.")
+    tokenizer = service.processor.tokenizer
+    limits = {"tokenizer_class": "Tokenizer", "model_max_length": service.processor.max_model_len}
+    return Json(
+        {**limits, **tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template}
+    )

@@ -1,17 +1,18 @@
 """The fields for tools and for the template, which are nearly the same in every chat protocol."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
-from reprise.errors import InvalidValue
 from reprise.server.protocols.body import Body, Many, Object
+from reprise.server.protocols.toolbox import Toolbox
 
 
 class ToolChoice(Body):
     """In chat the name and the allowed tools are one level down."""
 
-    type: Literal["auto", "none", "any", "tool", "function", "allowed_tools"]
+    type: Literal["auto", "none", "any", "tool", "function", "custom", "allowed_tools"]
     name: str | None = None
+    namespace: str | None = None
+    custom: Object = {}  # noqa: RUF012
     function: Object = {}  # noqa: RUF012
     allowed_tools: "ToolList | None" = None
     mode: Literal["auto", "required"] = "auto"
@@ -30,9 +31,14 @@ class ToolFields(Body):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Object = {}  # noqa: RUF012
 
-    def tool_options(self) -> dict[str, Any]:
-        """The fields of a `Conversation` that concern tools."""
-        options = {"tools": functions(self.tools), "parallel_calls": self.parallel_tool_calls}
+    def tool_options(self, toolbox: Toolbox) -> dict[str, Any]:
+        """The fields of a `Conversation` that concern tools, once its messages have been read."""
+        options: dict[str, Any] = {
+            "tools": toolbox.shown,
+            "found_tools": toolbox.found,
+            "callable_tools": toolbox.callable_names,
+            "parallel_calls": self.parallel_tool_calls,
+        }
         choice = self.tool_choice
         if isinstance(choice, str):
             return options | {"tool_choice": choice}
@@ -40,31 +46,11 @@ class ToolFields(Body):
             options["parallel_calls"] = False
         if choice.type == "allowed_tools":
             allowed = choice.allowed_tools or choice
-            names = [tool["function"].get("name") for tool in functions(allowed.tools)]
+            names = toolbox.names_of(allowed.tools)
             return options | {"tool_choice": allowed.mode, "callable_tools": names}
-        if choice.type in ("tool", "function"):
-            names = [choice.name or choice.function.get("name")]
+        if choice.type in ("tool", "function", "custom"):
+            name = choice.name or (choice.function or choice.custom).get("name")
+            names = [toolbox.function_name(name, choice.namespace)]
             chosen = {"tool_choice": "required", "callable_tools": names, "parallel_calls": False}
             return options | chosen
         return options | {"tool_choice": "required" if choice.type == "any" else choice.type}
-
-
-def functions(tools: Sequence[Object]) -> list[Object]:
-    """The tools in the shape of chat completions, without those that a provider runs itself."""
-    found = []
-    for tool in tools:
-        kind, members = tool.get("type"), tool.get("tools")
-        if kind == "namespace" and isinstance(members, list):
-            inner = functions([member for member in members if isinstance(member, dict)])
-            found += [member | {"namespace": tool.get("name")} for member in inner]
-        elif "input_schema" in tool:
-            found.append(tool | {"function": tool | {"parameters": tool["input_schema"]}})
-        elif kind in ("function", None) and isinstance(tool.get("function", tool), dict):
-            found.append(tool | {"function": tool.get("function", tool)})
-        elif kind in ("function", "custom", None):
-            raise InvalidValue(
-                "In tools, a custom tool is not supported, and a function must be an object with "
-                "a name. Describe each tool as a function, with a JSON schema.",
-                "tools",
-            )
-    return found

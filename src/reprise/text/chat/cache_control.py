@@ -1,8 +1,7 @@
-"""Anthropic's `cache_control` breakpoints: which prefixes of a conversation to pin."""
+"""Which prefixes to pin, by Anthropic's `cache_control` or OpenAI's `prompt_cache_breakpoint`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from reprise.text.chat.conversation import Conversation
@@ -11,14 +10,14 @@ from reprise.validation import parse_duration
 _DEFAULT_TTL = "5m"
 
 
-def ttl_seconds(control: Any) -> float:
+def ttl_seconds(control: Any, field: str = "cache_control", default: str = _DEFAULT_TTL) -> float:
     ttl = control.get("ttl") if isinstance(control, Mapping) else None
-    return parse_duration("cache_control", ttl or _DEFAULT_TTL)
+    return parse_duration(field, ttl or default)
 
 
 def prefixes_by_ttl(conversation: Conversation) -> dict[float, Conversation]:
     """For each time to live, the conversation up to the last breakpoint that asks for it."""
-    ends = {ttl_seconds(control): end for control, end in _breakpoints(conversation)}
+    ends = dict(_breakpoints(conversation))
     prefixes = {}
     for seconds, (count, parts) in ends.items():
         messages = list(conversation.messages[:count])
@@ -40,18 +39,23 @@ def with_user_text(prefix: Conversation, text: str) -> Conversation:
     return replace(prefix, messages=messages, continue_final_message=False)
 
 
-def _breakpoints(conversation: Conversation) -> Iterator[tuple[Any, tuple[int, int | None]]]:
-    """Each `cache_control`, how many messages it covers, and how many parts of the last one."""
-    messages = conversation.messages
+def _breakpoints(conversation: Conversation) -> Iterator[tuple[float, tuple[int, int | None]]]:
+    """Each one's time to live, how many messages it covers, and how many parts of the last one."""
+    defaults = {
+        "cache_control": _DEFAULT_TTL,
+        "prompt_cache_breakpoint": conversation.breakpoint_ttl,
+    }
+    for marked, end in _places(conversation):
+        for field, default in defaults.items():
+            if isinstance(marked, Mapping) and marked.get(field):
+                yield ttl_seconds(marked[field], field, default), end
+
+
+def _places(conversation: Conversation) -> Iterator[tuple[object, tuple[int, int | None]]]:
     # Templates put the tools in or after the system prompt.
-    system = len(list(takewhile(lambda m: m["role"] in ("system", "developer"), messages)))
-    for tool in conversation.tools:
-        if control := tool.get("cache_control"):
-            yield control, (system, None)
-    for count, message in enumerate(messages, start=1):
+    yield from ((tool, (conversation.system_messages, None)) for tool in conversation.tools)
+    for count, message in enumerate(conversation.messages, start=1):
         content = message.get("content")
         for parts, part in enumerate(content if isinstance(content, list) else (), start=1):
-            if isinstance(part, Mapping) and part.get("cache_control"):
-                yield part["cache_control"], (count, parts)
-        if message.get("cache_control"):
-            yield message["cache_control"], (count, None)
+            yield part, (count, parts)
+        yield message, (count, None)

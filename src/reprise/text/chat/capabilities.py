@@ -32,17 +32,27 @@ _CONSTANTS = tool_call("probe1234", "probe_tool", {"a": True, "b": False, "c": N
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
+    """The defaults are what any template can do: a user and an assistant who take turns."""
+
     calls: CallFormat  # From --tool-call-parser, or else the template, or else Hermes.
-    supports_tools: bool
-    supports_bare_tools: bool  # Tools with no description or parameters.
-    supports_calls: bool
-    supports_text_with_calls: bool
-    moves_text_behind_results: bool  # Text before a call is rendered after the call's result.
-    supports_results: bool
-    supports_late_system: bool  # Some refuse it, some drop it, and some move it to the top.
-    allows_user_after: frozenset[str]  # Which of the roles user and tool.
-    supports_empty_answer: bool
-    needs_reasoning_as_part: bool  # As a content part of type "thinking", like Mistral's.
+    supports_tools: bool = False
+    supports_bare_tools: bool = False  # Tools with no description or parameters.
+    supports_calls: bool = False
+    supports_text_with_calls: bool = False
+    moves_text_behind_results: bool = False  # Text before a call comes after the call's result.
+    supports_results: bool = False
+    supports_results_without_calls: bool = False
+    supports_calls_without_results: bool = False
+    supports_other_roles: bool = False
+    supports_system: bool = False
+    keeps_system_in_loops: bool = False  # Mistral Nemo's has it only if a user's turn is last.
+    supports_late_system: bool = False  # Some refuse it, drop it, or move it to the top.
+    allows_user_after: frozenset[str] = frozenset()  # Which of the roles user and tool.
+    allows_answer_first: bool = False
+    allows_two_answers: bool = False
+    allows_no_user: bool = False
+    supports_empty_answer: bool = False
+    needs_reasoning_as_part: bool = False  # As a content part of type "thinking", like Mistral's.
 
 
 def probe(render: Render, tool_parser: str | None) -> Capabilities:
@@ -78,6 +88,14 @@ def probe(render: Render, tool_parser: str | None) -> Capabilities:
         moves_text_behind_results=calls is own
         and _TEXT in with_text.partition(_RESULT["content"])[2],
         supports_results=calls is own and _RESULT["content"] in with_call,
+        supports_results_without_calls=_RESULT["content"] in rendered(_USER, _RESULT),
+        supports_calls_without_results=bool(rendered(_USER, _CALLING, _USER)),
+        supports_other_roles=True,  # It is not known which there are, so the template is asked.
+        supports_system=_SYSTEM["content"] in rendered(_SYSTEM, _USER),
+        keeps_system_in_loops=_SYSTEM["content"] in rendered(_SYSTEM, _USER, _ANSWER),
+        allows_answer_first=bool(rendered(_ANSWER, _USER)),
+        allows_two_answers=bool(rendered(_USER, _ANSWER, _ANSWER, _USER)),
+        allows_no_user=_SYSTEM["content"] in rendered(_SYSTEM),
         supports_late_system=_TEXT in late_system.partition(_ANSWER["content"])[2],
         allows_user_after=frozenset(r for r, lead in before_user.items() if rendered(*lead, _USER)),
         supports_empty_answer=bool(rendered(_USER, _ANSWER | {"content": ""}, _USER)),

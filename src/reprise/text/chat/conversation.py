@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 Message = Mapping[str, Any]
@@ -20,6 +21,15 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
+    found_tools: Sequence[Tool] = ()  # Callable too, but described by a message and not up front.
+    may_drop_turns: bool = False  # If it is too long.
+    breakpoint_ttl: str = "30m"  # For OpenAI's breakpoints that state none.
+
+    @property
+    def system_messages(self) -> int:
+        """How many it starts with."""
+        roles = (message.get("role") for message in self.messages)
+        return len(list(takewhile(("system", "developer").__contains__, roles)))
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

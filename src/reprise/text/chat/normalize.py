@@ -6,14 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from reprise.errors import InvalidValue
+from reprise.notices import left_out
 from reprise.text.chat.conversation import Message, Tool
-from reprise.text.formats.arguments import VerbatimNumber, VerbatimObject
+from reprise.text.formats.arguments import VerbatimNumber, VerbatimObject, to_json
 
 # Claude Code starts its system prompt with this line, which differs in every request.
 # The lookbehind (start of a line) comes after the "x", so that the search can skip to each "x".
 _BILLING_LINE = re.compile(r"x(?<![^\n]x)-anthropic-billing-header:.*\n?")
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
+_TOOL_NAME = re.compile(r"[\w.:-]{1,160}")
+_MEDIA = dict.fromkeys(("image", "screenshot"), "An image") | {
+    "audio": "A recording",
+    "video": "A video",
+    "file": "A file",
+    "document": "A document",
+}
 _SERIALIZERS: list[dict[str, Any]] = [
     {"ensure_ascii": ascii_only, "separators": separators}
     for ascii_only in (False, True)
@@ -27,6 +34,10 @@ def normalize_message(message: Message) -> dict[str, Any] | None:
         raise InvalidValue("Each of messages must be an object with a role.", "messages")
     fields = {key: value for key, value in message.items() if value is not None}
     fields.pop("cache_control", None)
+    fields.setdefault("content", fields.get("refusal", ""))
+    # OpenAI still accepts the older spelling of a call and its result.
+    fields.setdefault("tool_calls", fields.pop("function_call", None))
+    fields["role"] = "tool" if fields["role"] == "function" else fields["role"]
     parts = _listed(fields.get("content", ""))
     if thoughts := [part.get("thinking") for part in parts if _is_reasoning(part)]:
         fields["reasoning"] = "".join(text for thought in thoughts for text in _texts(thought))
@@ -52,7 +63,7 @@ def as_reasoning(text: str) -> dict[str, str]:
     return dict.fromkeys(_REASONING_NAMES, text)
 
 
-def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+def tool_call(call_id: object, name: object, arguments: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -61,7 +72,7 @@ def normalize_tool(tool: Tool, sort: bool) -> dict[str, Any]:
     name = function.get("name") if isinstance(function, Mapping) else None
     if not function or not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
         raise InvalidValue(
-            "Each of tools must be a function with a name of 1 to 128 letters, digits, or _.:-",
+            "Each of tools must be a function with a name of 1 to 160 letters, digits, or _.:-",
             "tools",
         )
     if not isinstance(function.get("parameters") or {}, Mapping):
@@ -69,6 +80,13 @@ def normalize_tool(tool: Tool, sort: bool) -> dict[str, Any]:
     kept = (key for key in ("name", "description", "parameters") if function.get(key) is not None)
     fields = {key: _sorted(function[key]) if sort else function[key] for key in kept}
     return {"type": "function", "function": fields}
+
+
+def callable_function(tool: Tool, sort: bool) -> dict[str, Any]:
+    """The function, with what `ReplyFormat.tools` knows of it beyond the prompt."""
+    function: dict[str, Any] = normalize_tool(tool, sort)["function"]
+    strict = tool["function"].get("strict") is True or "grammar" in tool
+    return function | {"strict": strict} | {k: tool[k] for k in ("grammar", "origin") if k in tool}
 
 
 def _is_reasoning(part: object) -> bool:
@@ -86,16 +104,23 @@ def _listed(value: Any) -> list[Any]:
 def _texts(content: object) -> list[str]:
     if isinstance(content, str):
         return [content]
-    texts = []
-    for part in _listed(content):
-        text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
-        if not isinstance(text, str):
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            raise InvalidValue(
-                f"messages holds content of type {kind!r:.50}. Only text is supported.", "messages"
-            )
-        texts.append(text)
-    return texts
+    return list(map(_text, _listed(content)))
+
+
+def _text(part: object) -> str:
+    """A note stands in for what the model cannot read, so that it ends no conversation."""
+    text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
+    if isinstance(text, str):
+        return text
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if not isinstance(kind, str) or kind in ("text", "input_text", "output_text"):
+        raise InvalidValue(
+            "In messages, content must be text, or parts that each have a type and their text.",
+            "messages",
+        )
+    left_out("Content of type", kind)
+    noun = next((noun for word, noun in _MEDIA.items() if word in kind), "An attachment")
+    return f"[{noun} was here. It is left out, since you can read only text.]"
 
 
 def _normalize_call(call: Any) -> dict[str, Any]:
@@ -111,12 +136,16 @@ def _arguments(given: Any) -> Any:
 
     Many clients parse the JSON and serialize it again. Such text is left to the template to format,
     since models write as their templates do. Any other text, even broken JSON, is kept verbatim.
+    The result is always a mapping, since that is what templates expect.
     """
-    if not isinstance(given, str):
+    if isinstance(given, Mapping):
         return given
+    given = given if isinstance(given, str) else to_json(given)
     try:
         value = json.loads(given, parse_float=VerbatimNumber)
-        if any(given == json.dumps(value, **options) for options in _SERIALIZERS):
+        if isinstance(value, dict) and any(
+            given == json.dumps(value, **options) for options in _SERIALIZERS
+        ):
             return value
     except (ValueError, RecursionError):
         value = None

@@ -3,22 +3,30 @@
 import logging
 import re
 import uuid
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Any
 
 from reprise.errors import InvalidValue
+from reprise.notices import notice
 from reprise.text.chat.capabilities import Capabilities, probe
 from reprise.text.chat.conversation import Conversation, Tool
-from reprise.text.chat.normalize import as_reasoning, normalize_message, normalize_tool, tool_call
+from reprise.text.chat.normalize import (
+    as_reasoning,
+    callable_function,
+    normalize_message,
+    normalize_tool,
+    tool_call,
+)
+from reprise.text.chat.roles import Messages, adapt_roles
 from reprise.text.formats.arguments import to_json
-from reprise.text.formats.reply import REASONING_FORMATS, CallFormat, ReplyFormat
+from reprise.text.formats.reply import REASONING_FORMATS, CallFormat, ReasoningFormat, ReplyFormat
 from reprise.text.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_Messages = list[dict[str, Any]]
 _STAND_IN = uuid.uuid4().hex  # A function name that no client can know.
 _NO_THOUGHTS = "<think>\n\n</think>\n\n"
 _EMPTY_CHANNEL = "<|channel>thought\n<channel|>"
@@ -36,30 +44,72 @@ class ChatRenderer:
     reasoning_parser: str | None = None
     sort_tools: bool = False
 
+    @cached_property
+    def reasoning_format(self) -> ReasoningFormat | None:
+        return REASONING_FORMATS.get(self.reasoning_parser or "") or next(
+            (known for known in REASONING_FORMATS.values() if known.closing in self._source), None
+        )
+
     def render(self, conversation: Conversation) -> tuple[str, ReplyFormat]:
         """The prompt, and the format of the reply to it."""
-        tools: list[Tool] = [normalize_tool(tool, self.sort_tools) for tool in conversation.tools]
+        tools = [normalize_tool(tool, self.sort_tools) for tool in conversation.tools]
         if self.sort_tools:
             tools.sort(key=lambda tool: tool["function"]["name"])
-        messages = list(filter(None, map(normalize_message, conversation.messages)))
-        messages = self._adapt_roles(list(map(self._adapt_turn, messages)))
-        if tools and messages and not self._caps.supports_tools:
-            messages = _with_tool_note(messages, tools, self._caps.calls)
-        shown = list(map(self._adapt_tool, tools)) if self._caps.supports_tools else []
+        refusals = []
+        for own, caps in self._attempts(conversation):
+            messages = list(filter(None, map(normalize_message, own.messages)))
+            try:
+                prompt = self._render(own, messages, tools, caps)
+            except InvalidValue as error:
+                refusals.append(error)
+                continue
+            if refusals:
+                notice("The chat template has refused a request, so it gets a simpler form of it.")
+            return prompt, self._reply_format(conversation, prompt)
+        raise refusals[0]
+
+    def _attempts(self, conversation: Conversation) -> Iterator[tuple[Conversation, Capabilities]]:
+        """No probe finds all that a template refuses, so each attempt asks less of it."""
+        caps = self._caps
+        yield conversation, caps
+        if "reasoning_effort" in conversation.variables:  # Models know different levels.
+            variables = {k: v for k, v in conversation.variables.items() if k != "reasoning_effort"}
+            yield (conversation := replace(conversation, variables=variables)), caps
+        yield conversation, replace(caps, supports_other_roles=False)
+        if conversation.tools:  # It may trip over a schema.
+            yield conversation, replace(caps, supports_other_roles=False, supports_tools=False)
+        yield conversation, Capabilities(calls=caps.calls, supports_system=caps.supports_system)
+
+    def _render(
+        self,
+        conversation: Conversation,
+        messages: Messages,
+        tools: Sequence[Tool],
+        caps: Capabilities,
+    ) -> str:
+        for message in messages:
+            if message["role"] == "developer" and "developer" not in self._source:
+                message["role"] = "system"
+        if tools and messages and not caps.supports_tools:
+            messages = _with_tool_note(messages, tools, caps.calls)
+        messages = adapt_roles([_adapt_turn(message, caps) for message in messages], caps)
+        if caps.needs_reasoning_as_part:
+            messages = list(map(_with_reasoning_as_part, messages))
+        shown = [_adapt_tool(tool, caps) for tool in tools] if caps.supports_tools else []
         variables = {
             **conversation.variables,
             "tools": shown or None,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         continuing = conversation.continue_final_message
-        if self._caps.moves_text_behind_results:
+        if caps.moves_text_behind_results:
             self._add_empty_channels(messages, variables)
         prompt = self._prompt(messages, variables, continuing)
         if prompt.endswith(_NO_THOUGHTS) and _add_empty_thoughts(messages):
             prompt = self._prompt(messages, variables, continuing)
-        return prompt, self._reply_format(conversation, tools, prompt)
+        return prompt
 
-    def _prompt(self, messages: _Messages, variables: dict[str, Any], continuing: bool) -> str:
+    def _prompt(self, messages: Messages, variables: dict[str, Any], continuing: bool) -> str:
         texts: list[str] = []
         if self._caps.moves_text_behind_results:
             # Text before a call must stay where the model wrote it. The template is given an extra
@@ -72,7 +122,7 @@ class ChatRenderer:
         pattern = written.replace(_STAND_IN, rf"{_STAND_IN}(\d+)")
         return re.sub(pattern, lambda found: texts[int(found[1])], prompt)
 
-    def _add_empty_channels(self, messages: _Messages, variables: dict[str, Any]) -> None:
+    def _add_empty_channels(self, messages: Messages, variables: dict[str, Any]) -> None:
         """With thinking off, Gemma saw an empty thought at each tool loop's start. Restore it."""
         starts = [
             turn
@@ -85,21 +135,20 @@ class ChatRenderer:
             for turn in starts:
                 turn["content"] = _EMPTY_CHANNEL + turn["content"]
 
-    def _reply_format(
-        self, conversation: Conversation, tools: list[Tool], prompt: str
-    ) -> ReplyFormat:
-        names = conversation.callable_tools
-        functions = [tool["function"] for tool in tools if conversation.tool_choice != "none"]
+    def _reply_format(self, conversation: Conversation, prompt: str) -> ReplyFormat:
+        names, tools = conversation.callable_tools, (*conversation.tools, *conversation.found_tools)
+        # Of two with one name, the later counts.
+        known = {(f := callable_function(tool, self.sort_tools))["name"]: f for tool in tools}
+        functions = [known[name] for name in (sorted(known) if self.sort_tools else known)]
         functions = [f for f in functions if names is None or f["name"] in names]
+        functions = [] if conversation.tool_choice == "none" else functions
         must_call = conversation.tool_choice == "required"
         if must_call and not functions:
             raise InvalidValue(
                 "tool_choice asks for a function that is not in tools. Define it there.",
                 "tool_choice",
             )
-        reasoning = REASONING_FORMATS.get(self.reasoning_parser or "") or next(
-            (known for known in REASONING_FORMATS.values() if known.closing in self._source), None
-        )
+        reasoning = self.reasoning_format
         ending = prompt[-100:].rstrip()
         if reasoning and ending.endswith(reasoning.closing):
             reasoning = None
@@ -114,62 +163,13 @@ class ChatRenderer:
             parallel_calls=conversation.parallel_calls and not may_not_stop,
         )
 
-    def _adapt_tool(self, tool: Tool) -> Tool:
-        if self._caps.supports_bare_tools:
-            return tool
-        bare = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
-        return {**tool, "function": bare | tool["function"]}
-
-    def _adapt_turn(self, message: dict[str, Any]) -> dict[str, Any]:
-        caps, calls = self._caps, message.get("tool_calls", ())
-        if "tool_call_id" in message:
-            message["tool_call_id"] = caps.calls.call_id(str(message["tool_call_id"]))
-        for call in calls:
-            call["id"] = caps.calls.call_id(call["id"])
-        too_many = len(calls) > 1 and caps.calls.between is None
-        # Mistral's templates would count such a turn as an answer, and refuse the next.
-        loses_text = not caps.supports_text_with_calls and caps.calls.parser == "hermes"
-        if calls and (not caps.supports_calls or too_many or (loses_text and message["content"])):
-            parts = message["content"], caps.calls.write(message.pop("tool_calls"))
-            message["content"] = caps.calls.after_text.join(filter(None, parts))
-        is_answer = message["role"] == "assistant"
-        if is_answer and caps.needs_reasoning_as_part and "thinking" in message:
-            thought = {"type": "thinking", "thinking": message["thinking"]}
-            message["content"] = [thought, {"type": "text", "text": message["content"]}]
-        elif is_answer and not (calls or caps.supports_empty_answer):
-            message["content"] = message["content"] or " "
-        return message
-
-    def _adapt_roles(self, messages: _Messages) -> _Messages:
-        """Give unsupported roles to the user, and merge turns that may not follow each other."""
-        caps, joins_next = self._caps, False
-        adapted: _Messages = []
-        for message in messages:
-            if message["role"] == "developer" and "developer" not in self._source:
-                message["role"] = "system"
-            last = adapted[-1]["role"] if adapted else None
-            joins, joins_next = joins_next, False
-            if message["role"] == "system" and last and not caps.supports_late_system:
-                joins = joins_next = True
-                message["role"] = "system" if last == "system" else "user"
-            elif message["role"] == "tool" and not caps.supports_results:
-                joins = joins_next = True
-                content = f"<tool_response>\n{message['content']}\n</tool_response>"
-                message = {"role": "user", "content": content}
-            refused = last in ("user", "tool") and last not in caps.allows_user_after
-            if (joins and last == message["role"]) or (refused and message["role"] == "user"):
-                adapted[-1]["content"] += "\n\n" + message["content"]
-            else:
-                adapted.append(message)
-        return adapted
-
     @cached_property
     def _source(self) -> str:
         return self.tokenizer.template_source(self.template, with_tools=False)
 
     @cached_property
     def _caps(self) -> Capabilities:
-        def render(messages: _Messages, tools: list[Any] | None) -> str:
+        def render(messages: Messages, tools: list[Any] | None) -> str:
             variables = {"tools": tools, "add_generation_prompt": True}
             return self.tokenizer.render_chat(messages, self.template, variables)
 
@@ -182,6 +182,38 @@ class ChatRenderer:
         return caps
 
 
+def _adapt_tool(tool: Tool, caps: Capabilities) -> Tool:
+    if caps.supports_bare_tools:
+        return tool
+    bare = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+    return {**tool, "function": bare | tool["function"]}
+
+
+def _adapt_turn(message: dict[str, Any], caps: Capabilities) -> dict[str, Any]:
+    calls = message.get("tool_calls", ())
+    if message["role"] == "tool":
+        message["tool_call_id"] = caps.calls.call_id(str(message.get("tool_call_id", "")))
+    for call in calls:
+        call["id"] = caps.calls.call_id(call["id"])
+    too_many = len(calls) > 1 and caps.calls.between is None
+    # Mistral's templates would count such a turn as an answer, and refuse the next.
+    loses_text = not caps.supports_text_with_calls and caps.calls.parser == "hermes"
+    if calls and (not caps.supports_calls or too_many or (loses_text and message["content"])):
+        parts = message["content"], caps.calls.write(message.pop("tool_calls"))
+        message["content"] = caps.calls.after_text.join(filter(None, parts))
+    has_part = caps.needs_reasoning_as_part and "thinking" in message
+    if message["role"] == "assistant" and not (calls or has_part or caps.supports_empty_answer):
+        message["content"] = message["content"] or " "
+    return message
+
+
+def _with_reasoning_as_part(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] != "assistant" or "thinking" not in message:
+        return message
+    thought = {"type": "thinking", "thinking": message["thinking"]}
+    return message | {"content": [thought, {"type": "text", "text": message["content"]}]}
+
+
 def _text_as_call(message: dict[str, Any], texts: list[str]) -> dict[str, Any]:
     """Move a calling turn's text to `texts`, leaving a stand-in call that has its index."""
     if not (message["content"] and message.get("tool_calls")):
@@ -191,7 +223,7 @@ def _text_as_call(message: dict[str, Any], texts: list[str]) -> dict[str, Any]:
     return message | {"content": "", "tool_calls": [stand_in, *message["tool_calls"]]}
 
 
-def _add_empty_thoughts(messages: _Messages) -> bool:
+def _add_empty_thoughts(messages: Messages) -> bool:
     """With thinking off, the model saw an empty thought before each answer. Restore those."""
     loop = takewhile(lambda message: message["role"] != "user", reversed(messages))
     answers = [turn for turn in loop if turn["role"] == "assistant" and "thinking" not in turn]
@@ -200,7 +232,7 @@ def _add_empty_thoughts(messages: _Messages) -> bool:
     return bool(answers)
 
 
-def _with_tool_note(messages: _Messages, tools: list[Tool], calls: CallFormat) -> _Messages:
+def _with_tool_note(messages: Messages, tools: Sequence[Tool], calls: CallFormat) -> Messages:
     definitions = "\n".join(to_json(tool["function"]) for tool in tools)
     note = _TOOL_NOTE.format(definitions=definitions, example=calls.write([_EXAMPLE]))
     first, *rest = messages

@@ -10,6 +10,7 @@ from typing import Any
 from reprise.text.formats.arguments import ArgumentSyntax
 
 SLOT = re.compile("(NAME|ARGUMENTS|CALL_NUMBER)")  # The placeholders in `CallFormat.call`.
+FREE_TEXT = "input"
 TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")  # Text that may be a special token.
 
 
@@ -126,13 +127,28 @@ class ReplyFormat:
     reasoning: ReasoningFormat | None = None
     starts_in_reasoning: bool = False  # The prompt ends with the opening tag.
     calls: CallFormat | None = None
-    tools: tuple[dict[str, Any], ...] = ()  # The functions that may be called.
+    # The functions that may be called. One may be `strict`, and have a `grammar` for its
+    # one argument, which is then named `FREE_TEXT`. Its `origin` is the protocol's own note on it.
+    tools: tuple[dict[str, Any], ...] = ()
     must_call: bool = False
     parallel_calls: bool = True
 
     def tool(self, name: str) -> dict[str, Any]:
         """The function with this name, or {}."""
         return next((tool for tool in self.tools if tool["name"] == name), {})
+
+    @property
+    def reasoning_ends(self) -> list[str]:
+        """The closing tag, and any tag that starts a call though the reasoning is still open."""
+        ends = [self.reasoning.closing] if self.reasoning else []
+        if self.calls and self.calls.ends_reasoning and not self.must_call:
+            ends.append(self.calls.ends_reasoning)
+        return ends
+
+    @property
+    def constrains_calls(self) -> bool:
+        """Whether calls need a grammar: one is required, or some function is strict."""
+        return self.must_call or any(tool.get("strict") for tool in self.tools)
 
     @property
     def tags(self) -> list[str]:

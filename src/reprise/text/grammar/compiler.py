@@ -1,23 +1,31 @@
-"""Compiling structured outputs and required tool calls into llguidance grammars."""
+"""Compiling structured outputs and constrained tool calls into llguidance grammars."""
 
 import json
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from reprise.errors import InvalidValue
+from reprise.notices import notice
 from reprise.sampling_params import StructuredOutputsParams
-from reprise.text.formats.reply import SLOT, TAG, CallFormat, ReasoningFormat, ReplyFormat
-from reprise.text.grammar.arguments import LENIENT, ONE_LINE, GemmaRules, XmlRules, lazy_before
+from reprise.text.formats.reply import TAG, ReasoningFormat, ReplyFormat
+from reprise.text.grammar.arguments import ONE_LINE, lazy_before
+from reprise.text.grammar.calls import ANY_ARGUMENTS, CallRules, Grammar, closed, lark_of
 from reprise.text.grammar.matcher import GrammarMatcher
+from reprise.text.grammar.patterns import without_unenforceable_patterns
 from reprise.text.tokenizing.tokenizer import Tokenizer, well_formed
 
 MAX_GRAMMAR_BYTES = 1 << 20
 
-_RULES: dict[str, type[XmlRules | GemmaRules]] = {"xml": XmlRules, "gemma": GemmaRules}
-_Grammar = dict[str, Any]
+# An object's optional properties may all come next, and real schemas have thousands.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+
+
+class _Unusable(InvalidValue):
+    """A grammar that llguidance refuses."""
 
 
 class GrammarCompiler:
@@ -42,62 +50,60 @@ class GrammarCompiler:
             return self._vocabulary
 
     def compile(self, wanted: StructuredOutputsParams | None, fmt: ReplyFormat) -> GrammarMatcher:
-        """Optional reasoning, and then a tool call if one is required, or else `wanted`."""
+        """Optional reasoning, and then `wanted` or a tool call, unless a call is required."""
+        if not (wanted or fmt.must_call):  # Only the strict functions are held to their schemas.
+            tools = (tool if tool.get("strict") else _loosened(tool) for tool in fmt.tools)
+            fmt = replace(fmt, tools=tuple(tools))
+        try:
+            return self._compile(wanted, fmt)
+        except _Unusable:
+            if not fmt.tools:
+                raise
+        # An agent's user did not write its tools, so one that is unusable must not stop the agent.
+        return self._compile(wanted, replace(fmt, tools=tuple(self._usable_tools(fmt))))
+
+    def _usable_tools(self, fmt: ReplyFormat) -> Iterator[dict[str, Any]]:
+        for tool in fmt.tools:
+            try:
+                self._compile(None, ReplyFormat(calls=fmt.calls, tools=(tool,), must_call=True))
+                yield tool
+            except _Unusable:
+                notice(f"The schema or grammar of the tool {tool['name']} cannot be enforced.")
+                yield _loosened(tool)
+
+    def _compile(self, wanted: StructuredOutputsParams | None, fmt: ReplyFormat) -> GrammarMatcher:
         field = wanted.field if wanted and not fmt.must_call else "tools"
         try:
             grammar = well_formed(json.dumps(self._grammars(wanted, fmt), ensure_ascii=False))
         except (ValueError, RecursionError) as error:
-            raise _unusable(field, str(error)) from error
+            raise _Unusable(_complaint(field, str(error)), field) from error
         if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise _unusable(field, f"it is over {MAX_GRAMMAR_BYTES:,} characters long")
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self.prepare(), grammar, log_level=0, limits=limits)
+            reason = f"it is over {MAX_GRAMMAR_BYTES:,} characters long"
+            raise InvalidValue(_complaint(field, reason), field)
+        matcher = LLMatcher(self.prepare(), grammar, log_level=0, limits=_LIMITS)
         started = GrammarMatcher(matcher, self.prepare())  # The first mask can fail too.
         if matcher.is_error():
-            raise _unusable(field, matcher.get_error())
+            raise _Unusable(_complaint(field, matcher.get_error()), field)
         return started
 
-    def _grammars(self, wanted: StructuredOutputsParams | None, fmt: ReplyFormat) -> _Grammar:
+    def _grammars(self, wanted: StructuredOutputsParams | None, fmt: ReplyFormat) -> Grammar:
         choices, rules, parts = [], [], []
         if wanted and not fmt.must_call:
             choices.append("@answer")
             parts.append(_answer(wanted) | {"name": "answer"})
-        if fmt.calls and (fmt.must_call or (wanted and wanted.is_json)):
-            choices.append("calls")
-            rules += self._call_rules(fmt.calls, fmt)
-            syntax = fmt.calls.syntax
-            for number, tool in enumerate(fmt.tools):
-                name, schema = f"arguments_{number}", tool.get("parameters") or {}
-                if syntax.kind in _RULES:
-                    rules += _RULES[syntax.kind](name, schema, syntax, self._literal).lines
-                else:
-                    rules.append(f"{name}: @{name}")
-                    parts.append({"json_schema": _arguments(schema), "name": name})
+        if fmt.calls and (fmt.must_call or not wanted or wanted.is_json):
+            calls = CallRules(fmt, self._literal)
+            choices.append(
+                calls.require_calls() if wanted or fmt.must_call else calls.allow_calls()
+            )
+            rules += calls.lines
+            parts += calls.parts
         lead = ""
         if fmt.reasoning:
             lead = "thoughts" if fmt.starts_in_reasoning else "thoughts?"
             rules += self._reasoning_rules(fmt.reasoning, fmt.starts_in_reasoning)
         start = f"start: {lead} ({' | '.join(choices)})"
         return {"grammars": [{"lark_grammar": "\n".join([start, *rules])}, *parts]}
-
-    def _call_rules(self, calls: CallFormat, fmt: ReplyFormat) -> list[str]:
-        def call(number: int, name: str) -> str:
-            slots = {"ARGUMENTS": f"arguments_{number}", "CALL_NUMBER": "/[a-zA-Z0-9]{9}/"}
-            symbols, literal = [], ""
-            for part in SLOT.split(calls.call):
-                if part in slots:
-                    symbols += [self._literal(literal), slots[part]]
-                    literal = ""
-                else:
-                    literal += name if part == "NAME" else part
-            return " ".join([*symbols, self._literal(literal)])
-
-        several = fmt.parallel_calls and calls.between is not None
-        more = f"({self._literal(calls.between or '')} call)*" if several else ""
-        return [
-            f"calls: {self._literal(calls.opening)} call {more} {self._literal(calls.closing)}",
-            "call: " + " | ".join(call(n, tool["name"]) for n, tool in enumerate(fmt.tools)),
-        ]
 
     def _reasoning_rules(self, reasoning: ReasoningFormat, begun: bool) -> list[str]:
         opening = "" if begun else self._literal(reasoning.opening)
@@ -120,7 +126,7 @@ class GrammarCompiler:
         return " ".join(filter(None, [*symbols, plain and json.dumps(plain)]))
 
 
-def _answer(wanted: StructuredOutputsParams) -> _Grammar:
+def _answer(wanted: StructuredOutputsParams) -> Grammar:
     if wanted.is_json:
         schema = json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
         if not isinstance(schema, dict | None):
@@ -128,29 +134,27 @@ def _answer(wanted: StructuredOutputsParams) -> _Grammar:
         options = ONE_LINE
         if wanted.whitespace_pattern:
             options = {"whitespace_pattern": wanted.whitespace_pattern}
-        schema = {"type": "object"} if schema is None else schema
+        schema = {"type": "object"} if schema is None else without_unenforceable_patterns(schema)
         if wanted.disable_additional_properties:
-            schema = _closed(schema)
+            schema = closed(schema)
         return {"json_schema": {"x-guidance": options | {"coerce_one_of": True}} | schema}
     if wanted.regex is not None:
-        converted: _Grammar = json.loads(grammar_from("regex", wanted.regex))["grammars"][0]
-        return converted
+        return {"lark_grammar": lark_of("regex", wanted.regex)}
     if wanted.choice is not None:
         quoted = (json.dumps(well_formed(text), ensure_ascii=False) for text in wanted.choice)
-        return {"lark_grammar": "start: " + " | ".join(quoted)}
+        # As one terminal, their number does not widen the parser's rows.
+        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(quoted)}
     if len(wanted.grammar or "") > MAX_GRAMMAR_BYTES:
         raise ValueError(f"it is over {MAX_GRAMMAR_BYTES:,} characters long")
     return {"lark_grammar": grammar_from("grammar", well_formed(wanted.grammar or ""))}
 
 
-def _arguments(schema: _Grammar) -> _Grammar:
-    return _closed({"type": "object", **(schema or {"properties": {}})}) | LENIENT
+def _loosened(tool: dict[str, Any]) -> dict[str, Any]:
+    """A custom tool keeps its one argument, and a function may have any."""
+    parameters = tool["parameters"] if tool.get("grammar") else ANY_ARGUMENTS
+    return {"name": tool["name"], "parameters": parameters}
 
 
-def _closed(schema: _Grammar) -> _Grammar:
-    return {"additionalProperties": False} | schema if "properties" in schema else schema
-
-
-def _unusable(field: str, reason: str) -> InvalidValue:
+def _complaint(field: str, reason: str) -> str:
     reason = " ".join(reason.split())[:400]
-    return InvalidValue(f"{field} cannot be made into a grammar: {reason}. Simplify it.", field)
+    return f"{field} cannot be made into a grammar: {reason}. Simplify it."

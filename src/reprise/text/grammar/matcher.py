@@ -26,6 +26,11 @@ class GrammarMatcher:
         """Whether nothing but the end may follow."""
         return self._matcher.is_stopped()
 
+    @property
+    def is_accepting(self) -> bool:
+        """Whether the end may follow."""
+        return self._matcher.is_accepting()
+
     def mask(self, logits: NDArray[np.float32]) -> None:
         if self._matcher.is_error():
             raise Unsatisfiable(f"The grammar cannot go on: {self._matcher.get_error():.400}")
@@ -37,15 +42,15 @@ class GrammarMatcher:
         A model that wanted a number may choose a lone space, and then be made to say `true`.
         Sent back, that text would become the token ` true`, and miss the cache from there on.
         """
-        self._consume(token)
+        self.consume(token)
         merges = [t for t in self._merges(token) if t < len(logits) and logits[t] > -np.inf]
         if merges:
             token = max(merges, key=lambda merged: logits[merged])
             self._matcher.rollback(1)
-            self._consume(token)
+            self.consume(token)
         return token
 
-    def _consume(self, token: int) -> None:
+    def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
 

@@ -50,7 +50,7 @@ def _arguments(scanner: Scanner, colon_keys: list[str]) -> Step[None]:
     if closers:
         scanner.arguments("".join(reversed(closers)))
     else:
-        yield from scanner.accept(_END)
+        yield from scanner.accept_in_call(_END)
     yield from scanner.skip(" \n")
 
 
@@ -72,7 +72,7 @@ def _key(scanner: Scanner, colon_keys: list[str]) -> Step[str | None]:
         for quote in ("", QUOTE):
             if (yield from scanner.accept(f"{quote}{key}{quote}:")):
                 return key
-    found = yield from scanner.match(_KEY, ":")
+    found = yield from scanner.match_in_call(_KEY, ":")
     return found[1].strip() if found else None
 
 

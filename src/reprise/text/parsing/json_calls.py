@@ -17,7 +17,7 @@ _BARE_HEAD = re.compile(r"\s*([\w.:-]+)(?:\[CALL_ID\](\w+))?(?:\[ARGS\])?\s*(?=\
 def read_hermes(scanner: Scanner, fmt: ReplyFormat) -> Step[None]:
     while (yield from scanner.until(scanner.content, "\n<tool_call>", "<tool_call>")):
         if (yield from _object(scanner, fmt)):
-            yield from scanner.accept("</tool_call>")
+            yield from scanner.accept_in_call("</tool_call>")
             yield from scanner.skip(" \n")
 
 

@@ -32,7 +32,8 @@ class ReplyParser:
             scanner.final = final and start + _CHUNK >= len(text)
             next(self._steps, None)
         fragments, scanner.fragments = scanner.fragments, []
-        return fragments
+        # Where a call is required, anything else is the start of one that was cut off.
+        return [own for own in fragments if own.kind != "content" or not self._fmt.must_call]
 
     def _reply(self) -> Step[None]:
         fmt, scanner = self._fmt, self._scanner
@@ -46,9 +47,7 @@ class ReplyParser:
         fmt, scanner = self._fmt, self._scanner
         if not (fmt.starts_in_reasoning or (yield from scanner.accept(reasoning.opening))):
             return
-        ends = [reasoning.closing]
-        if fmt.calls and fmt.calls.ends_reasoning and not fmt.must_call:
-            ends.append(fmt.calls.ends_reasoning)
+        ends = fmt.reasoning_ends
         yield from scanner.skip(reasoning.padding)
         padded = [reasoning.padding + end for end in ends]
         tag = yield from scanner.until(scanner.reasoning, *padded, *ends)

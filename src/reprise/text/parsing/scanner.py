@@ -70,12 +70,25 @@ class Scanner:
         self.consumed += self.take(start + len(tag))
         return True
 
+    def accept_in_call(self, tag: str) -> Step[bool]:
+        """Like `accept`, but a reply that ends within the tag loses that part of it."""
+        if not (accepted := (yield from self.accept(tag))) and tag.startswith(self.text.lstrip()):
+            self.text = ""
+        return accepted
+
     def match(self, pattern: re.Pattern[str], end: str) -> Step[re.Match[str] | None]:
         """Consume a short match of the pattern, which must look no further than `end`."""
         while end not in self.text and len(self.text) < _MAX_MATCH and not self.final:
             yield
         if found := pattern.match(self.text, endpos=_MAX_MATCH):
             self.consumed += self.take(found.end())
+        return found
+
+    def match_in_call(self, pattern: re.Pattern[str], end: str) -> Step[re.Match[str] | None]:
+        """Like `match`, but a reply that stops short of `end` loses what it has of the match."""
+        found = yield from self.match(pattern, end)
+        if not found and end not in self.text and len(self.text) < _MAX_MATCH:
+            self.text = self.consumed = ""
         return found
 
     def until(self, sink: Sink, *tags: str) -> Step[str]:

@@ -31,14 +31,14 @@ def _arguments(scanner: Scanner, root: Schema) -> Step[None]:
     """A call that breaks off stays broken JSON, so that no client runs half of it."""
     scanner.arguments("{")
     comma = ""
-    while (yield from scanner.accept("<parameter=")):
-        if not (key := (yield from scanner.match(_KEY, ">"))):
+    while (yield from scanner.accept_in_call("<parameter=")):
+        if not (key := (yield from scanner.match_in_call(_KEY, ">"))):
             return scanner.put_back()
         scanner.arguments(f"{comma}{to_json(key[1])}: ")
         comma = ", "
         yield from _value(scanner, _alternatives(key[1], root))
-    closed = yield from scanner.accept("</function>")
-    if (yield from scanner.accept("</tool_call>")) or closed:
+    closed = yield from scanner.accept_in_call("</function>")
+    if (yield from scanner.accept_in_call("</tool_call>")) or closed:
         scanner.arguments("}")
         yield from scanner.skip(" \n")
     return None

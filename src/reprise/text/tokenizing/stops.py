@@ -23,6 +23,11 @@ class StopScanner:
         self._include_stop = include_stop
         self._held = ""
 
+    def release(self) -> str:
+        """What is held back, for when the text that follows it may not be cut."""
+        held, self._held = self._held, ""
+        return held
+
     def scan(self, text: str, final: bool) -> tuple[str, str | None]:
         """The text that can go out now, and the stop string if one has just ended."""
         if not self._stops:

@@ -123,9 +123,9 @@ class Tokenizer:
         find = self.backend_tokenizer.token_to_id
         return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
 
-    def could_fit(self, text: str, tokens: int) -> bool:
-        """A cheap bound: False only if the text is sure to take more than this many tokens."""
-        return len(text) <= 16 * tokens or len(text) <= self._longest_token * tokens
+    def fewest_tokens(self, text: str, limit: int) -> int:
+        """A cheap lower bound. It is 0 for a text that is not far past the limit."""
+        return 0 if len(text) <= 16 * limit else -(-len(text) // self._longest_token)
 
     def apply_chat_template(
         self,

@@ -26,11 +26,20 @@ class Example(NamedTuple):
     field: str | None = None  # or else the name of the field.
 
 
+class Place(NamedTuple):
+    """One of the places that a fix must change, to give what it promises."""
+
+    where: str
+    sample: str
+    lost_tokens: int  # An estimate, to rank them by.
+
+
 class Fix(NamedTuple):
     advice: str
     # Takes all of a log's entries in order, and gives them as if the advice had been followed.
     apply: Callable[[Iterable[Entry]], Iterable[Entry]] = iter
     cache: CacheSettings | None = None
+    places: tuple[Place, ...] = ()  # The most costly first.
 
 
 class Detector(ABC):
@@ -86,6 +95,11 @@ class Pair:
     def common_after(self, past_answers: bool = True) -> int:
         """How many characters the two have in common from the next message on."""
         common, rest = 0, slice(self.index + 1, None)
+        tools = self.entry.conversation.tools
+        # Most templates write the tools after the system prompt.
+        is_system = self.index < self.entry.conversation.system_messages
+        if is_system and tools == self.earlier.conversation.tools:
+            common = sum(len(str(tool["function"])) for tool in tools)
         for own, other in zip(self.entry.messages[rest], self.earlier.messages[rest], strict=False):
             if own["role"] != other["role"] or (own["role"] == "assistant" and not past_answers):
                 break

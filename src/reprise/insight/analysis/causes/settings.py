@@ -1,4 +1,4 @@
-"""Misses that the prompt's text does not cause: another salt, or too small a cache."""
+"""Misses that the prompt's text does not cause: another salt, no lookup, or too small a cache."""
 
 import math
 from dataclasses import replace
@@ -33,6 +33,36 @@ class DifferentSalts(Detector):
             "users must be kept apart, give each one lasting salt, and this is the price."
         )
         return [Fix(advice, partial(map, lambda entry: entry._replace(salt=None)))]
+
+
+class UnreadCache(Detector):
+    cause = "not-read"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._skips = self._scores = False
+
+    def examine(self, replay: LogReplay, number: int, entry: Entry) -> None:
+        if (unread := replay.unread[number]) >= replay.cache.block_size:
+            self._skips |= not entry.reads_cache
+            self._scores |= entry.prompt_scores is not None
+            field = "prompt_logprobs" if entry.body.get("prompt_logprobs") is not None else "echo"
+            field = field if entry.reads_cache else "skip_reading_prefix_cache"
+            shown = (
+                f"computed {replay.seen[number] + unread:,} tokens of this prompt",
+                f"sets {field}",
+            )
+            self.record(Example(number, replay.closest[number], shown, field=field), unread)
+
+    def fixes(self, replay: LogReplay) -> list[Fix]:
+        advice = ["Leave out skip_reading_prefix_cache."] * self._skips
+        if self._scores:
+            why = "vLLM computes all of such a prompt, while Reprise keeps its scores"
+            if not replay.cache.whole_blocks:
+                why = "Such a request hits only on earlier ones that asked for as many logprobs"
+            advice.append(f"Ask for a prompt's logprobs only where you need them. {why}.")
+        unasked = partial(map, lambda e: e._replace(reads_cache=True, prompt_scores=None))
+        return [Fix(" ".join(advice), unasked)]
 
 
 class Evictions(Detector):

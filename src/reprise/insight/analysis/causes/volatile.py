@@ -14,6 +14,7 @@ from reprise.insight.analysis.causes.base import (
     Fix,
     MessageDetector,
     Pair,
+    Place,
     full_text,
 )
 from reprise.insight.replay.entries import PROMPT_ROLE, Entry, Spool
@@ -24,7 +25,8 @@ _SENTINEL = "\0"  # Stands before and after a text.
 _LEAD_CHARS = 24
 _SAMPLE_CHARS = 60
 _MAX_GAPS = 8
-_MAX_SLOTS = 64
+_MAX_PLACES = 8  # A fix changes no more than a report can list.
+_MAX_SLOTS = 64  # In one message.
 _CAPTION = re.compile(r"(?<=[\n\0])\D{6,12}")
 _SENTENCE_START = re.compile(r"(?<=[\n\0。])|(?<=[.!?] )")
 _WORD_START = re.compile(r"(?<=\s)")
@@ -39,6 +41,8 @@ class _Slot:
 
     suffixes: Counter[str] = field(default_factory=Counter)  # Texts that have come after it.
     longest: int = 0  # In characters.
+    lost: int = 0
+    first: "_Difference | None" = None
 
 
 class _Difference(NamedTuple):
@@ -46,6 +50,7 @@ class _Difference(NamedTuple):
 
     span: range
     lead: str  # A regular expression for the text before it.
+    context: str  # That text.
     sample: str
     suffix: str  # The text after it.
     longest: int  # Of its two sides.
@@ -69,7 +74,6 @@ class VolatileText(MessageDetector):
         super().__init__(role)
         self._slots: defaultdict[_Key, _Slot] = defaultdict(_Slot)
         self._uncertain: defaultdict[tuple[int, int], _Pairs] = defaultdict(list)
-        self._sample = ""
 
     def lost_chars(self, pair: Pair) -> int:
         own, other = (_SENTINEL + text + _SENTINEL for text in pair.texts)
@@ -90,7 +94,15 @@ class VolatileText(MessageDetector):
             sample = own[start:stop].strip()[: _SAMPLE_CHARS + 1]
             longest = before + max(len(gap.mine), len(gap.theirs)) + after
             differences.append(
-                _Difference(range(start, stop), lead, sample, suffix, longest, pair.tokens(run))
+                _Difference(
+                    range(start, stop),
+                    lead,
+                    own[max(0, start - _LEAD_CHARS) : start],
+                    sample,
+                    suffix,
+                    longest,
+                    pair.tokens(run),
+                )
             )
         lost = sum(runs[:count])
         varied = sum(max(len(gap.mine), len(gap.theirs)) for gap in found[:count])
@@ -124,21 +136,43 @@ class VolatileText(MessageDetector):
                     self.record(example, lost)
 
     def fixes(self, replay: LogReplay) -> list[Fix]:
-        ranked = sorted(self._slots.items(), key=lambda item: -item[1].suffixes.total())
-        apply = partial(self._apply, dict(ranked[:_MAX_SLOTS]))
-        sample = self._sample[:_SAMPLE_CHARS] + "…" * (len(self._sample) > _SAMPLE_CHARS)
-        what = f"Move what varies (such as “{sample}”)" if sample else "Move what varies"
+        # Slots with one lead are one place, such as a time at the start of every user's message.
+        costs = Counter[str]()
+        for (_, lead), slot in self._slots.items():
+            costs[lead] += slot.lost
+        listed = dict(costs.most_common(_MAX_PLACES))
+        places = tuple(map(self._place, listed, listed.values()))
+        apply = partial(
+            self._apply, {key: own for key, own in self._slots.items() if key[1] in listed}
+        )
+        fix = partial(Fix, places=places)
+        what = "Move what varies"
+        if places[1:]:
+            what += f" in all {len(places)} places"
+        elif places and places[0].sample:
+            what += f" (such as “{places[0].sample}”)"
         near = "the prompt" if self.role == PROMPT_ROLE else "the same turn"
         if self.role not in SYSTEM_ROLES:
-            return [Fix(f"{what} to the end of {near}.", partial(apply, False))]
+            return [fix(f"{what} to the end of {near}.", partial(apply, False))]
         if not replay.counts["continued"]:
-            return [Fix(f"{what} to the end of the last message.", partial(apply, True))]
+            return [fix(f"{what} to the end of the last message.", partial(apply, True))]
         # A value that lasts for a conversation can stay ahead of its turns.
         kept = "and leave it there as the conversation goes on"
         return [
-            Fix(f"{what} to the end of the system prompt.", partial(apply, False)),
-            Fix(f"{what} to the end of the last message, {kept}.", partial(apply, True)),
+            fix(f"{what} to the end of the system prompt.", partial(apply, False)),
+            fix(f"{what} to the end of the last message, {kept}.", partial(apply, True)),
         ]
+
+    def _place(self, lead: str, lost: int) -> Place:
+        first = next(slot.first for key, slot in self._slots.items() if key[1] == lead)
+        assert first
+        after = f"after “{first.context.removeprefix(_SENTINEL)}”"
+        where = (
+            f"{'at the start of' if first.context == _SENTINEL else after + ' in'} {self.subject}"
+        )
+        return Place(
+            where, first.sample[:_SAMPLE_CHARS] + "…" * (len(first.sample) > _SAMPLE_CHARS), lost
+        )
 
     def _add_slot(self, index: int, differences: list[_Difference]) -> None:
         """One slot that spans all these differences."""
@@ -146,7 +180,8 @@ class VolatileText(MessageDetector):
         slot = self._slots[index, first.lead]
         slot.suffixes[last.suffix] += 1
         slot.longest = max(slot.longest, last.span.start - first.span.start + last.longest)
-        self._sample = self._sample or first.sample
+        slot.lost += last.lost
+        slot.first = slot.first or first
 
     def _apply(
         self, slots: dict[_Key, _Slot], to_last: bool, entries: Iterable[Entry]

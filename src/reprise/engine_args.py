@@ -1,0 +1,58 @@
+"""The engine's settings as scripts for vLLM give them: by keyword, or through argparse."""
+
+import os
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, Self
+
+import cyclopts
+
+from reprise.compat import FIXED, IGNORED, SWITCHES, check_vllm_options, flag_of
+from reprise.config import EngineConfig
+
+_OTHERS = sorted(IGNORED | FIXED.keys())
+
+
+def engine_config(options: Mapping[str, Any]) -> EngineConfig:
+    """None means a setting's default. vLLM's other options must be harmless."""
+    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    own = {field.name: given.pop(field.name, None) for field in fields(EngineConfig)}
+    check_vllm_options(given)
+    return EngineConfig(**{name: value for name, value in own.items() if value is not None})
+
+
+@dataclass(frozen=True, init=False)
+class EngineArgs(EngineConfig):
+    """A model and the keyword arguments of `LLM`, for `LLM.from_engine_args`."""
+
+    model: str
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        vars(self).update(vars(engine_config(options)), model=os.fspath(model))
+
+    @staticmethod
+    def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
+        parser.add_argument("--model", required=True)
+        for field in fields(EngineConfig):
+            reading: dict[str, Any] = {"type": partial(_convert, field.type)}
+            if field.type is bool:
+                reading = {"action": BooleanOptionalAction}
+            parser.add_argument(flag_of(field.name), default=field.default, **reading)
+        for name in _OTHERS:
+            action: Any = BooleanOptionalAction if name in SWITCHES else "store"
+            parser.add_argument(flag_of(name), action=action, help=SUPPRESS)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: Namespace) -> Self:
+        names = (*(field.name for field in fields(cls)), *_OTHERS)
+        return cls(**{name: getattr(args, name) for name in names if name in args})
+
+
+def _convert(kind: Any, text: str) -> Any:
+    try:
+        return cyclopts.convert(kind, [text])
+    except cyclopts.CoercionError as error:
+        raise ValueError(text) from error  # Which argparse reports as a mistake in that flag.

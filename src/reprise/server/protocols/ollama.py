@@ -1,0 +1,278 @@
+"""/api: as much of Ollama's protocol as a chat needs. Each request is translated into OpenAI's."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from hashlib import sha256
+from typing import Any, Literal
+
+from fastapi import Request as HttpRequest
+from starlette.concurrency import run_in_threadpool
+
+from reprise.engine.delta import Delta
+from reprise.engine.request import Request
+from reprise.errors import InvalidValue
+from reprise.notices import left_out
+from reprise.outputs import Scores
+from reprise.server.http.errors import parsed
+from reprise.server.http.json_io import Json, json_router, to_json
+from reprise.server.http.reply import Event, Reply
+from reprise.server.protocols.body import Body, Many, ModelBody, Object
+from reprise.server.protocols.chat import ChatBody
+from reprise.server.protocols.completions import CompletionBody
+from reprise.server.protocols.scores import TokenSpelling
+from reprise.server.protocols.turn import Part, Turn
+from reprise.server.service import Service, ServiceDep
+from reprise.text.chat.conversation import Conversation
+from reprise.version import __version__
+
+router = json_router()
+_SAME = "temperature", "top_k", "top_p", "min_p", "seed", "stop"
+_OPTIONS = {name: name for name in (*_SAME, "presence_penalty", "frequency_penalty")}
+_OPTIONS |= {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+# Samplers that Reprise lacks, with the values that turn them off. The other options tune hardware.
+_LACKING = {"mirostat": 0, "tfs_z": 1, "typical_p": 1}
+
+
+class Message(Body, extra="allow"):
+    role: str
+    content: str = ""
+    images: Many[str] = []  # noqa: RUF012
+    tool_name: str | None = None
+
+    def as_chat(self) -> Object:
+        content = [*[{"type": "image"}] * len(self.images), self.content]
+        return {**(self.model_extra or {}), "role": self.role, "name": self.tool_name} | {
+            "content": content if self.images else self.content
+        }
+
+
+class OllamaBody(ModelBody):
+    stream: bool = True
+    options: Object = {}  # noqa: RUF012
+    format: Literal["", "json"] | Object = ""
+    think: bool | str | None = None
+    truncate: bool = True
+    logprobs: bool = False
+    top_logprobs: int = 0
+    cache_salt: str | None = None
+
+    def check(self, service: Service) -> None:
+        if self.model not in service.names:
+            self.model = self.model and self.model.removesuffix(":latest")
+        super().check(service)
+        for name, off in _LACKING.items():
+            if self.options.get(name) not in (None, off):
+                raise InvalidValue(f"options.{name} is not supported. Leave it out.", "options")
+        if "repeat_last_n" in self.options:
+            left_out("The option", "repeat_last_n")
+
+    def shared_fields(self) -> Object:
+        fields = {own: self.options.get(name) for name, own in _OPTIONS.items()}
+        if fields["max_tokens"] in (-1, -2):  # As many as fit.
+            fields["max_tokens"] = None
+        if self.format:
+            wanted = {"json_object": True} if self.format == "json" else {"json": self.format}
+            fields["structured_outputs"] = wanted
+        return fields | {"cache_salt": self.cache_salt}
+
+    def chat_request(
+        self, service: Service, messages: list[Message], tools: list[Object]
+    ) -> Request:
+        fields = self.shared_fields() | {
+            "logprobs": self.logprobs,
+            "top_logprobs": self.top_logprobs,
+        }
+        fields |= {"messages": [message.as_chat() for message in messages], "tools": tools}
+        fields["continue_final_message"] = messages[-1].role == "assistant"
+        if isinstance(self.think, bool):
+            fields["chat_template_kwargs"] = {"enable_thinking": self.think}
+        else:
+            fields["reasoning_effort"] = self.think
+        body = parsed(_DroppingChat if self.truncate else ChatBody, fields)
+        return body.request(service.as_if("/v1/chat/completions", fields))
+
+
+class _DroppingChat(ChatBody):
+    """Ollama's clients never shorten a history themselves."""
+
+    def conversation(self) -> Conversation:
+        return replace(super().conversation(), may_drop_turns=True)
+
+
+class OllamaChat(OllamaBody):
+    messages: Many[Message] = []  # noqa: RUF012
+    tools: Many[Object] = []  # noqa: RUF012
+
+    def request(self, service: Service) -> Request | None:
+        return self.chat_request(service, self.messages, self.tools) if self.messages else None
+
+
+class OllamaGenerate(OllamaBody):
+    prompt: str = ""
+    system: str = ""
+    images: Many[str] = []  # noqa: RUF012
+    raw: bool = False
+
+    refused = OllamaBody.refused | {"suffix": ("",), "template": ("",), "context": ([],)}
+
+    def request(self, service: Service) -> Request | None:
+        if not self.prompt:
+            return None
+        if not self.raw:
+            opening = [Message(role="system", content=self.system)] if self.system else []
+            question = Message(role="user", content=self.prompt, images=self.images)
+            return self.chat_request(service, [*opening, question], [])
+        fields = self.shared_fields() | {"prompt": self.prompt}
+        body, service = parsed(CompletionBody, fields), service.as_if("/v1/completions", fields)
+        top = self.top_logprobs if self.logprobs else None
+        params = body.sampling_params(
+            service, None if fields["max_tokens"] is None else body.max_tokens, logprobs=top
+        )
+        return service.processor.request(self.prompt, params, body.request_options(service))
+
+
+# Ollama reads JSON whatever the content type says, and its examples with curl rely on that.
+@router.post("/api/chat", response_model=None)
+async def chat(http: HttpRequest, service: ServiceDep) -> Reply | Json:
+    return await run_in_threadpool(_answer, OllamaChat, await http.json(), service, ChatReply)
+
+
+@router.post("/api/generate", response_model=None)
+async def generate(http: HttpRequest, service: ServiceDep) -> Reply | Json:
+    return await run_in_threadpool(
+        _answer, OllamaGenerate, await http.json(), service, GenerateReply
+    )
+
+
+def _answer(
+    kind: type[OllamaChat | OllamaGenerate], fields: Any, service: Service, reply: type["ChatReply"]
+) -> Reply | Json:
+    body = parsed(kind, fields)
+    body.check(service)
+    if request := body.request(service):
+        return reply(service, request, body.stream)
+    # A request with nothing in it asks to load the model.
+    done = {"done": True, "done_reason": "load"}
+    return Json(_head(service) | reply.said("", "", []) | done)
+
+
+class ChatReply(Reply):
+    """Its stream has an object on each line."""
+
+    stream_type = "application/x-ndjson"
+    keep_alive = ""
+
+    def __init__(self, service: Service, request: Request, streamed: bool) -> None:
+        super().__init__(service.client, [request], streamed)
+        self._service, self._top = service, request.params.logprobs
+        self._turn = Turn(request.reply_format)
+
+    @staticmethod
+    def said(content: str, thinking: str, calls: list[Object]) -> Object:
+        more = {"thinking": thinking, "tool_calls": calls}
+        message = {"role": "assistant", "content": content}
+        return {"message": message | {key: value for key, value in more.items() if value}}
+
+    def encode(self, events: Iterable[Event]) -> str:
+        return "".join(to_json(event) + "\n" for event in events)
+
+    def full_body(self) -> Object:
+        turn, (output,) = self._turn, self.result.outputs
+        said = self.said(
+            turn.text("content"), turn.text("reasoning"), list(map(self._call, turn.calls))
+        )
+        return (
+            _head(self._service)
+            | said
+            | self._scores(output.token_ids, output.logprobs)
+            | self._ending()
+        )
+
+    def events(self, delta: Delta) -> Iterator[Event]:
+        texts, calls = {"content": "", "reasoning": "", "call": ""}, []
+        for what, part, text in self._turn.add(delta):
+            texts[part.kind] += text
+            if part.kind == "call" and what == "close":
+                calls.append(self._call(part))
+        scores = self._scores([delta.token], [delta.logprobs] if delta.logprobs else None)
+        if texts["content"] or texts["reasoning"] or calls or scores:
+            said = self.said(texts["content"], texts["reasoning"], calls)
+            yield _head(self._service) | said | scores | {"done": False}
+
+    def end_events(self) -> Iterator[Event]:
+        yield _head(self._service) | self.said("", "", []) | self._ending()
+
+    def _call(self, part: Part) -> Object:
+        index = self._turn.calls.index(part)
+        function = {"index": index, "name": part.tool.name, "arguments": part.arguments}
+        return {"id": part.call_id, "function": function}
+
+    def _scores(self, tokens: list[int], rows: list[Scores] | None) -> Object:
+        scored = partial(TokenSpelling(self._service.processor).scored, top=self._top)
+        return {"logprobs": list(map(scored, tokens, rows))} if rows else {}
+
+    def _ending(self) -> Object:
+        result, times = self.result, self.result.metrics
+        seconds = {
+            "total_duration": times.last_token_ts - times.scheduled_ts,
+            "load_duration": 0,
+            "prompt_eval_duration": times.first_token_ts - times.scheduled_ts,
+            "eval_duration": times.last_token_ts - times.first_token_ts,
+        }
+        return {
+            "done": True,
+            "done_reason": result.outputs[0].finish_reason,
+            "prompt_eval_count": len(result.prompt_token_ids),
+            "prompt_eval_cached_count": result.num_cached_tokens,
+            "eval_count": len(result.outputs[0].token_ids),
+        } | {name: round(1e9 * own) for name, own in seconds.items()}
+
+
+class GenerateReply(ChatReply):
+    @staticmethod
+    def said(content: str, thinking: str, calls: list[Object]) -> Object:
+        return {"response": content, "thinking": thinking} if thinking else {"response": content}
+
+
+@router.get("/api/version")
+async def version() -> dict[str, str]:
+    return {"version": __version__}
+
+
+@router.get("/api/tags")
+@router.get("/api/ps")
+async def list_models(service: ServiceDep) -> Object:
+    def entry(name: str) -> Object:
+        digest = sha256(name.encode(errors="replace")).hexdigest()
+        return {"name": name, "model": name, "digest": digest, "size": 0} | _about(service)
+
+    return {"models": list(map(entry, service.names))}
+
+
+@router.post("/api/show")
+async def show(http: HttpRequest, service: ServiceDep) -> Object:
+    parsed(OllamaBody, await http.json()).check(service)
+    processor = service.processor
+    info = {"general.architecture": "reprise", "reprise.context_length": processor.max_model_len}
+    thinks = ["thinking"] * bool(processor.renderer.reasoning_format)
+    return _about(service) | {
+        "template": processor.tokenizer.chat_template or "",
+        "model_info": info,
+        "capabilities": ["completion", "tools", *thinks],
+    }
+
+
+def _about(service: Service) -> Object:
+    unknown = "parent_model", "format", "family", "parameter_size", "quantization_level"
+    return {"modified_at": _iso(service.started), "details": dict.fromkeys(unknown, "")}
+
+
+def _head(service: Service) -> Object:
+    return {"model": service.names[0], "created_at": _iso(time.time())}
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
