@@ -41,6 +41,7 @@ QUIET = """DO_NOT_TRACK DISABLE_TELEMETRY DISABLE_ERROR_REPORTING DISABLE_AUTOUP
     CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC OPENCODE_DISABLE_AUTOUPDATE OPENCODE_DISABLE_SHARE
     OPENCODE_DISABLE_MODELS_FETCH OPENCODE_DISABLE_LSP_DOWNLOAD OPENCODE_DISABLE_DEFAULT_PLUGINS"""
 TASK = "Mend notes.txt."
+ASKS_FOR_SUMMARY = "CHECKPOINT COMPACTION", "TEXT ONLY"  # Codex's words, and Claude Code's.
 
 
 def codex(url, home, work, believed):
@@ -118,9 +119,8 @@ class Script(Observer):
 
     def on_admit(self, state, restored):
         request, fmt = state.request, state.request.reply_format
-        ending = request.prompt.rpartition("<|im_start|>user")[2].lower()
-        is_aside = not fmt.tools or ("summary" in ending and "<|im_start|>tool" not in ending)
-        is_aside &= "another language model" not in ending and "being continued" not in ending
+        ending = request.prompt.rpartition("<|im_start|>user")[2]
+        is_aside = not fmt.tools or any(words in ending for words in ASKS_FOR_SUMMARY)
         if is_aside:
             text = "<summary>Files were read.</summary>"
             self.counts["summaries and titles"] += 1
@@ -192,6 +192,9 @@ def run(agent, url, script, folder, believed):
     )
     options = {"cwd": work, "env": environment, "stdin": subprocess.DEVNULL, "timeout": 300}
     done = subprocess.run(command, capture_output=True, text=True, **options)
+    if agent is codex and "ran out of room" in done.stderr:  # It compacts at the next message.
+        again = [*command[:-1], "resume", "--last", "Go on."]
+        done = subprocess.run(again, capture_output=True, text=True, **options)
     is_right = DONE in done.stdout and (work / "notes.txt").read_text() == "right\n"
     print(f"{agent.__name__}: {'finished' if is_right else 'FAILED'}")
     print(*(f"    {n:3} {name}" for name, n in (script.counts + script.statuses).items()), sep="\n")

@@ -1,7 +1,6 @@
 """`reprise cache`"""
 
 import json
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -12,9 +11,8 @@ from cyclopts import App, Parameter
 from reprise.cli.serve import EngineFlags
 from reprise.errors import InvalidValue
 from reprise.files import read_prefixes
-from reprise.tiers.catalog import partitions, remove
-from reprise.tiers.database import Database
-from reprise.tiers.store import StoreDamaged
+from reprise.tiers.catalog import partitions
+from reprise.tiers.database import Database, create_private
 
 cache = App(name="cache", help="Warm, pin, list and drop cached prefixes.")
 Json = Annotated[bool, Parameter(name="--json", negative="")]
@@ -105,8 +103,7 @@ def clear(*ids: str, cache_dir: Path | None = None, server: Server = _LOCAL) -> 
     if cache_dir and ids:
         raise InvalidValue("Single prefixes are dropped through a server. Leave out --cache-dir.")
     if cache_dir:
-        with suppress(StoreDamaged):  # Repairing a damaged store empties it too.
-            remove(_database(cache_dir, repairs=True))
+        _empty(cache_dir.expanduser())
     elif not ids:
         server.call("/reset_prefix_cache?reset_running_requests=true", {})
     for id_ in ids:
@@ -142,8 +139,20 @@ def _show(prefix: dict[str, Any]) -> None:
     print(f"{prefix['id'] or '':16} {prefix['tokens']:>9,} tokens  {', '.join(notes)}".rstrip())
 
 
-def _database(folder: Path, repairs: bool = False) -> Database:
-    if not (database := Database(folder.expanduser(), repairs=repairs)).path.exists():
+def _empty(folder: Path) -> None:
+    """Stored responses go too. Deleting files needs no room, so this works on a full disk."""
+    if not (files := [*folder.glob("blocks-*.sqlite*"), *folder.glob("responses-*.sqlite*")]):
+        raise InvalidValue(f"{folder} holds no cache. Give the server's --cache-dir.")
+    try:
+        for path in files:
+            path.unlink(missing_ok=True)
+        create_private(Database(folder).path)
+    except OSError as error:
+        raise InvalidValue(f"Cannot delete {error.filename}: {error.strerror}.") from error
+
+
+def _database(folder: Path) -> Database:
+    if not (database := Database(folder.expanduser(), repairs=False)).path.exists():
         raise InvalidValue(f"{folder} holds no cache. Give the server's --cache-dir.")
     return database
 

@@ -68,13 +68,8 @@ def drop_payloads(database: Database, partition: Partition) -> None:
             db.execute(statement, (partition.space.id, partition.realm))
 
 
-def remove(database: Database, partition: Partition | None = None) -> None:
-    """Delete one partition's entries, or everything."""
+def remove(database: Database, partition: Partition) -> None:
     with database.transaction(write=True) as db:
-        if partition:
-            owner = partition.space.id, partition.realm
-            db.execute("DELETE FROM entries WHERE space = ? AND realm = ?", owner)
-        else:
-            for table in ("entries", "pins", "spaces"):
-                db.execute(f"DELETE FROM {table}")
+        owner = partition.space.id, partition.realm
+        db.execute("DELETE FROM entries WHERE space = ? AND realm = ?", owner)
         shrink(db)
