@@ -192,9 +192,6 @@ def run(agent, url, script, folder, believed):
     )
     options = {"cwd": work, "env": environment, "stdin": subprocess.DEVNULL, "timeout": 300}
     done = subprocess.run(command, capture_output=True, text=True, **options)
-    if agent is codex and "ran out of room" in done.stderr:  # It compacts at the next message.
-        again = [*command[:-1], "resume", "--last", "Go on."]
-        done = subprocess.run(again, capture_output=True, text=True, **options)
     is_right = DONE in done.stdout and (work / "notes.txt").read_text() == "right\n"
     print(f"{agent.__name__}: {'finished' if is_right else 'FAILED'}")
     print(*(f"    {n:3} {name}" for name, n in (script.counts + script.statuses).items()), sep="\n")

@@ -91,7 +91,7 @@ def test_bad_lines_are_numbered_and_cost_no_other(run, analyze):
         b"17",
         b'{"messages": []}',
         b'{"messages": [{"content": "no role"}]}',
-        b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+        b'{"messages": [{"role": "user", "content": [{"type": "text"}]}]}',
         b'{"prompt": "caf\xe9"}',
         b'{"prompt": [-1]}',
         b'{"prompt": ""}',

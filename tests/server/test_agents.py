@@ -154,6 +154,7 @@ def test_an_overflow_says_what_each_client_looks_for(server, babbler):
     ) as ours:
         server.chat(long)
     assert ours.value.code == "context_length_exceeded"
+    assert ours.value.code in ours.value.body["message"]
     assert "restart" not in ours.value.message  # The model has no longer context.
     with pytest.raises(
         anthropic.BadRequestError, match=r"prompt is too long: 90\d\d tokens > 8191"

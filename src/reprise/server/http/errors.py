@@ -38,9 +38,10 @@ def overflow_body(path: str, error: ContextOverflow) -> dict[str, Any]:
     if path.startswith("/v1/messages"):
         lead = "prompt is too long: {} tokens > {} maximum".format(*error.sizes)
         return error_body(path, 400, f"{lead}. {error}")
-    body = error_body(path, 400, str(error), error.field)
+    code = "context_length_exceeded"  # LangChain looks for it in the message.
+    body = error_body(path, 400, f"{error} ({code})", error.field)
     if isinstance(body["error"], dict):
-        body["error"]["code"] = "context_length_exceeded"
+        body["error"]["code"] = code
     return body
 
 

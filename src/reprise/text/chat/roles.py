@@ -52,10 +52,12 @@ def _with_supported_roles(messages: Messages, caps: Capabilities) -> Messages:
         elif role not in _ROLES and not caps.supports_other_roles:
             message["role"] = "system" if role == "developer" else "user"
 
-        if _must_join(last["role"], message["role"], joins, caps):
-            _join(last, message)
-        else:
+        if not _must_join(last["role"], message["role"], joins, caps):
             adapted.append(message)
+        elif "tool_calls" in message and not caps.supports_text_with_calls:
+            adapted += [{"role": "user", "content": ""}, message]  # Joined, it would lose the text.
+        else:
+            _join(last, message)
     return adapted
 
 
