@@ -229,3 +229,11 @@ def test_ray_calls_nobody_and_listens_on_loopback(fleet):
     family = psutil.Process(fleet.launched.process.pid).children(recursive=True)
     listening = [c for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+
+
+def test_a_stored_response_is_continued_on_its_replica(fleet):
+    create = fleet.client.responses.create
+    first = create(model="", input=RULES, max_output_tokens=16)
+    second = create(model="", input="And?", previous_response_id=first.id, max_output_tokens=16)
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
+    assert fleet.client.responses.retrieve(first.id).output_text == first.output_text
