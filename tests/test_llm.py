@@ -1,3 +1,6 @@
+import itertools
+import os
+import signal
 import subprocess
 import sys
 from argparse import ArgumentParser
@@ -6,7 +9,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from reprise import LLM, EngineArgs, InvalidValue, SamplingParams, TokensPrompt
+from reprise import LLM, EngineArgs, GenerationError, InvalidValue, SamplingParams, TokensPrompt
 from tests.support import answers, ask, greedy, tokens
 
 
@@ -137,3 +140,34 @@ def test_engine_args_as_vllms_benchmark_uses_them(babbler):
         for llm in (LLM.from_engine_args(args), LLM(**asdict(args)))
     )
     assert (answers(one), one[1].num_cached_tokens) == (answers(other), 0)
+
+
+def test_ctrl_c_at_any_line_of_the_engine_leaves_it_usable(tiny):
+    llm, prompts = LLM(tiny, num_gpu_blocks_override=16), [tokens(40, seed) for seed in range(3)]
+    expected = answers(ask(llm, prompts))
+    for lines in itertools.count(1, 61):
+        counter = itertools.count()
+
+        def interrupt(frame, event, _, lines=lines, counter=counter):
+            if event == "line" and next(counter) == lines:
+                signal.raise_signal(signal.SIGINT)
+            return interrupt if "/reprise/" in frame.f_code.co_filename else None
+
+        assert llm.reset_prefix_cache()
+        sys.settrace(interrupt)
+        try:
+            ask(llm, prompts)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert answers(ask(llm, prompts)) == expected
+    assert 1000 < next(counter) <= lines  # It ran out of lines, and lost no signal.
+
+
+def test_a_forked_child_is_told_why_a_cache_folder_cannot_work(tiny, tmp_path, monkeypatch):
+    llm = LLM(tiny, cache_dir=tmp_path)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(GenerationError, match="before the fork"):
+        ask(llm, [tokens(40)])

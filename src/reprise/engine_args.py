@@ -20,6 +20,8 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
     given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
     own = {field.name: given.pop(field.name, None) for field in fields(EngineConfig)}
     check_vllm_options(given)
+    if str(own["max_logprobs"]).isdecimal():  # Released programs may give it as text.
+        own["max_logprobs"] = int(own["max_logprobs"])
     return EngineConfig(**{name: value for name, value in own.items() if value is not None})
 
 

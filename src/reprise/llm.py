@@ -10,10 +10,11 @@ from typing import Any, NotRequired, Self, TypedDict, TypeVar, cast
 from reprise.cache.labels import Namespace
 from reprise.compat import check_vllm_options
 from reprise.engine.delta import OutputCollector
+from reprise.engine.interrupts import uninterrupted
 from reprise.engine.loader import load
 from reprise.engine.request import Request, RequestOptions
 from reprise.engine_args import EngineArgs, engine_config
-from reprise.errors import InvalidValue
+from reprise.errors import GenerationError, InvalidValue
 from reprise.outputs import RequestOutput
 from reprise.sampling_params import SamplingParams
 from reprise.text.chat.conversation import Conversation, Message
@@ -45,6 +46,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._processor, self._engine = load(os.fspath(model), engine_config(options))
         self._lock = threading.Lock()
+        self._process = os.getpid()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -128,9 +130,18 @@ class LLM:
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Forget every cached prefix, in every tier. False if a tier could not."""
+        self._require_own_process()
         with self._lock:
-            outcomes = self._engine.reset_prefix_cache(force=reset_running_requests)
+            with uninterrupted():
+                outcomes = self._engine.reset_prefix_cache(force=reset_running_requests)
             return outcomes is not None and all(outcome.result() for outcome in outcomes)
+
+    def _require_own_process(self) -> None:
+        if self._engine.tiers and os.getpid() != self._process:
+            raise GenerationError(
+                "This LLM was made before the fork, and the threads that serve its cache folder "
+                "or store did not come along. Make an LLM in this process."
+            )
 
     def _params_per_prompt(
         self, given: SamplingParams | Sequence[SamplingParams] | None, count: int
@@ -146,6 +157,7 @@ class LLM:
     ) -> list[RequestOutput]:
         from tqdm.auto import tqdm
 
+        self._require_own_process()
         bar: Any = use_tqdm if callable(use_tqdm) else tqdm
         progress = bar(total=len(requests), desc="Prompts", disable=not use_tqdm)
         collector, prompt_tokens, cached_tokens = OutputCollector(requests), 0, 0

@@ -1,10 +1,15 @@
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
+from reprise import InvalidValue
 from reprise.bench.launch import launch
+from reprise.cli.serve import _bind
+from reprise.server.settings import ServerSettings
 from tests.processes import run_reprise
-from tests.server.harness import cached, serving
+from tests.server.harness import cached, serving, wait_until
 from tests.support import tokens
 
 
@@ -57,3 +62,22 @@ def test_a_missing_file_is_named_before_the_model_loads(tiny):
 def test_a_port_that_is_taken(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another --host or --port" in refusal(tiny, "--port", taken.getsockname()[1])
+
+
+def test_a_port_is_held_while_the_model_loads():
+    with _bind(ServerSettings(port=0)) as first, pytest.raises(InvalidValue, match="Cannot listen"):
+        _bind(ServerSettings(port=first.getsockname()[1]))
+
+
+def test_what_the_shutdown_timeout_cuts_gets_an_error(babbler):
+    with serving(babbler, "--shutdown-timeout", 0) as server, ThreadPoolExecutor(1) as pool:
+        long = {"max_tokens": 8000, "n": 8}
+        whole = pool.submit(server.complete, "Hi", **long)
+        stream = server.complete("Hi", stream=True, **long)
+        wait_until(lambda: server.metric("num_requests_running") == 16)
+        server.launched.process.terminate()
+        for finish in (lambda: list(stream), whole.result):
+            with pytest.raises(openai.APIError, match="shutting down"):
+                finish()
+        assert server.launched.process.wait() == 0
+        assert "Traceback" not in server.launched.process.stderr.read_text()

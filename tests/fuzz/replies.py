@@ -30,6 +30,8 @@ def check(data):
     assert parse(form, [*text[:300], text[300:]]) == whole, text
     for (before, _), (kind, _) in pairwise([("", ""), *whole]):
         assert kind != "arguments" or before == "call", text
-    if not form.starts_in_reasoning and all(kind == "content" for kind, _ in whole):
+    if form.must_call:  # Its grammar allows no content, so any would be a call that was cut off.
+        assert all(kind != "content" for kind, _ in whole), text
+    elif not form.starts_in_reasoning and all(kind == "content" for kind, _ in whole):
         thought = form.reasoning and form.reasoning.opening in text
         assert thought or "".join(part for _, part in whole) == text, text

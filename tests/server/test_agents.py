@@ -6,6 +6,8 @@ import anthropic
 import openai
 import pytest
 
+from reprise.server.protocols.messages import CountBody
+from reprise.server.protocols.responses.body import ResponsesBody
 from tests.server import test_messages
 from tests.server.harness import MARKS, THINKS_BRIEFLY, cached, serving
 from tests.templates import TOOLS, WEATHER
@@ -111,12 +113,12 @@ def test_claude_code(server):
     ]
     assert_each_turn_hits(server, "/v1/messages", "messages", body, turns)
 
-    forced = body | {"tool_choice": {"type": "tool", "name": "weather"}}
-    statuses = [
-        server.http.post("/v1/messages", json=forced | {"messages": messages}).status_code
+    before, after = (
+        CountBody(**body, messages=messages).conversation()
         for messages in (turns[0], turns[0] + turns[1])
-    ]
-    assert statuses == [400, 200]  # It can be called only once it has been found.
+    )
+    assert "weather" not in str([before.tools, before.found_tools, after.tools])
+    assert "weather" in str(after.found_tools)  # It is callable only once it has been found.
     counts = [
         server.anthropic.messages.count_tokens(model="", messages=[QUESTION, *turn]).input_tokens
         for turn in (call("weather", text("No."), is_error=own) for own in (False, True))
@@ -274,3 +276,37 @@ def test_anthropics_client_lists_the_models(server):
         "babbler",
         "alias",
     ]
+
+
+def test_a_stop_within_a_token_cuts_only_where_the_grammar_may_end(server):
+    def answer(regex):
+        body = {"structured_outputs": {"regex": regex}, "min_tokens": 1, "stop": "ell"}
+        return server.complete("x", logit_bias={2: -100}, **body).choices[0].text
+
+    assert answer("A( hello)?") == "A hello"
+    assert answer("A( h(ello)?)?") == "A h"
+
+
+def test_a_forced_tool_is_loaded_if_deferred_and_refused_if_a_providers(server):
+    def create(tools, name):
+        choice = {"type": "tool", "name": name}
+        options = {"model": "", "messages": [QUESTION], "max_tokens": 200}
+        return server.anthropic.messages.create(tools=tools, tool_choice=choice, **options)
+
+    deferred = {"name": "weather", "input_schema": WEATHER["parameters"], "defer_loading": True}
+    assert create([deferred], "weather").content[0].name == "weather"
+    with pytest.raises(anthropic.BadRequestError, match="no provider's own tools"):
+        create([{"type": "web_search_20250305", "name": "web_search"}], "web_search")
+    with pytest.raises(openai.BadRequestError, match="no provider's own tools"):
+        server.client.responses.create(model="", input="Hi", tool_choice={"type": "shell"})
+
+
+def test_reasoning_of_the_current_turn_alone():
+    thought = {"type": "reasoning", "summary": [text("Hm. " * 9, "summary_text")]}
+    history = [QUESTION, thought, {"role": "assistant", "content": "Sleet."}, QUESTION]
+
+    def messages(context):
+        body = ResponsesBody(input=history, reasoning={"context": context})
+        return str(body.conversation().messages)
+
+    assert ("Hm." in messages("all_turns"), "Hm." in messages("current_turn")) == (True, False)

@@ -138,3 +138,15 @@ def test_the_tokens_before_a_failure_are_sent_and_counted(babbler, drafts):
 def test_a_forgotten_prefix_is_pointed_out(server):
     assert "under /v1" in server.http.post("/chat/completions", json={}).text
     assert "under /v1" not in server.http.get("/v1/models/other").text
+
+
+def test_a_huge_text_is_counted_truncated_or_refused(server):
+    text = "".join(f"Line {number}.\n" for number in range(40_000))
+    ids = server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    assert server.text(ids) == text
+    for side, kept in (("left", ids[-100:]), ("right", ids[:100])):
+        reply = server.complete(text, truncate_prompt_tokens=100, truncation_side=side)
+        assert reply.choices[0].prompt_token_ids == kept
+    assert "at least" in post(server, "completions", {"prompt": text}).text
+    unbroken = server.http.post("/tokenize", json={"prompt": "a" * 1_500_000})
+    assert (unbroken.status_code, "Break it up" in unbroken.text) == (400, True)

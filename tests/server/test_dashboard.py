@@ -1,3 +1,6 @@
+import os
+import signal
+
 from playwright.sync_api import expect
 
 from tests.insight.logs import POLICY, chat
@@ -15,7 +18,7 @@ def test_it_asks_for_the_key_and_shows_that_tenants_traffic_as_text(babbler, pag
         page.goto(f"{server.url}/dashboard")
         for key, shown in ("wrong", "That key is wrong."), ("none", "Hottest prefixes"):
             page.fill("#key", key)
-            page.click("button")
+            page.click("#show")
             expect(page.get_by_text(shown)).to_be_visible()
 
         rate = sum(map(cached, replies)) / sum(reply.usage.prompt_tokens for reply in replies)
@@ -33,5 +36,36 @@ def test_it_asks_for_the_key_and_shows_that_tenants_traffic_as_text(babbler, pag
         expect(page.locator("#misses")).to_contain_text("first seen")
         expect(page.locator("#misses")).not_to_contain_text("diverged")
         assert "Foreign" not in page.content()
+        page.click("#leave")
+        expect(page.locator("#login")).to_be_visible()
+        page.fill("#key", "other")
+        page.click("#show")
+        expect(page.locator("#stores")).to_contain_text("of the pool is this key's")
         assert all(url.startswith(server.url) for url in requests)
     expect(page.locator("#trouble")).to_contain_text("does not answer")
+
+
+def test_it_guides_fits_a_phone_and_notices_a_frozen_server(babbler, page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    with serving(babbler) as server:
+        page.goto(f"{server.url}/dashboard/")
+        expect(page.locator("#example")).to_contain_text(f"curl {server.url}/v1/chat/completions")
+        for sign in "😀😁😂":
+            server.chat(**chat(f"{'日本語' * 9}{sign}{'の文章' * 9} {POLICY}", "Hi"))
+        expect(page.locator("#advice")).to_contain_text("Move what varies")
+        expect(page.locator("#misses")).to_contain_text("😂")
+        assert "\ufffd" not in page.inner_text("main")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+        page.locator("#misses code").last.select_text()
+        selected = page.evaluate("getSelection().toString()")
+        server.chat("Other words")
+        expect(page.locator("#counts")).to_contain_text("4 requests")
+        assert page.evaluate("getSelection().toString()") == selected != ""
+
+        os.kill(server.launched.process.pid, signal.SIGSTOP)
+        try:
+            expect(page.locator("#trouble")).to_contain_text("does not answer", timeout=30_000)
+        finally:
+            os.kill(server.launched.process.pid, signal.SIGCONT)
+        expect(page.locator("#trouble")).to_be_hidden(timeout=30_000)

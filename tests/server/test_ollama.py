@@ -41,6 +41,13 @@ def test_generate_with_and_without_the_template(server, client):
     assert client.generate("babbler").done_reason == "load"
 
 
+def test_generate_goes_on_from_its_context(client):
+    first = client.generate("babbler", "Who?", options=GREEDY)
+    second = client.generate("babbler", "Why?", context=first.context, options=GREEDY)
+    assert second.context[: len(first.context)] == first.context
+    assert len(first.context) == first.prompt_eval_count + first.eval_count
+
+
 def test_a_format(client):
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     schema["additionalProperties"] = False
@@ -60,6 +67,9 @@ def test_a_tool_loop_with_a_picture_in_it_hits(server, client):
     calls = [own for chunk in streamed for own in chunk.message.tool_calls or ()]
     assert calls == first.message.tool_calls
     assert calls[0].function.name == "weather"
+    cut = options | {"options": options["options"] | {"num_predict": first.eval_count - 12}}
+    chunks = client.chat("babbler", [QUESTION], format=text, stream=True, **cut)
+    assert not any(chunk.message.tool_calls for chunk in chunks)  # So that none is run half made.
     result = {"role": "tool", "tool_name": "weather", "content": "Sleet", "images": [b"A map."]}
     history = [QUESTION, first.message, result]
     before = server.metric("prefix_cache_hits_total")
@@ -79,6 +89,14 @@ def test_a_history_too_long_loses_its_oldest_turns(client):
     history = [{"role": role, "content": "word " * 1500} for role in ["user", "assistant"] * 4]
     reply = client.chat("babbler", [*history, QUESTION], options={"num_predict": 1})
     assert 4000 < reply.prompt_eval_count < 8192
+
+
+def test_a_tool_loop_too_long_keeps_its_task(server):
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "weather"}}]}
+    loop = [calling, {"role": "tool", "content": "word " * 1500}] * 8
+    reply = server.chat([QUESTION, *loop], truncation="auto", return_prompt_text=True)
+    assert QUESTION["content"] in reply.prompt_text
+    assert 0 < reply.prompt_text.count("<tool_response>") < 8
 
 
 def test_curl_needs_no_content_type(server):

@@ -1,6 +1,7 @@
 """Text that is handled in pieces comes out as if it had been handled whole."""
 
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from reprise.models.huggingface.tokenizer import read_tokenizer
+from reprise.text.tokenizing import pieces as cutting
 from reprise.text.tokenizing.detokenizer import Detokenizer
 from reprise.text.tokenizing.stops import StopScanner
 
@@ -79,3 +81,15 @@ def test_no_part_of_a_stop_string_gets_out(pieces, stops):
     ends = [(text.find(s) + len(s), text.find(s)) for s in stops if s in text]
     assert released == text[: min(ends)[1] if ends else None]
     assert bool(stop) == bool(ends)
+
+
+@given(st.lists(st.sampled_from(["word", " ", "\n", ".", "12345", "日本語", "'s", "<|im_end|>"])))
+def test_a_long_text_in_pieces_gives_the_same_ids(tokenizer, words):
+    text = "".join([*words, " a"]) * 30
+    whole = tokenizer.backend_tokenizer.encode(text).ids
+    with (
+        mock.patch.multiple(cutting, PIECE_CHARS=128, _CONTEXT_CHARS=64),
+        mock.patch("reprise.text.tokenizing.tokenizer.PIECE_CHARS", 128),
+    ):
+        assert tokenizer.encode(text) == whole
+        assert tokenizer.count(text) == len(tokenizer.encode(text, add_special_tokens=False))

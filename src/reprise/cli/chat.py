@@ -10,6 +10,7 @@ from reprise.config import EngineConfig
 from reprise.engine.delta import OutputCollector
 from reprise.engine.engine import Engine
 from reprise.engine.loader import load
+from reprise.engine.observer import Observer, StepResult
 from reprise.engine.request import Request, RequestOptions
 from reprise.errors import GenerationError, InvalidValue
 from reprise.text.chat.conversation import Conversation
@@ -38,6 +39,8 @@ def chat(
         max_tokens: The longest answer. By default, as long as the context allows.
     """
     processor, loaded = load(model, engine or EngineConfig())
+    if sys.stderr.isatty():
+        loaded.observers.append(_PrefillProgress())
     params = processor.sampling_params(max_tokens, temperature=temperature)
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
     with suppress(ImportError):
@@ -52,6 +55,21 @@ def chat(
                 messages = [*asked, _answer(loaded, request)]
             except (InvalidValue, GenerationError) as error:
                 print(error, file=sys.stderr)
+
+
+class _PrefillProgress(Observer):
+    """Shows how far a prompt has come, if it takes several steps."""
+
+    _shown = ""
+
+    def on_step(self, step: StepResult) -> None:
+        if self._shown:
+            print(" " * len(self._shown), end="\r", file=sys.stderr)
+        span = step.spans[0]
+        total = len(span.sequence.chain.tokens)
+        self._shown = "" if step.deltas else f"[{span.stop:,} of {total:,} prompt tokens read]"
+        if self._shown:
+            print(self._shown, end="\r", file=sys.stderr)
 
 
 def _answer(engine: Engine, request: Request) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 import gc
 import logging
 import os
+import resource
 import socket
 import threading
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
 
@@ -42,6 +44,7 @@ def serve(
     settings = server or ServerSettings()
     listener = _bind(settings)
     switch_threads_quickly()
+    _allow_many_files()
     config = engine or EngineConfig()
     if fleet and fleet.replicas:
         from reprise.fleet.launch import serve_fleet
@@ -72,15 +75,28 @@ def _require_files(settings: ServerSettings) -> None:
             raise InvalidValue(f"There is no file {name}. Check its path.")
 
 
+def _allow_many_files() -> None:
+    """Each connection is one, and the usual soft limit of 1,024 is less than one key's queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS has a lower limit than it says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if hard > 0 else 65536), hard))
+
+
 def _bind(settings: ServerSettings) -> socket.socket:
     """Take the port before the model loads, so that a mistake shows at once."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # asyncio turns off Nagle's algorithm only on sockets that name TCP.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
+        # Until one of them listens, two sockets that both have SO_REUSEADDR can share a port. So it
+        # is used only if needed, as it is while the connections of an earlier server linger.
+        with suppress(OSError):
+            listener.bind((settings.host, settings.port))
+            return listener
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((settings.host, settings.port))
     except OSError as error:
+        listener.close()
         raise InvalidValue(
             f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
             "Choose another --host or --port."

@@ -166,7 +166,8 @@ class Branch:
             self._check_budget()
         if not may_stop or len(self.token_ids) <= params.min_tokens:
             return self._stops.release() + text if params.detokenize else ""
-        answer, stop = self._stops.scan(answer, final=self.finish_reason is not None)
+        final = self.finish_reason is not None
+        answer, stop = self._stops.scan(answer, final, self.sampler.may_end_without)
         if stop is not None:
             self.finish_reason, self._stop_reason = "stop", stop
         return reasoning + answer if params.detokenize else ""

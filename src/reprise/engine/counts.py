@@ -20,6 +20,7 @@ class TokenCounts(Observer):
     restored: Counter[str] = field(default_factory=Counter)  # By tier.
     generated: int = 0
     computed: int = 0
+    prompt_computed: int = 0  # Step by step, so that it shows a long prompt's progress.
     # By tenant, for an estimate of the time that its hits save.
     prefilled: Counter[str] = field(default_factory=Counter)
     prefill_microseconds: Counter[str] = field(default_factory=Counter)
@@ -40,6 +41,7 @@ class TokenCounts(Observer):
     def on_step(self, step: StepResult) -> None:
         self.generated += [delta.error for delta in step.deltas].count(None)
         self.computed += step.num_tokens
+        self.prompt_computed += step.num_tokens - sum(not delta.prefill for delta in step.deltas)
         if step.num_tokens >= _PREFILL_TOKENS * len(step.spans):
             prefills = (span for span in step.spans if span.stop - span.start > 1)
             for tenant in {span.sequence.tenant for span in prefills}:

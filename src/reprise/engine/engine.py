@@ -11,6 +11,7 @@ from reprise.config import EngineConfig
 from reprise.engine.branch import Branch, RequestState
 from reprise.engine.counts import DraftCounts, TokenCounts
 from reprise.engine.delta import Delta
+from reprise.engine.interrupts import uninterrupted
 from reprise.engine.observer import Observer, Observers, StepResult
 from reprise.engine.offload import Offload
 from reprise.engine.request import Request
@@ -49,6 +50,7 @@ class Engine:
         self.tokenizer = tokenizer
         self._branches: dict[Sequence, Branch] = {}
         self._requests: dict[Request, RequestState] = {}
+        self._run: list[Request] = []  # Those of the current call of `run`.
         self._ahead: PendingStep | None = None
 
     @property
@@ -91,17 +93,21 @@ class Engine:
 
     def run(self, requests: list[Request]) -> abc.Generator[Delta, None, None]:
         """Run requests to their end, for a caller that has the engine to itself."""
+        self._abort_run()  # Ctrl-C may have come just as the last call was about to.
+        self._run = requests
         try:
-            for request in requests:
-                self.submit(request)
+            with uninterrupted():
+                for request in requests:
+                    self.submit(request)
             while self.has_work:
-                for delta in self.step():
+                with uninterrupted():
+                    deltas = self.step()
+                for delta in deltas:
                     if delta.error:
                         raise delta.error
                     yield delta
         finally:
-            for request in requests:
-                self.abort(request)
+            self._abort_run()
             if self.tiers:
                 self.tiers.flush()
 
@@ -116,6 +122,12 @@ class Engine:
             self._offload.wait()
         self.observers.report_changes(self.scheduler.pool)
         return deltas
+
+    def _abort_run(self) -> None:
+        with uninterrupted():
+            for request in self._run:
+                self.abort(request)
+            self._run = []
 
     def _launch(self) -> PendingStep | None:
         # Sequences that share blocks become neighbours, so attention reads those blocks once.

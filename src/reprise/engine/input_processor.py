@@ -20,6 +20,7 @@ from reprise.config import EngineConfig
 from reprise.engine.request import Request, RequestOptions
 from reprise.errors import ContextOverflow, InvalidValue
 from reprise.models.generation import GenerationDefaults
+from reprise.notices import notice
 from reprise.sampling_params import SamplingParams
 from reprise.text.chat.cache_control import prefixes_by_ttl, with_user_text
 from reprise.text.chat.conversation import Conversation
@@ -27,6 +28,7 @@ from reprise.text.chat.renderer import ChatRenderer
 from reprise.text.chat.shortening import possible_starts, without_turns_before
 from reprise.text.diff import common_prefix_len
 from reprise.text.formats.reply import ReplyFormat
+from reprise.text.tokenizing.pieces import PIECE_CHARS
 from reprise.text.tokenizing.tokenizer import Tokenizer, well_formed
 from reprise.tiers.stack import Tiers
 from reprise.tiers.tier import TierLookup
@@ -98,7 +100,7 @@ class InputProcessor:
         return renderer.render(replace(conversation, variables=variables))
 
     def count_tokens(self, conversation: Conversation) -> int:
-        return len(self.tokenizer.encode(self.render(conversation)[0], add_special_tokens=False))
+        return self.tokenizer.count(self.render(conversation)[0])
 
     def chat(
         self,
@@ -133,6 +135,7 @@ class InputProcessor:
 
         if fits(0):
             return conversation
+        notice("A conversation has outgrown the context, so its oldest turns are left out.")
         # At about four characters to a token, each step drops a quarter of the context.
         starts = possible_starts(conversation, step_chars=self.max_model_len)
         first = bisect_left(starts, True, hi=len(starts) - 1, key=fits)
@@ -252,16 +255,20 @@ class InputProcessor:
         room, truncate = self.max_model_len - 1, options.truncate
         if truncate is not None:
             require_integer("truncate_prompt_tokens", truncate, -1, self.max_model_len)
+        kept = truncate and (room if truncate == -1 else min(truncate, room))
+        # Few texts have so many characters to a token, so only such a one is counted first.
+        if isinstance(prompt, str) and len(prompt) > max(PIECE_CHARS, 6 * (kept or room)):
+            if kept:
+                prompt = self.tokenizer.clipped(prompt, kept, options.keeps_start)
+            elif (count := self.tokenizer.count(prompt, limit=room)) > room:
+                raise self._overflow(count, field, "at least ")
         if not isinstance(prompt, str):
             tokens = prompt
-        elif not truncate and (fewest := self.tokenizer.fewest_tokens(prompt, room)) > room:
-            raise self._overflow(fewest, field, "at least ")
         elif add_special_tokens:
             tokens = self.tokenizer.encode(prompt)
         else:
             (tokens,) = self.tokenizer.encode_conversations([prompt], scope=root)
-        if truncate:
-            kept = room if truncate == -1 else min(truncate, room)
+        if kept:
             tokens = tokens[:kept] if options.keeps_start else tokens[-kept:]
         if not len(tokens):
             message = f"The decoder prompt cannot be empty. Send at least one token in {field}."

@@ -114,6 +114,10 @@ class Sampler:
         """Whether the answer so far is one that its grammar allows."""
         return self._grammar is None or self._grammar.is_accepting
 
+    def may_end_without(self, tail: str) -> bool:
+        """Whether its grammar allows the answer so far, less that text at its end."""
+        return self._grammar is None or self._grammar.accepts_without(self._answer, tail.encode())
+
     def draw_rule(self, position: int) -> Draw:
         """What a runner that draws should do with this position's logits."""
         params, generated = self._request.params, position + 1 - len(self._request.chain.tokens)

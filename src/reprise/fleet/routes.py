@@ -19,7 +19,6 @@ from reprise.server.cache_api import explain, prefixes
 from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
 from reprise.server.http.json_io import Json, json_router
 from reprise.server.monitoring import dashboard
-from reprise.server.monitoring.metrics import rejection_metric
 from reprise.server.protocols.body import Object
 from reprise.server.protocols.detection import parse_body
 from reprise.server.protocols.responses.body import ResponsesBody
@@ -171,8 +170,8 @@ async def kv_event_sources(fleet: GatewayDep) -> dict[str, Any]:
 @router.get("/metrics")
 async def metrics(fleet: GatewayDep) -> Response:
     collected = await fleet.client.registry.call_all(_collect, "", {})
-    rejections = rejection_metric(fleet.names[0], fleet.rejections)
-    text = generate_latest(_FleetMetrics(collected, fleet.client.failovers, rejections))
+    own = list(fleet.http_counts.metrics(fleet.names[0]))
+    text = generate_latest(_FleetMetrics(collected, fleet.client.failovers, own))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -186,7 +185,7 @@ class _FleetMetrics(Collector):
 
     collected: list[tuple[ReplicaInfo, list[Metric]]]
     failovers: int
-    rejections: Metric  # The gateway's queue is the only one that has a limit.
+    gateways: list[Metric]  # These replace the replicas', which serve no HTTP.
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
@@ -199,7 +198,7 @@ class _FleetMetrics(Collector):
                 blank = Metric(metric.name, metric.documentation, metric.type)
                 samples = (s._replace(labels=s.labels | rank) for s in metric.samples)
                 families.setdefault(metric.name, blank).samples += samples
-        yield from (families | {self.rejections.name: self.rejections}).values()
+        yield from (families | {metric.name: metric for metric in self.gateways}).values()
         yield replicas
         text = "Times that a request has moved on from a replica that failed."
         yield CounterMetricFamily("reprise:failovers", text, self.failovers)

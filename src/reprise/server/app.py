@@ -20,11 +20,12 @@ from reprise.insight.live.tracker import MissTracker
 from reprise.server import operations
 from reprise.server.async_engine import AsyncEngine
 from reprise.server.cache_api import explain, prefixes
-from reprise.server.http.access import AccessMiddleware, allowed_origins, tenants
+from reprise.server.http.access import INTAKE_THREADS, AccessMiddleware, allowed_origins, tenants
 from reprise.server.http.errors import install_error_handlers
 from reprise.server.logs.writer import RequestLog
 from reprise.server.monitoring import dashboard
 from reprise.server.monitoring.metrics import Metrics
+from reprise.server.monitoring.outcomes import OutcomeMiddleware
 from reprise.server.monitoring.stats_log import log_recent_work
 from reprise.server.protocols import chat, completions, invocations, messages, ollama, tokenization
 from reprise.server.protocols.responses import routes as responses
@@ -34,7 +35,6 @@ from reprise.server.settings import ServerSettings
 from reprise.version import __version__
 
 log = logging.getLogger(__name__)
-_REQUEST_THREADS = 8
 
 
 def create_app(
@@ -62,7 +62,7 @@ def create_service(
         processor=processor,
         client=AsyncEngine(engine),
         responses=ResponseStore(engine.config.cache_dir, settings.store_responses),
-        rejections=metrics.rejections,
+        http_counts=metrics.http,
         engine=engine,
         metrics=metrics,
         miss_tracker=miss_tracker,
@@ -93,8 +93,7 @@ def build_app(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        # Each thread that holds a request competes with the event loop for the GIL.
-        current_default_thread_limiter().total_tokens = _REQUEST_THREADS
+        current_default_thread_limiter().total_tokens = INTAKE_THREADS
         async with running:
             yield
 
@@ -110,6 +109,7 @@ def build_app(
     app.add_middleware(AccessMiddleware, service=service)
     if origins := allowed_origins(service.settings):
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(OutcomeMiddleware, service.settings, service.http_counts)
     return app
 
 
@@ -143,8 +143,13 @@ def run(app: FastAPI, settings: ServerSettings, listener: socket.socket) -> None
     # Uvicorn raises the signal again once it has stopped, which would make the exit code nonzero.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    listener.listen()
+    # Connections inherit this, and so do not keep the next server from the port.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     host, port = listener.getsockname()[:2]
+    try:
+        listener.listen()
+    except OSError as error:
+        raise InvalidValue(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
     scheme = "https" if config.is_ssl else "http"
     log.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
     server.run([listener])

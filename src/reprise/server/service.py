@@ -1,7 +1,6 @@
 """The objects that routes get as their `service`."""
 
 import time
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
@@ -13,6 +12,7 @@ from reprise.engine.request import RawRequest
 from reprise.insight.live.tracker import MissTracker
 from reprise.server.async_engine import AsyncEngine
 from reprise.server.monitoring.metrics import Metrics
+from reprise.server.monitoring.outcomes import HttpCounts
 from reprise.server.response_store import ResponseStore
 from reprise.server.settings import ServerSettings
 from reprise.server.stream import EngineClient
@@ -27,7 +27,7 @@ class Service:
     processor: InputProcessor
     client: EngineClient
     responses: ResponseStore
-    rejections: Counter[str] = field(default_factory=Counter)  # By the limit that was reached.
+    http_counts: HttpCounts = field(default_factory=HttpCounts)
     started: float = field(default_factory=time.time)
     tenant: str = ""
     raw_request: RawRequest | None = None

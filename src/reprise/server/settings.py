@@ -42,6 +42,10 @@ class ServerSettings:
     """End every stream with its usage, whether or not the client asks."""
     enable_tokenizer_info_endpoint: bool = False
     """Serve /tokenizer_info, which shows the chat template."""
+    disable_uvicorn_access_log: bool = False
+    """Log only the requests that are refused or fail."""
+    disable_access_log_for_endpoints: str = "/health,/ping,/metrics,/dashboard/data"
+    """Paths that are logged only when refused, with commas between them."""
     disable_log_stats: bool = False
     """Do not log the recent throughput and hit rate."""
 

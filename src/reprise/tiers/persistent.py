@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 BATCH_BYTES = 8 << 20
 BACKOFF_SECONDS = 5  # After a failure, so that a dead store does not delay every request.
 _RECENT_KEYS = 1 << 14
+_WAITING_MARKS = 32
 _FAILED = object()
 
 
@@ -43,6 +44,7 @@ class PersistentTier:
         self._lock = threading.Lock()
         self._pending: dict[bytes, Export] = {}
         self._room = backlog_bytes  # What is left of it.
+        self._marks = threading.Semaphore(_WAITING_MARKS)
         self._deleting: list[str] = []  # Realms whose entries are about to go.
         self._recent: OrderedDict[bytes, float] = OrderedDict()  # When keys were last saved.
         self._retry_at = {"read": 0.0, "write": 0.0, "copy to": 0.0}
@@ -162,11 +164,14 @@ class PersistentTier:
         return copy
 
     def _submit(self, realm: str, keys: Sequence[bytes], writes: Sequence[_Write]) -> None:
-        """With nothing to write, the keys are still marked as used, unless the backlog is full."""
-        if writes or self._room > 0:
-            step = max(1, BATCH_BYTES // writes[0].copy.size) if writes else 1
-            for start in range(0, len(writes) or 1, step):
+        """With nothing to write, the keys are still marked as used, unless the store is behind."""
+        if writes:
+            step = max(1, BATCH_BYTES // writes[0].copy.size)
+            for start in range(0, len(writes), step):
                 self._writer.submit(self._write, realm, keys, writes[start : start + step])
+        elif self._room > 0 and self._marks.acquire(blocking=False):
+            marking = self._writer.submit(self._write, realm, keys, ())
+            marking.add_done_callback(lambda _: self._marks.release())
 
     def _write(self, realm: str, keys: Sequence[bytes], writes: Sequence[_Write]) -> None:
         def write() -> None:

@@ -98,7 +98,7 @@ def miss_context(
     lead = tokens[max(0, hit - _BEFORE) : hit]
 
     def after(following: Sequence[int]) -> str:
-        return tokenizer.decode([*lead, *following])
+        return tokenizer.excerpt([*lead, *following])
 
     own, other = after(tokens[hit : hit + _AFTER]), after((diagnosis.earlier or ())[:_AFTER])
     same = common_prefix_len(own, other)

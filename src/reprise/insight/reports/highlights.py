@@ -46,9 +46,9 @@ def highlighted(
     for kind, start, stop in list(_runs(kinds.tolist()))[:_MAX_RUNS]:
         if (hidden := stop - start - 2 * _END_TOKENS) > _END_TOKENS:
             head, tail = tokens[start : start + _END_TOKENS], tokens[stop - _END_TOKENS : stop]
-            shown = tokenizer.decode(head), hidden, tokenizer.decode(tail)
+            shown = tokenizer.excerpt(head), hidden, tokenizer.excerpt(tail)
         else:
-            shown = tokenizer.decode(tokens[start:stop]), 0, ""
+            shown = tokenizer.excerpt(tokens[start:stop]), 0, ""
         runs.append(Run(kind, stop - start, *shown))
     return runs
 

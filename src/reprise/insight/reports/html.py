@@ -21,7 +21,7 @@ def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
     def first_words(box: Box) -> str:
         tokens = replay.log[box.example].tokens
         assert tokens
-        return tokenizer.decode(tokens[box.start : min(box.stop, box.start + 40)])
+        return tokenizer.excerpt(tokens[box.start : min(box.stop, box.start + 40)])
 
     def prompt_of(finding: Finding) -> list[Run]:
         return highlighted(replay, finding.numbers[1], tokenizer, finding.numbers[:1])
@@ -48,4 +48,4 @@ def report_page(analysis: Analysis, tokenizer: Tokenizer, title: str) -> str:
 def _period_name(period: Period) -> str:
     if period.time is None:
         return f"{period.first_request:,}"
-    return f"{datetime.fromtimestamp(period.time, UTC):%m-%d %H:%M}"
+    return f"{datetime.fromtimestamp(period.time, UTC):%m-%d %H:%M} UTC"

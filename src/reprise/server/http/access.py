@@ -1,8 +1,11 @@
 """Authentication, the origin check and the queue's limit. All run before a body is read."""
 
+import asyncio
 import hashlib
 import hmac
 import ipaddress
+import logging
+import resource
 from collections import Counter
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -15,22 +18,29 @@ from reprise.server.http.errors import error_response
 from reprise.server.service import Service
 from reprise.server.settings import ServerSettings
 
-OPEN_PATHS = ("/health", "/ping", "/metrics", "/dashboard")
+log = logging.getLogger(__name__)
+OPEN_PATHS = ("/health", "/ping", "/metrics", "/dashboard", "/dashboard/")
+# Each thread that holds a request competes with the event loop for the GIL.
+INTAKE_THREADS, THREADS_FOR_EACH_KEY = 8, 2
+_OWN_FILES = 128  # For the model, the tiers and connections that only probe.
 _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
 
 
 class AccessMiddleware:
-    """Puts the tenant in `request.state`."""
+    """Puts the tenant, and its share of the threads, in `request.state`."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._settings = settings = service.settings
         self._client = service.client
-        self._rejections = service.rejections
+        self._rejections = service.http_counts.rejections
         self._keys = tenants(settings)
         self._origins = allowed_origins(settings)
         self._hosts = {_hostname(origin) for origin in self._origins}
         self._in_flight: Counter[str] = Counter()
+        threads = THREADS_FOR_EACH_KEY if len(self._keys) > 1 else INTAKE_THREADS
+        self._intake = {tenant: asyncio.Semaphore(threads) for tenant in ("", *self._keys)}
+        self._limit = _queue_limit(settings, len(self._keys))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -40,7 +50,7 @@ class AccessMiddleware:
         except HTTPException as error:
             response = error_response(scope["path"], error.status_code, error.detail, error.headers)
             return await response(scope, receive, send)
-        scope["state"] = {"tenant": tenant}
+        scope["state"] = {"tenant": tenant, "intake": self._intake[tenant]}
         self._in_flight[tenant] += _is_queued(scope)
         try:
             return await self._app(scope, receive, send)
@@ -53,12 +63,12 @@ class AccessMiddleware:
             self._check_origin(headers)
         elif scope["path"] not in OPEN_PATHS:
             tenant = self._authenticate(headers)
-        limit = self._settings.max_num_queued_reqs
+        limit = self._limit
         # One request may bring many prompts.
         if _is_queued(scope) and max(self._in_flight[tenant], self._client.load[tenant]) >= limit:
             self._rejections["max_num_queued_reqs"] += 1
             message = f"The queue is full, at {limit} requests. Try again shortly."
-            raise HTTPException(503, message, {"Retry-After": "1"})
+            raise HTTPException(503, message, {"Retry-After": "1", "Connection": "close"})
         return tenant
 
     def _authenticate(self, headers: Headers) -> str:
@@ -98,6 +108,16 @@ def tenants(settings: ServerSettings) -> list[str]:
 def allowed_origins(settings: ServerSettings) -> list[str]:
     """In the form in which browsers send them."""
     return [origin.lower().rstrip("/") for origin in settings.allowed_origins]
+
+
+def _queue_limit(settings: ServerSettings, keys: int) -> int:
+    """A connection takes a file descriptor, and one key must not be able to take them all."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    fitting = max(1, (files - _OWN_FILES) // min(max(1, keys), 2))
+    if files == resource.RLIM_INFINITY or fitting >= settings.max_num_queued_reqs:
+        return settings.max_num_queued_reqs
+    log.warning("Only %d files may be open, so a key may queue only %d requests.", files, fitting)
+    return fitting
 
 
 def _is_queued(scope: Scope) -> bool:

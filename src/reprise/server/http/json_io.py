@@ -3,6 +3,8 @@
 import asyncio
 import json
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
+from inspect import iscoroutinefunction
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -35,7 +37,13 @@ class _BoundedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def handle_bounded(request: Request) -> Response:
-            return await handle(_BoundedRequest(request.scope, request.receive))
+            bounded = _BoundedRequest(request.scope, request.receive)
+            await bounded.body()  # First, so that a slow upload holds up no other request.
+            # A route that is not async runs on one of the threads that all tenants share.
+            async with (
+                nullcontext() if iscoroutinefunction(self.endpoint) else request.state.intake
+            ):
+                return await handle(bounded)
 
         return handle_bounded
 

@@ -19,6 +19,9 @@ from reprise.server.stream import EngineClient, Stream
 
 KEEP_ALIVE_SECONDS = 5
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+# Uvicorn cancels the requests that outlast --shutdown-timeout.
+_CUT_SHORT = "The server is shutting down, and could not finish this answer. Send it again."
+STREAM_FAILURE = "reprise.stream_failure"  # In the scope: the status and message of an error event.
 Event = dict[str, Any]
 
 
@@ -74,7 +77,7 @@ class Reply(Response, ABC):
         try:
             with self._client.open(stream):
                 if self._streamed:
-                    await self._send_events(stream, scope["path"], send)
+                    await self._send_events(stream, scope, send)
                 else:
                     response = await self._await_response(stream, scope["path"])
                     response.headers.update(stream.headers)
@@ -89,12 +92,18 @@ class Reply(Response, ABC):
                     self.accumulate(delta)
         except GenerationError as error:
             return error_response(path, status_of(error), str(error))
+        except asyncio.CancelledError:
+            return error_response(path, 503, _CUT_SHORT)
         if stream.disconnected:
             return Response(status_code=499)
         await self.before_end()
         return Json(self.full_body())
 
-    async def _send_events(self, stream: Stream, path: str, send: Send) -> None:
+    async def _send_events(self, stream: Stream, scope: Scope, send: Send) -> None:
+        def failing(status: int, message: str) -> list[Event]:
+            scope[STREAM_FAILURE] = status, message
+            return [self.error_event(error_body(scope["path"], status, message))]
+
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
@@ -114,7 +123,9 @@ class Reply(Response, ABC):
                 await self.before_end()
                 ending = self.end_events()
         except GenerationError as error:
-            ending = [self.error_event(error_body(path, status_of(error), str(error)))]
+            ending = failing(status_of(error), str(error))
+        except asyncio.CancelledError:
+            ending = failing(503, _CUT_SHORT)
         await write(self.encode(ending) + self.stream_end, more=False)
 
 

@@ -37,13 +37,14 @@ class Figures(NamedTuple):
     """One engine's figures. `combine` adds up those of a fleet."""
 
     periods: list[Counts]
-    seconds_saved: float
+    seconds_saved: float | None  # None until it has timed a prefill.
     stores: dict[str, dict[str, int]]
     prefixes: list[dict[str, Any]]
     misses: list[dict[str, Any]]
 
 
 @router.get("/dashboard", include_in_schema=False)
+@router.get("/dashboard/", include_in_schema=False)
 def dashboard() -> HTMLResponse:
     return HTMLResponse(render("dashboard.html"), headers={"Content-Security-Policy": _POLICY})
 
@@ -63,9 +64,10 @@ def combine(model: str, engines: list[Figures]) -> dict[str, Any]:
     periods = [sum(same, Counts()) for same in zip(*(own.periods for own in engines), strict=True)]
     prefixes = [prefix for own in engines for prefix in own.prefixes]
     misses = [miss for own in engines for miss in own.misses]
+    saved = [own.seconds_saved for own in engines if own.seconds_saved is not None]
     return summary(periods) | {
         "model": model,
-        "prefill_seconds_saved": sum(own.seconds_saved for own in engines),
+        "prefill_seconds_saved": sum(saved) if saved else None,
         "stores": {
             name: {kind: sum(own.stores[name][kind] for own in engines) for kind in store}
             for name, store in engines[0].stores.items()
@@ -98,19 +100,20 @@ class _Snapshot:
         if alone or only_blocks:
             filled = blocks if only_blocks else pool.filled
             self._pool |= {"filled": filled * size, "capacity": pool.capacity * size}
+            self._pool["is_share"] = not alone
 
     def figures(self) -> Figures:
         periods = in_periods(self._ticks, self._now, self._seconds)
         engine, tenant = self._service.engine, self._service.tenant
         counts, tiers = engine.counts, engine.tiers
-        token_seconds = counts.prefill_microseconds[tenant] / 1e6 / max(1, counts.prefilled[tenant])
         stores: dict[str, dict[str, int]] = {"memory": self._pool}
         stores |= {tier.name: {} for tier in tiers or ()}
         if tiers and tiers.disk:
             own = self._service.realm, tiers.space
             blocks = sum(s.blocks for s in tiers.partitions() if (s.realm, s.space) == own)
             stores["disk"] = {"tokens": blocks * tiers.space.block_size}
-        seconds_saved = summary(periods)["cached_tokens"] * token_seconds
+        timed, seconds = counts.prefilled[tenant], counts.prefill_microseconds[tenant] / 1e6
+        seconds_saved = summary(periods)["cached_tokens"] * seconds / timed if timed else None
         prefixes = list(map(self._prefix, self._prefixes))
         names = "time", "prompt_tokens", "cached_tokens", "reason"
         misses = [{n: getattr(m, n) for n in names} | m.context._asdict() for m in self._misses]
@@ -118,6 +121,7 @@ class _Snapshot:
 
     def _prefix(self, prefix: Prefix) -> dict[str, Any]:
         tokenizer = self._service.engine.tokenizer
-        gap = " … " if prefix.tokens > len(prefix.head) + len(prefix.tail) else ""
-        text = tokenizer and gap.join(tokenizer.batch_decode([prefix.head, prefix.tail]))
+        has_gap = prefix.tokens > len(prefix.head) + len(prefix.tail)
+        runs = (prefix.head, prefix.tail) if has_gap else (prefix.head + prefix.tail,)
+        text = tokenizer and " … ".join(map(tokenizer.excerpt, runs))
         return {"tokens": prefix.tokens, "hits": prefix.hits, "saved": prefix.saved, "text": text}

@@ -1,8 +1,7 @@
 """Prometheus metrics, under vLLM's names and labels."""
 
-import collections
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -13,6 +12,7 @@ from reprise.engine.branch import RequestState
 from reprise.engine.engine import Engine
 from reprise.engine.observer import Observer, StepResult
 from reprise.insight.live.tracker import MissTracker
+from reprise.server.monitoring.outcomes import HttpCounts
 from reprise.tiers.tier import Tier
 
 _SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 2.5, 5)]
@@ -47,7 +47,7 @@ class Metrics(Collector, Observer):
     def __init__(
         self, engine: Engine, miss_tracker: MissTracker, model_name: str, max_model_len: int
     ) -> None:
-        self.rejections: collections.Counter[str] = collections.Counter()
+        self.http = HttpCounts()
         self._max_model_len = max_model_len
         self._miss_tracker = miss_tracker
         self.registry = CollectorRegistry()
@@ -115,7 +115,7 @@ class Metrics(Collector, Observer):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
-        yield rejection_metric(self._labels["model_name"], self.rejections)
+        yield from self.http.metrics(self._labels["model_name"])
         yield from self._draft_counters()
         yield from self._gauges()
         yield from self._tier_metrics()
@@ -230,14 +230,6 @@ class Metrics(Collector, Observer):
         for value, total in totals.items():
             counter.add_metric([*self._labels.values(), value], total)
         return counter
-
-
-def rejection_metric(model_name: str, rejections: Mapping[str, int]) -> Metric:
-    text, labels = "Requests that a queue's limit turned away.", ["model_name", "reason"]
-    counter = CounterMetricFamily("vllm:admission_rejections", text, labels=labels)
-    for reason in ("max_num_queued_reqs", "max_num_queued_tokens"):
-        counter.add_metric([model_name, reason], rejections.get(reason, 0))
-    return counter
 
 
 def _gauge(name: str, text: str, value: float, labels: dict[str, str]) -> Metric:

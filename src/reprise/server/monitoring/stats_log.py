@@ -24,7 +24,7 @@ async def log_recent_work(engine: Engine, period: float = PERIOD_SECONDS) -> Non
             "tok/s. Running %d, waiting %d, KV cache in use %.1f%%.",
             _rate(hit, queried),
             _rate(counts.reused, counts.queried),
-            (counts.prompt - before.prompt) / period,
+            (counts.prompt_computed - before.prompt_computed) / period,
             (counts.generated - before.generated) / period,
             len(scheduler.running),
             scheduler.num_waiting,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from reprise.engine.delta import Delta
 from reprise.engine.request import Request
@@ -52,6 +52,7 @@ class ChatBody(ChatFields, OpenAIBody):
     include_reasoning: bool = True
     echo: bool = False
     return_prompt_text: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"  # As in Responses.
 
     refused = OpenAIBody.refused | {
         "functions": ([],),
@@ -62,7 +63,10 @@ class ChatBody(ChatFields, OpenAIBody):
     }
 
     def conversation(self) -> Conversation:
-        return replace(super().conversation(), breakpoint_ttl=self.breakpoint_ttl)
+        drops = self.truncation == "auto"
+        return replace(
+            super().conversation(), breakpoint_ttl=self.breakpoint_ttl, may_drop_turns=drops
+        )
 
     def request(self, service: Service) -> Request:
         self.check(service)
@@ -139,7 +143,7 @@ class ChatReply(OpenAIReply):
             if part.kind != "call":
                 texts[part.kind] += text
             elif part.tool.kind == "custom":  # Its text is known only once its JSON is whole.
-                if what == "close":
+                if what == "close" and part.is_whole:
                     number = turn.calls.index(part)
                     calls[part.index] = _call(part) | {"index": number}
             elif what != "close":
@@ -152,8 +156,9 @@ class ChatReply(OpenAIReply):
         return message
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        content = self._echo + turn.text("content") or (None if turn.calls else "")
-        extras = self._reasoning_and_calls(turn.text("reasoning"), list(map(_call, turn.calls)))
+        calls = [_call(part) for part in turn.calls if part.tool.kind != "custom" or part.is_whole]
+        content = self._echo + turn.text("content") or (None if calls else "")
+        extras = self._reasoning_and_calls(turn.text("reasoning"), calls)
         return {"role": "assistant", "content": content, **extras}
 
     def _reasoning_and_calls(self, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class ThinkingOptions(Body):
 class OutputOptions(Body):
     effort: str | None = None
     format: AnswerFormat | None = None
+    task_budget: Object | None = None
 
 
 class CountBody(ToolFields, GenerationBody):
@@ -40,10 +41,12 @@ class CountBody(ToolFields, GenerationBody):
     context_management: Object = {}  # noqa: RUF012
 
     refused = GenerationBody.refused | {"thread": (), "compaction": ()}
-    noticed = *GenerationBody.noticed, "container"
+    noticed = *GenerationBody.noticed, "container", "resumption"
 
     def check(self, service: Service) -> None:
         super().check(service)
+        if self.output_config.task_budget:
+            left_out("The field", "output_config.task_budget")
         for edit in objects(self.context_management.get("edits")):
             if edit.get("keep") != "all":
                 left_out("In context_management, the edit", edit.get("type"))

@@ -9,10 +9,11 @@ from hashlib import sha256
 from typing import Any, Literal
 
 from fastapi import Request as HttpRequest
+from pydantic import StrictInt
 from starlette.concurrency import run_in_threadpool
 
 from reprise.engine.delta import Delta
-from reprise.engine.request import Request
+from reprise.engine.request import RawRequest, Request
 from reprise.errors import InvalidValue
 from reprise.notices import left_out
 from reprise.outputs import Scores
@@ -25,7 +26,6 @@ from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.scores import TokenSpelling
 from reprise.server.protocols.turn import Part, Turn
 from reprise.server.service import Service, ServiceDep
-from reprise.text.chat.conversation import Conversation
 from reprise.version import __version__
 
 router = json_router()
@@ -91,15 +91,10 @@ class OllamaBody(ModelBody):
             fields["chat_template_kwargs"] = {"enable_thinking": self.think}
         else:
             fields["reasoning_effort"] = self.think
-        body = parsed(_DroppingChat if self.truncate else ChatBody, fields)
+        if self.truncate:  # Ollama's clients never shorten a history themselves.
+            fields["truncation"] = "auto"
+        body = parsed(ChatBody, fields)
         return body.request(service.as_if("/v1/chat/completions", fields))
-
-
-class _DroppingChat(ChatBody):
-    """Ollama's clients never shorten a history themselves."""
-
-    def conversation(self) -> Conversation:
-        return replace(super().conversation(), may_drop_turns=True)
 
 
 class OllamaChat(OllamaBody):
@@ -115,8 +110,9 @@ class OllamaGenerate(OllamaBody):
     system: str = ""
     images: Many[str] = []  # noqa: RUF012
     raw: bool = False
+    context: Many[StrictInt] = []  # noqa: RUF012  # The tokens of the last reply's prompt and answer.
 
-    refused = OllamaBody.refused | {"suffix": ("",), "template": ("",), "context": ([],)}
+    refused = OllamaBody.refused | {"suffix": ("",), "template": ("",)}
 
     def request(self, service: Service) -> Request | None:
         if not self.prompt:
@@ -124,7 +120,8 @@ class OllamaGenerate(OllamaBody):
         if not self.raw:
             opening = [Message(role="system", content=self.system)] if self.system else []
             question = Message(role="user", content=self.prompt, images=self.images)
-            return self.chat_request(service, [*opening, question], [])
+            request = self.chat_request(service, [*opening, question], [])
+            return self._after_context(request, service) if self.context else request
         fields = self.shared_fields() | {"prompt": self.prompt}
         body, service = parsed(CompletionBody, fields), service.as_if("/v1/completions", fields)
         top = self.top_logprobs if self.logprobs else None
@@ -132,6 +129,12 @@ class OllamaGenerate(OllamaBody):
             service, None if fields["max_tokens"] is None else body.max_tokens, logprobs=top
         )
         return service.processor.request(self.prompt, params, body.request_options(service))
+
+    def _after_context(self, request: Request, service: Service) -> Request:
+        tokens = [*self.context, *request.chain.tokens]
+        logged = RawRequest("/v1/completions", self.shared_fields() | {"prompt": tokens})
+        options = replace(request.options, raw_request=logged)
+        return service.processor.request(tokens, request.params, options, request.reply_format)
 
 
 # Ollama reads JSON whatever the content type says, and its examples with curl rely on that.
@@ -181,9 +184,8 @@ class ChatReply(Reply):
 
     def full_body(self) -> Object:
         turn, (output,) = self._turn, self.result.outputs
-        said = self.said(
-            turn.text("content"), turn.text("reasoning"), list(map(self._call, turn.calls))
-        )
+        calls = [self._call(part) for part in turn.calls if part.is_whole]
+        said = self.said(turn.text("content"), turn.text("reasoning"), calls)
         return (
             _head(self._service)
             | said
@@ -195,7 +197,7 @@ class ChatReply(Reply):
         texts, calls = {"content": "", "reasoning": "", "call": ""}, []
         for what, part, text in self._turn.add(delta):
             texts[part.kind] += text
-            if part.kind == "call" and what == "close":
+            if part.kind == "call" and what == "close" and part.is_whole:
                 calls.append(self._call(part))
         scores = self._scores([delta.token], [delta.logprobs] if delta.logprobs else None)
         if texts["content"] or texts["reasoning"] or calls or scores:
@@ -235,6 +237,10 @@ class GenerateReply(ChatReply):
     @staticmethod
     def said(content: str, thinking: str, calls: list[Object]) -> Object:
         return {"response": content, "thinking": thinking} if thinking else {"response": content}
+
+    def _ending(self) -> Object:
+        context = [*self.result.prompt_token_ids, *self.result.outputs[0].token_ids]
+        return super()._ending() | {"context": context}
 
 
 @router.get("/api/version")

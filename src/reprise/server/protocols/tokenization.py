@@ -12,6 +12,7 @@ from reprise.server.protocols.chat import ChatFields
 from reprise.server.service import ServiceDep
 from reprise.validation import require_token_ids
 
+MAX_TOKENS = 2 << 20  # As many as a body can hold, to send them back.
 router = json_router()
 
 
@@ -33,6 +34,8 @@ def tokenize(body: TokenizeBody, service: ServiceDep) -> Json:
     if (body.prompt is None) == (not body.messages):
         raise InvalidValue("Send either prompt or messages.", "prompt")
     text = processor.render(body.conversation())[0] if body.prompt is None else body.prompt
+    if len(text) > MAX_TOKENS and processor.tokenizer.count(text, MAX_TOKENS) > MAX_TOKENS:
+        raise HTTPException(413, f"The text has over {MAX_TOKENS:,} tokens. Send it in parts.")
     tokens = processor.tokenizer.encode(text, not body.messages if special is None else special)
     names = processor.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     counts: dict[str, Any] = {"count": len(tokens), "max_model_len": processor.max_model_len}

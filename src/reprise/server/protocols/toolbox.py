@@ -30,6 +30,7 @@ class Toolbox:
         self._known: dict[str, Object] = {}
         self._removed: set[str] = set()
         functions = list(_functions(tools))
+        self._given = [tool.get("name", "") for tool in tools]
         client_searches = any(function["origin"].kind == SEARCH for function in functions)
         # A provider's own search is not to be had, so then the model is shown everything.
         server_searches = any(str(tool.get("type")).startswith("tool_search_") for tool in tools)
@@ -64,6 +65,15 @@ class Toolbox:
         alike = [own for own, function in self._known.items() if function["origin"].name == name]
         return alike[0] if len(alike) == 1 else name
 
+    def require(self, name: str | None, namespace: object) -> str | None:
+        """Like `function_name`, for a tool that must be called. If it was deferred, it is shown."""
+        own = self.function_name(name, namespace)
+        if own in self._known and own not in map(_name, self.shown + self.found):
+            self.shown.append(self._known[own])
+        elif own not in self._known and own in self._given:
+            raise cannot_force(str(own))
+        return own
+
     def names_of(self, tools: Sequence[Object]) -> list[str | None]:
         origins = (function["origin"] for function in _functions(tools))
         return [self.function_name(origin.name, origin.namespace) for origin in origins]
@@ -74,6 +84,14 @@ class Toolbox:
         self._removed -= set(map(_name, functions))
         lines = [to_json(normalize_tool(function, False)["function"]) for function in functions]
         return "\n".join(["You can now call these functions:", *lines]) if lines else "No tools."
+
+
+def cannot_force(tool: str) -> InvalidValue:
+    return InvalidValue(
+        f"tool_choice asks for {tool:.80}, but Reprise runs no provider's own tools. Name a "
+        "function, or use auto.",
+        "tool_choice",
+    )
 
 
 def _name(tool: Object) -> str:

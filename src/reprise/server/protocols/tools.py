@@ -3,13 +3,14 @@
 from typing import Any, Literal
 
 from reprise.server.protocols.body import Body, Many, Object
-from reprise.server.protocols.toolbox import Toolbox
+from reprise.server.protocols.toolbox import Toolbox, cannot_force
 
 
 class ToolChoice(Body):
     """In chat the name and the allowed tools are one level down."""
 
-    type: Literal["auto", "none", "any", "tool", "function", "custom", "allowed_tools"]
+    # Any other type is a provider's own tool, and is refused by name.
+    type: Literal["auto", "none", "any", "tool", "function", "custom", "allowed_tools"] | str
     name: str | None = None
     namespace: str | None = None
     custom: Object = {}  # noqa: RUF012
@@ -50,7 +51,9 @@ class ToolFields(Body):
             return options | {"tool_choice": allowed.mode, "callable_tools": names}
         if choice.type in ("tool", "function", "custom"):
             name = choice.name or (choice.function or choice.custom).get("name")
-            names = [toolbox.function_name(name, choice.namespace)]
+            names = [toolbox.require(name, choice.namespace)]
             chosen = {"tool_choice": "required", "callable_tools": names, "parallel_calls": False}
             return options | chosen
+        if choice.type not in ("auto", "none", "any"):
+            raise cannot_force(choice.type)
         return options | {"tool_choice": "required" if choice.type == "any" else choice.type}

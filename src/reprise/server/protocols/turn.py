@@ -27,12 +27,18 @@ class Part:
     call_id: str = ""
 
     @property
+    def is_whole(self) -> bool:
+        """Whether a call's arguments are JSON, which they are not if they were cut off."""
+        with suppress(ValueError, RecursionError):
+            json.loads(self.text)
+            return True
+        return False
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """Empty if they were cut off, or are no object."""
-        with suppress(ValueError, RecursionError):
-            if isinstance(arguments := json.loads(self.text), dict):
-                return arguments
-        return {}
+        arguments = json.loads(self.text) if self.is_whole else None
+        return arguments if isinstance(arguments, dict) else {}
 
     @property
     def free_text(self) -> str:

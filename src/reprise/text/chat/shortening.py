@@ -21,6 +21,9 @@ def possible_starts(conversation: Conversation, step_chars: int) -> list[int]:
 
 
 def without_turns_before(conversation: Conversation, start: int) -> Conversation:
-    """The system prompt stays."""
+    """The system prompt stays, and so does the question that a tool loop is working on."""
     messages, kept = conversation.messages, conversation.system_messages
-    return replace(conversation, messages=[*messages[:kept], *messages[max(kept, start) :]])
+    start = max(kept, start)
+    asked = [at for at, own in enumerate(messages[: start + 1]) if own.get("role") == "user"][-1:]
+    question = [messages[at] for at in asked if at < start]
+    return replace(conversation, messages=[*messages[:kept], *question, *messages[start:]])

@@ -1,5 +1,7 @@
 """Masking logits, so that an answer stays within its grammar."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
@@ -30,6 +32,16 @@ class GrammarMatcher:
     def is_accepting(self) -> bool:
         """Whether the end may follow."""
         return self._matcher.is_accepting()
+
+    def accepts_without(self, tokens: Sequence[int], tail: bytes) -> bool:
+        """Whether the end may come before `tail`, which ends the tokens that were consumed."""
+        matcher, taken, count = self._matcher.deep_copy(), b"", 0
+        while len(taken) < len(tail) and count < len(tokens):
+            count += 1
+            taken = self._vocabulary.decode_bytes([tokens[-count]]) + taken
+        matcher.rollback(count)
+        kept = self._vocabulary.tokenize_bytes(taken[: max(0, len(taken) - len(tail))])
+        return matcher.try_consume_tokens(kept) == len(kept) and matcher.is_accepting()
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         if self._matcher.is_error():

@@ -1,6 +1,7 @@
 """Finding stop strings in streamed text."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 
 def safe_length(text: str, strings: Sequence[str]) -> int:
@@ -28,15 +29,26 @@ class StopScanner:
         held, self._held = self._held, ""
         return held
 
-    def scan(self, text: str, final: bool) -> tuple[str, str | None]:
-        """The text that can go out now, and the stop string if one has just ended."""
+    def scan(
+        self, text: str, final: bool, may_drop: Callable[[str], bool] = lambda _: True
+    ) -> tuple[str, str | None]:
+        """The text that can go out now, and the stop string if one has just ended.
+
+        `may_drop` says whether the answer can do without so much of its end.
+        """
         if not self._stops:
             return text, None
         text = self._held + text
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            end, start, stop = min(found)
-            return text[: end if self._include_stop else start], stop
+        found = [
+            (match.end(), match.start(), stop)
+            for stop in self._stops
+            if stop in text
+            for match in re.finditer(re.escape(stop), text)
+        ]
+        for end, start, stop in sorted(found):
+            cut = end if self._include_stop else start
+            if may_drop(text[cut:]):
+                return text[:cut], stop
         safe = len(text) if final else safe_length(text, self._stops)
         self._held = text[safe:]
         return text[:safe], None

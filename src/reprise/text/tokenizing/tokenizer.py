@@ -1,8 +1,10 @@
 """A model's tokenizer and chat templates."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import tokenizers
@@ -11,8 +13,10 @@ from reprise.errors import InvalidValue
 from reprise.text.chat.conversation import Message
 from reprise.text.chat.template import render
 from reprise.text.tokenizing.encoding_cache import EncodingCache
+from reprise.text.tokenizing.pieces import PIECE_CHARS, encode_in_pieces
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SPARE_TOKENS = 256  # Those near a cut may not be the whole text's.
 _UNSUPPORTED = (
     "max_length",
     "padding",
@@ -123,9 +127,24 @@ class Tokenizer:
         find = self.backend_tokenizer.token_to_id
         return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
 
-    def fewest_tokens(self, text: str, limit: int) -> int:
-        """A cheap lower bound. It is 0 for a text that is not far past the limit."""
-        return 0 if len(text) <= 16 * limit else -(-len(text) // self._longest_token)
+    def count(self, text: str, limit: float = math.inf) -> int:
+        """How many tokens the text has. Past the limit it stops, and gives a lower bound."""
+        if (fewest := -(-len(text) // self._longest_token)) > limit:
+            return fewest
+        count = 0
+        for piece in encode_in_pieces(text, self._encode_piece):
+            if (count := count + len(piece)) > limit:
+                break
+        return count
+
+    def clipped(self, text: str, tokens: int, keeps_start: bool) -> str:
+        """No more of the text than can matter to so many of its first, or its last, tokens."""
+        chars = (tokens + _SPARE_TOKENS) * self._longest_token
+        return text[:chars] if keeps_start else text[-chars:]
+
+    def excerpt(self, tokens: Sequence[int]) -> str:
+        """The text of a run from within a prompt, less any character that its ends cut in two."""
+        return self.decode(tokens).strip("\ufffd")
 
     def apply_chat_template(
         self,
@@ -193,6 +212,20 @@ class Tokenizer:
         return token, self.backend_tokenizer.token_to_id(token) if token else None
 
     def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+        if sum(map(len, texts)) <= PIECE_CHARS:
+            return self._encode_at_once(texts, add_special_tokens)
+        if len(texts) > 1:
+            halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+            return [ids for half in halves for ids in self._encode(half, add_special_tokens)]
+        ids = list(chain.from_iterable(encode_in_pieces(texts[0], self._encode_piece)))
+        (framed,), bare = self._encode_at_once(["a"], add_special_tokens), self._encode_piece("a")
+        at = framed.index(bare[0])
+        return [framed[:at] + ids + framed[at + len(bare) :]]
+
+    def _encode_piece(self, text: str) -> list[int]:
+        return self._encode_at_once([text], False)[0]
+
+    def _encode_at_once(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         # Unlike `encode`, this releases the GIL and skips the offsets.
         encodings = self.backend_tokenizer.encode_batch_fast(
             [well_formed(text) for text in texts], add_special_tokens=add_special_tokens

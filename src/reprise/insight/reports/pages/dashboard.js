@@ -1,7 +1,22 @@
 "use strict";
 
 const PERIOD_MS = 2000;
+const TIMEOUT_MS = 5000;
+const NO_ANSWER = "The server does not answer. These figures may be old.";
+const ADVICE = {
+  diverged: "The prompt differs from an earlier one ahead of text that they share. Move what varies, such as a time, "
+    + "behind what repeats, and only append to a conversation. To see what each change would gain, "
+    + "serve with --request-log and run reprise analyze on that file.",
+  evicted: "The prefix had been cached, but the cache was full. Enlarge it with --kv-cache-memory-bytes, "
+    + "add a --cache-dir, or pin the prefix.",
+  not_resumable: "The prefix is cached, but this hybrid model kept no window or state at its end. "
+    + "Pin the prefix, or enlarge the cache.",
+  not_read: "The request did not look in the cache. Caching is off, or it has skip_reading_prefix_cache, "
+    + "or it asks for a prompt's logprobs that were not kept.",
+  first_seen: "The rest of the prompt is new, so it had to be computed.",
+};
 const ESCAPES = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
+const ROOT = new URL(location.pathname.endsWith("/") ? ".." : ".", location.href);
 const byId = (id) => document.getElementById(id);
 const number = (count) => count.toLocaleString("en");
 const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(1)}%`);
@@ -26,12 +41,19 @@ function element(tag, className, ...children) {
   return made;
 }
 
+// What has not changed is left in place, and so is what the user has selected.
+function update(id, ...children) {
+  const [old, fresh] = [byId(id), element("div", "", ...children)];
+  const isSelected = !getSelection().isCollapsed && getSelection().containsNode(old, true);
+  if (!isSelected && old.innerHTML !== fresh.innerHTML) old.replaceChildren(...fresh.childNodes);
+}
+
 function fill(id, headings, rows) {
   const cell = (content, column) => element("td", column < headings.length - 1 ? "short" : "", content);
   const head = element("tr", "", ...headings.map((heading) => element("th", "", heading)));
   head.lastChild.style.width = "auto";
   const body = rows.map((row) => element("tr", "", ...row.map(cell)));
-  byId(id).replaceChildren(...(rows.length ? [head, ...body] : [element("caption", "faint", "None")]));
+  update(id, ...(rows.length ? [head, ...body] : [element("caption", "faint", "None in this period.")]));
 }
 
 function sides(text) {
@@ -48,23 +70,32 @@ function bar(rate) {
   return made;
 }
 
+function exampleRequest() {
+  const header = key ? " -H 'Authorization: Bearer YOUR_KEY'" : "";
+  const body = '{"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 20}';
+  return `curl ${new URL("v1/chat/completions", ROOT)}${header} -H 'Content-Type: application/json' -d '${body}'`;
+}
+
 function show(data) {
   const texts = {
     model: data.model,
     rate: percent(data.hit_rate),
-    counts: `of ${number(data.prompt_tokens)} tokens in ${number(data.requests)} requests`,
+    counts: `of ${number(data.prompt_tokens)} tokens in ${number(data.requests)} request${data.requests === 1 ? "" : "s"}`,
     saved: duration(data.prefill_seconds_saved),
+    "saved-note": data.prefill_seconds_saved === null ? "not measured yet" : "at the mean speed so far",
+    example: exampleRequest(),
     "wait-hits": duration(data.first_token_seconds.hits),
     "wait-misses": duration(data.first_token_seconds.misses),
     since: new Date(Date.now() - 1000 * byId("window").value).toLocaleTimeString(),
   };
-  for (const [id, text] of Object.entries(texts)) byId(id).textContent = text;
+  for (const [id, text] of Object.entries(texts)) update(id, text);
   byId("rates").replaceChildren(...data.hit_rates.map(bar));
 
   fill("reasons", ["Reason", "Tokens"], Object.entries(data.missed_tokens).map(
     ([reason, tokens]) => [words(reason), number(tokens)]));
   fill("stores", ["Tier", "Reused", "Holds"], Object.entries(data.stores).map(([name, store]) => {
-    const share = store.capacity ? ` (${percent(store.filled / store.capacity)} full)` : "";
+    const of = store.is_share ? "of the pool is this key's" : "full";
+    const share = store.capacity ? ` (${percent(store.filled / store.capacity)} ${of})` : "";
     return [name, number(data.tiers[name] ?? 0), "tokens" in store ? number(store.tokens) + share : "–"];
   }));
   fill("misses", ["Time", "Reused", "Reason", "Where", "Earlier text, then the request's"], data.misses.map((miss) => [
@@ -74,6 +105,8 @@ function show(data) {
     element("code", "short", miss.where ? `${miss.where}:${miss.offset}` : ""),
     sides(miss.text),
   ]));
+  const reasons = Object.keys(ADVICE).filter((reason) => data.misses.some((miss) => miss.reason === reason));
+  update("advice", ...reasons.map((reason) => element("p", "", element("b", "", words(reason)), `: ${ADVICE[reason]}`)));
   fill("prefixes", ["Tokens", "Hits so far", "Saved so far", "Text"], data.prefixes.map((prefix) => [
     number(prefix.tokens), number(prefix.hits), number(prefix.saved), element("code", "", visible(prefix.text ?? "")),
   ]));
@@ -88,7 +121,8 @@ async function refresh() {
   try {
     // A header holds bytes, and the server reads a key as UTF-8.
     const bearer = key && String.fromCharCode(...new TextEncoder().encode(key));
-    const response = await fetch("dashboard/data", {
+    const response = await fetch(new URL("dashboard/data", ROOT), {
+      signal: AbortSignal.timeout(TIMEOUT_MS),
       method: "POST",
       headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${bearer}` }) },
       body: JSON.stringify({ seconds: Number(byId("window").value), cache_salt: byId("salt").value || null }),
@@ -97,12 +131,14 @@ async function refresh() {
     if (own !== latest) return;
     const locked = response.status === 401;
     byId("login").hidden = !locked;
-    byId("figures").hidden = locked;
+    byId("leave").hidden = locked || !key;
+    byId("quiet").hidden = data.requests !== 0;
+    byId("figures").hidden = locked || data.requests === 0;
     if (response.ok) show(data);
     else if (locked) trouble = key ? "That key is wrong." : "";
     else trouble = data.error.message;
   } catch {
-    trouble = "The server does not answer. These figures may be old.";
+    trouble = NO_ANSWER;
   }
   Object.assign(byId("trouble"), { textContent: trouble, hidden: !trouble });
 }
@@ -112,8 +148,10 @@ byId("login").addEventListener("submit", (event) => {
   key = byId("key").value.trim();
   refresh();
 });
+byId("leave").addEventListener("click", () => location.reload());  // The key is kept nowhere else.
 for (const id of ["window", "salt"]) byId(id).addEventListener("input", refresh);
 (async function poll() {
-  if (!document.hidden && byId("login").hidden) await refresh();
+  const waitsForKey = !byId("login").hidden && byId("trouble").textContent !== NO_ANSWER;
+  if (!document.hidden && !waitsForKey) await refresh();
   setTimeout(poll, PERIOD_MS);
 })();

@@ -18,6 +18,8 @@ class TextOptions(Body, extra="allow"):
 
 class ReasoningOptions(Body):
     effort: str | None = None
+    context: str = "auto"
+    mode: str = "standard"
 
 
 class ResponsesBody(ToolFields, GenerationBody):
@@ -57,6 +59,8 @@ class ResponsesBody(ToolFields, GenerationBody):
         super().check(service)
         if "verbosity" in (self.text.model_extra or {}):
             left_out("The field", "text.verbosity")
+        if self.reasoning.mode != "standard":
+            left_out("The field", "reasoning.mode")
 
     def resolved(self, service: Service) -> Self:
         """The same request, with all that it refers to written out in its input."""
@@ -77,6 +81,14 @@ class ResponsesBody(ToolFields, GenerationBody):
         items = [item.model_dump(exclude_unset=True) for item in self.items]
         return {"input": items, "previous_response_id": None}
 
+    def _shown_items(self) -> list[Item]:
+        items = self.items
+        if self.reasoning.context != "current_turn":
+            return items
+        asked = (at for at, own in enumerate(items) if (own.type, own.role) == ("message", "user"))
+        turn = max(asked, default=0)
+        return [own for at, own in enumerate(items) if own.type != "reasoning" or at > turn]
+
     def conversation(self) -> Conversation:
         if self.previous_response_id:
             raise InvalidValue(
@@ -85,7 +97,7 @@ class ResponsesBody(ToolFields, GenerationBody):
             )
         toolbox = Toolbox(self.tools)
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = [*opening, *as_messages(self.items, toolbox)]
+        messages = [*opening, *as_messages(self._shown_items(), toolbox)]
         return Conversation(
             messages,
             variables=effort_variables(self.reasoning.effort) | self.chat_template_kwargs,

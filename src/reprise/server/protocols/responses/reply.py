@@ -100,7 +100,7 @@ class ResponseReply(Reply):
         yield self._event(response["status"], response=response)
 
     def error_event(self, error: dict[str, Any]) -> Event:
-        code = "server_error" if error["error"]["code"] == 500 else "invalid_prompt"
+        code = "server_error" if error["error"]["code"] >= 500 else "invalid_prompt"
         failed = {"status": "failed", "error": {"code": code, "message": error["error"]["message"]}}
         return self._event("failed", response=self._head | failed)
 

@@ -1,0 +1,31 @@
+"""What an operator sees of each request."""
+
+import pytest
+
+from tests.server.harness import serving, text_before_failing, wait_until
+
+
+def counted(server):
+    samples = (s for s in server.samples() if s.name == "reprise:http_requests_total")
+    return {(s.labels["route"], s.labels["status"]): s.value for s in samples}
+
+
+@pytest.mark.parametrize("flags", [(), ("--disable-uvicorn-access-log",)])
+def test_each_request_is_logged_and_counted(babbler, flags):
+    with serving(babbler, *flags) as server:
+        server.complete("Secret words")
+        body, named = {"prompt": "Secret words", "n": 0}, {"x-request-id": "mine"}
+        refusal = server.http.post("/v1/completions", json=body, headers=named)
+        assert refusal.headers["x-request-id"] == "mine"
+        server.http.get("/v1/responses/resp_1")
+        server.http.get("/no%1B[2Jwhere")
+        text_before_failing(server)
+        wait_until(lambda: counted(server).get(("/v1/completions", "400")) == 2)
+        counts, log = counted(server), server.launched.process.stderr.read_text()
+
+    assert counts["/v1/completions", "200"] == counts["none", "404"] == 1
+    assert [route for route, _ in counts if "resp" in route] == ["/v1/responses/{response_id}"]
+    assert f"id mine: {refusal.json()['error']['message']}" in log
+    assert "rules out every token" in log
+    assert ("POST /v1/completions 200" in log) == (not flags)
+    assert not any(text in log for text in ("Secret", "/metrics", "\x1b"))
