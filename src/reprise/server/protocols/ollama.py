@@ -140,14 +140,16 @@ class OllamaGenerate(OllamaBody):
 # Ollama reads JSON whatever the content type says, and its examples with curl rely on that.
 @router.post("/api/chat", response_model=None)
 async def chat(http: HttpRequest, service: ServiceDep) -> Reply | Json:
-    return await run_in_threadpool(_answer, OllamaChat, await http.json(), service, ChatReply)
+    fields = await http.json()
+    async with http.state.intake:
+        return await run_in_threadpool(_answer, OllamaChat, fields, service, ChatReply)
 
 
 @router.post("/api/generate", response_model=None)
 async def generate(http: HttpRequest, service: ServiceDep) -> Reply | Json:
-    return await run_in_threadpool(
-        _answer, OllamaGenerate, await http.json(), service, GenerateReply
-    )
+    fields = await http.json()
+    async with http.state.intake:
+        return await run_in_threadpool(_answer, OllamaGenerate, fields, service, GenerateReply)
 
 
 def _answer(

@@ -18,8 +18,8 @@ class TextOptions(Body, extra="allow"):
 
 class ReasoningOptions(Body):
     effort: str | None = None
-    context: str = "auto"
-    mode: str = "standard"
+    context: str | None = None
+    mode: str | None = None
 
 
 class ResponsesBody(ToolFields, GenerationBody):
@@ -59,7 +59,7 @@ class ResponsesBody(ToolFields, GenerationBody):
         super().check(service)
         if "verbosity" in (self.text.model_extra or {}):
             left_out("The field", "text.verbosity")
-        if self.reasoning.mode != "standard":
+        if self.reasoning.mode not in (None, "standard"):
             left_out("The field", "reasoning.mode")
 
     def resolved(self, service: Service) -> Self:
