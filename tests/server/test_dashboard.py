@@ -1,6 +1,7 @@
 import os
 import signal
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.insight.logs import POLICY, chat
@@ -45,6 +46,7 @@ def test_it_asks_for_the_key_and_shows_that_tenants_traffic_as_text(babbler, pag
     expect(page.locator("#trouble")).to_contain_text("does not answer")
 
 
+@pytest.mark.slow
 def test_it_guides_fits_a_phone_and_notices_a_frozen_server(babbler, page):
     page.set_viewport_size({"width": 390, "height": 800})
     with serving(babbler) as server:

@@ -168,8 +168,8 @@ def test_a_search_finds_a_deferred_tool_and_the_turns_before_it_still_hit(server
         [search, TOOL | {"defer_loading": True}],
         {"type": "function", "name": "weather"},
     )
-    with pytest.raises(openai.BadRequestError, match="not in tools"):
-        create(server, [QUESTION], tools=tools, tool_choice=forced)
+    (call,) = create(server, [QUESTION], tools=tools, tool_choice=forced).output
+    assert call.name == "weather"  # One that is forced needs no search.
     first = create(server, [QUESTION], saying("tool_search", {"query": "sky"}), tools=tools)
     (call,) = first.output
     assert (call.type, call.arguments) == ("tool_search_call", {"query": "sky"})

@@ -33,7 +33,7 @@ FleetFlags = Annotated[FleetSettings | None, Parameter(name="*", group=_FLEET)]
 def serve(
     model: str, *, server: ServerFlags = None, engine: EngineFlags = None, fleet: FleetFlags = None
 ) -> None:
-    """Serve a model over HTTP, in OpenAI's and Anthropic's protocols.
+    """Serve a model over HTTP, in OpenAI's, Anthropic's and Ollama's protocols.
 
     The API is under /v1, and /dashboard shows what hits. `--config file.yaml` reads flags from a
     file. Those of vLLM's other flags that change no answer are accepted too.
