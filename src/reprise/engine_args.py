@@ -7,8 +7,6 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Self
 
-import cyclopts
-
 from reprise.compat import FIXED, IGNORED, SWITCHES, check_vllm_options, flag_of
 from reprise.config import EngineConfig
 
@@ -54,6 +52,8 @@ class EngineArgs(EngineConfig):
 
 
 def _convert(kind: Any, text: str) -> Any:
+    import cyclopts
+
     try:
         return cyclopts.convert(kind, [text])
     except cyclopts.CoercionError as error:

@@ -7,10 +7,10 @@ from array import array
 from collections.abc import Collection
 from dataclasses import fields
 from numbers import Integral, Real
-from typing import Any
+from types import NoneType
+from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
-from msgspec.inspect import BoolType, LiteralType, NoneType, UnionType, type_info
 
 from reprise.errors import InvalidValue
 
@@ -42,15 +42,13 @@ def require_choice(field: str, value: object, choices: Collection[object]) -> No
 def require_declared_choices(settings: Any) -> None:
     """Check each field of a dataclass whose type is bool or a Literal."""
     for field in fields(settings):
-        match type_info(field.type):
-            case BoolType():
-                choices: Collection[object] = True, False
-            case LiteralType(values=values):
-                choices = values
-            case UnionType(types=(LiteralType(values=values), NoneType())):
-                choices = *values, None
-            case _:
-                continue
+        kinds = get_args(field.type) if get_origin(field.type) is Union else (field.type,)
+        if field.type is bool:
+            choices: Collection[object] = True, False
+        elif all(get_origin(kind) is Literal or kind is NoneType for kind in kinds):
+            choices = [choice for kind in kinds for choice in get_args(kind) or [None]]
+        else:
+            continue
         require_choice(field.name, getattr(settings, field.name), choices)
 
 

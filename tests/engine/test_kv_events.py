@@ -13,8 +13,8 @@ import zmq
 from reprise import LLM, InvalidValue
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace, length_of
-from reprise.config import parse_kv_events
 from reprise.engine.events.block_hashes import BlockHasher
+from reprise.json_settings import parse_kv_events
 from tests.server.harness import serving, wait_until
 from tests.support import ask, greedy, tokens
 

@@ -3,8 +3,8 @@ from array import array
 import pytest
 
 from reprise import LLM, InvalidValue
-from reprise.config import SpeculativeConfig
 from reprise.engine.speculation import Drafter
+from reprise.json_settings import SpeculativeConfig
 from tests.support import answers, ask, greedy, tokens
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4}

@@ -4,8 +4,8 @@ import time
 from collections import abc
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
-from reprise.config import SpeculativeConfig
 from reprise.engine.delta import Delta, Prefill
 from reprise.engine.request import Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
@@ -20,6 +20,9 @@ from reprise.text.tokenizing.stops import StopScanner
 from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.tiers.tier import TierLookup
 
+if TYPE_CHECKING:
+    from reprise.json_settings import SpeculativeConfig
+
 
 class Branch:
     """One of a request's answers. It turns logits into deltas, and decides when to stop."""
@@ -30,7 +33,7 @@ class Branch:
         index: int,
         tokenizer: Tokenizer | None,
         caching: bool,
-        speculation: SpeculativeConfig | None,
+        speculation: "SpeculativeConfig | None",
     ) -> None:
         params, prompt = request.params, request.chain.tokens
         scores_prompt = index == 0 and params.prompt_logprobs is not None

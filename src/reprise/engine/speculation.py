@@ -1,14 +1,16 @@
 """Prompt lookup: drafting an answer's next tokens from where its last few occurred before."""
 
 from array import array
+from typing import TYPE_CHECKING
 
-from reprise.config import SpeculativeConfig
+if TYPE_CHECKING:
+    from reprise.json_settings import SpeculativeConfig
 
 
 class Drafter:
     """It guesses at every step, which is cheap, but proposes a draft only after a right guess."""
 
-    def __init__(self, settings: SpeculativeConfig) -> None:
+    def __init__(self, settings: "SpeculativeConfig") -> None:
         self._settings = settings
         self._guessed_at = 0
         self._guess: list[int] = []

@@ -63,6 +63,7 @@ triton.runtime.driver.set_active(
     )
 )
 device.Device.__init__, ops.launch = pretend, compile_only
+device.find_obstacle = lambda float32: None
 for folder in folders:
     llm = LLM(folder, device="cuda", load_format="dummy", num_gpu_blocks_override=2**16)
     llm._engine.runner.warm_up()

@@ -60,7 +60,8 @@ def test_options_of_the_other_device(tiny, caplog):
 @pytest.mark.slow
 def test_the_benchmark_needs_no_extension_and_no_web_framework(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    absent = "reprise.backends.cpu._native cbor2 fastapi llguidance msgspec pydantic zmq"
+    absent = "reprise.backends.cpu._native cbor2 cyclopts fastapi gguf llguidance msgspec"
+    absent += " pydantic zmq"
     script = f"""import runpy, sys
 sys.modules.update(dict.fromkeys({absent!r}.split()))
 runpy.run_path(sys.argv.pop(1), run_name="__main__")"""

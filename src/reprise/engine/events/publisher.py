@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import zmq
 
-from reprise.config import KvEventsConfig
 from reprise.errors import InvalidValue
+from reprise.json_settings import KvEventsConfig
 
 log = logging.getLogger(__name__)
 Socket = zmq.Socket[bytes]

@@ -12,11 +12,12 @@ import msgspec
 
 from reprise.cache.changes import BlockChange, Change
 from reprise.cache.labels import Namespace, ids_of, key_of, length_of, parent_of
-from reprise.config import EngineConfig, KvEventsConfig
+from reprise.config import EngineConfig
 from reprise.engine.branch import RequestState
 from reprise.engine.events.block_hashes import BlockHasher
 from reprise.engine.events.publisher import Publisher
 from reprise.engine.observer import Observer
+from reprise.json_settings import KvEventsConfig
 
 Event = dict[str, Any]
 _Roots = dict[bytes, Namespace]
