@@ -20,6 +20,20 @@ def one_by_one(llm, prompts=PROMPTS, params=PARAMS):
     return [ask(llm, [prompt], chosen)[0] for prompt, chosen in zip(prompts, params, strict=False)]
 
 
+def check_every_arrangement(load, monkeypatch):
+    """Law 1 for any threads, chunks and blocks, and for decoding. Returns the last LLM."""
+    expected = answers(one_by_one(load(enable_prefix_caching=False)))
+    for threads, chunk, block in ("1", 7, 16), ("3", 100, 48), ("2", 2048, 128):
+        monkeypatch.setenv("REPRISE_CPU_THREADS", threads)
+        llm = load(max_num_batched_tokens=chunk, block_size=block)
+        assert answers(ask(llm, PROMPTS, PARAMS)) == answers(one_by_one(llm)) == expected
+
+    (decoded,) = ask(llm, [PREFIX[:100]], greedy(60))[0].outputs
+    (scored,) = ask(llm, [PREFIX[:100] + decoded.token_ids], greedy(1, prompt_logprobs=5))
+    assert scored.prompt_logprobs[100:] == decoded.logprobs
+    return llm
+
+
 @pytest.fixture(params=PRECISIONS)
 def load(request, instruction_set):
     return partial(LLM, **PRECISIONS[request.param], num_gpu_blocks_override=256)
@@ -36,15 +50,7 @@ def expected(load, tiny):
 )
 def test_every_arrangement_of_each_family(tiny_family, family, precision, monkeypatch):
     load = partial(LLM, tiny_family(family), **PRECISIONS[precision])
-    expected = answers(one_by_one(load(enable_prefix_caching=False)))
-    for threads, chunk, block in ("1", 7, 16), ("3", 100, 48), ("2", 2048, 128):
-        monkeypatch.setenv("REPRISE_CPU_THREADS", threads)
-        llm = load(max_num_batched_tokens=chunk, block_size=block)
-        assert answers(ask(llm, PROMPTS, PARAMS)) == answers(one_by_one(llm)) == expected
-
-    (decoded,) = ask(llm, [PREFIX[:100]], greedy(60))[0].outputs
-    (scored,) = ask(llm, [PREFIX[:100] + decoded.token_ids], greedy(1, prompt_logprobs=5))
-    assert scored.prompt_logprobs[100:] == decoded.logprobs
+    llm = check_every_arrangement(load, monkeypatch)
 
     layout, prompts = llm._engine.runner.layout, [tokens(20, seed) for seed in range(6)]
     states = -(-4 * layout.state * 128 // (16 * layout.whole))

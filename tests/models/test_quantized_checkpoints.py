@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from reprise import LLM, InvalidValue, ModelError
 from reprise.backends.weights import QuantizedWeight
 from reprise.models.hub import open_model
-from tests.engine.test_exactness import PARAMS, PREFIX, PROMPTS, one_by_one
+from tests.engine.test_exactness import PARAMS, PROMPTS, check_every_arrangement, one_by_one
 from tests.models.oracle import oracle
 from tests.models.quantizing import CHECKPOINTS, compressed, fingerprint, fp8
 from tests.support import (
@@ -165,15 +165,7 @@ KERNEL_FORMATS += [pytest.param(n, marks=pytest.mark.slow) for n in ("W8A8", "W4
 @pytest.mark.parametrize("name", KERNEL_FORMATS)
 def test_a_hit_changes_nothing(checkpoint, name, instruction_set, monkeypatch, tmp_path):
     load = partial(LLM, checkpoint(name), num_gpu_blocks_override=256)
-    expected = answers(one_by_one(load(enable_prefix_caching=False)))
-    for threads, chunk, block in ("1", 7, 16), ("3", 100, 48), ("2", 2048, 128):
-        monkeypatch.setenv("REPRISE_CPU_THREADS", threads)
-        llm = load(max_num_batched_tokens=chunk, block_size=block)
-        assert answers(ask(llm, PROMPTS, PARAMS)) == answers(one_by_one(llm)) == expected
-
-    (decoded,) = ask(llm, [PREFIX[:100]], greedy(60))[0].outputs
-    (scored,) = ask(llm, [PREFIX[:100] + decoded.token_ids], greedy(1, prompt_logprobs=5))
-    assert scored.prompt_logprobs[100:] == decoded.logprobs
+    llm = check_every_arrangement(load, monkeypatch)
 
     tight, prompts = load(num_gpu_blocks_override=9), [prompt[-40:] for prompt in PROMPTS]
     assert answers(ask(tight, prompts, PARAMS)) == answers(one_by_one(llm, prompts))

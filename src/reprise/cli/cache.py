@@ -142,7 +142,7 @@ def _show(prefix: dict[str, Any]) -> None:
 def _empty(folder: Path) -> None:
     """Stored responses go too. Deleting files needs no room, so this works on a full disk."""
     if not (files := [*folder.glob("blocks-*.sqlite*"), *folder.glob("responses-*.sqlite*")]):
-        raise InvalidValue(f"{folder} holds no cache. Give the server's --cache-dir.")
+        raise _no_cache(folder)
     try:
         for path in files:
             path.unlink(missing_ok=True)
@@ -153,7 +153,7 @@ def _empty(folder: Path) -> None:
 
 def _database(folder: Path) -> Database:
     if not (database := Database(folder.expanduser(), repairs=False)).path.exists():
-        raise InvalidValue(f"{folder} holds no cache. Give the server's --cache-dir.")
+        raise _no_cache(folder)
     return database
 
 
@@ -169,3 +169,7 @@ def _summary(folder: Path) -> dict[str, Any]:
             for partition in partitions(_database(folder))
         ]
     }
+
+
+def _no_cache(folder: Path) -> InvalidValue:
+    return InvalidValue(f"{folder} holds no cache. Give the server's --cache-dir.")

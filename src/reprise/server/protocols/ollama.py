@@ -137,23 +137,30 @@ class OllamaGenerate(OllamaBody):
         return service.processor.request(tokens, request.params, options, request.reply_format)
 
 
-# Ollama reads JSON whatever the content type says, and its examples with curl rely on that.
+_BodyType = type[OllamaChat | OllamaGenerate]
+
+
 @router.post("/api/chat", response_model=None)
 async def chat(http: HttpRequest, service: ServiceDep) -> Reply | Json:
-    fields = await http.json()
-    async with http.state.intake:
-        return await run_in_threadpool(_answer, OllamaChat, fields, service, ChatReply)
+    return await _read_and_answer(http, OllamaChat, service, ChatReply)
 
 
 @router.post("/api/generate", response_model=None)
 async def generate(http: HttpRequest, service: ServiceDep) -> Reply | Json:
+    return await _read_and_answer(http, OllamaGenerate, service, GenerateReply)
+
+
+async def _read_and_answer(
+    http: HttpRequest, kind: _BodyType, service: Service, reply: type["ChatReply"]
+) -> Reply | Json:
+    """Ollama reads JSON whatever the content type says, and its examples with curl rely on that."""
     fields = await http.json()
     async with http.state.intake:
-        return await run_in_threadpool(_answer, OllamaGenerate, fields, service, GenerateReply)
+        return await run_in_threadpool(_answer, kind, fields, service, reply)
 
 
 def _answer(
-    kind: type[OllamaChat | OllamaGenerate], fields: Any, service: Service, reply: type["ChatReply"]
+    kind: _BodyType, fields: Any, service: Service, reply: type["ChatReply"]
 ) -> Reply | Json:
     body = parsed(kind, fields)
     body.check(service)
@@ -172,7 +179,8 @@ class ChatReply(Reply):
 
     def __init__(self, service: Service, request: Request, streamed: bool) -> None:
         super().__init__(service.client, [request], streamed)
-        self._service, self._top = service, request.params.logprobs
+        self._service = service
+        self._scored = partial(TokenSpelling(service.processor).scored, top=request.params.logprobs)
         self._turn = Turn(request.reply_format)
 
     @staticmethod
@@ -215,8 +223,7 @@ class ChatReply(Reply):
         return {"id": part.call_id, "function": function}
 
     def _scores(self, tokens: list[int], rows: list[Scores] | None) -> Object:
-        scored = partial(TokenSpelling(self._service.processor).scored, top=self._top)
-        return {"logprobs": list(map(scored, tokens, rows))} if rows else {}
+        return {"logprobs": list(map(self._scored, tokens, rows))} if rows else {}
 
     def _ending(self) -> Object:
         result, times = self.result, self.result.metrics

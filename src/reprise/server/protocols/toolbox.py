@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 from reprise.errors import InvalidValue
 from reprise.notices import left_out
+from reprise.server.protocols.body import Object
 from reprise.text.chat.normalize import normalize_tool
 from reprise.text.formats.arguments import to_json
 from reprise.text.formats.reply import FREE_TEXT
 
-Object = dict[str, Any]
 SEARCH = "tool_search"
 
 

@@ -37,8 +37,10 @@ class Part:
     @property
     def arguments(self) -> dict[str, Any]:
         """Empty if they were cut off, or are no object."""
-        arguments = json.loads(self.text) if self.is_whole else None
-        return arguments if isinstance(arguments, dict) else {}
+        with suppress(ValueError, RecursionError):
+            if isinstance(arguments := json.loads(self.text), dict):
+                return arguments
+        return {}
 
     @property
     def free_text(self) -> str:

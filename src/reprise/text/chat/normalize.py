@@ -102,8 +102,6 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _texts(content: object) -> list[str]:
-    if isinstance(content, str):
-        return [content]
     return list(map(_text, _listed(content)))
 
 
