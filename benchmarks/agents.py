@@ -27,6 +27,7 @@ from reprise.engine.loader import load
 from reprise.engine.observer import Observer
 from reprise.models.hub import open_model
 from reprise.server.app import create_app
+from reprise.server.served import Served
 from reprise.server.settings import ServerSettings
 from reprise.text.chat.normalize import tool_call
 from reprise.text.diff import common_prefix_len
@@ -158,7 +159,7 @@ def serve(folder):
     processor, engine = load(str(folder), settings)
     engine.observers.append(script := Script(engine.tokenizer))
     app = create_app(
-        "local", ServerSettings(served_model_name=("local", "gpt-5.5")), processor, engine
+        "local", ServerSettings(served_model_name=("local", "gpt-5.5")), Served((processor, engine))
     )
 
     async def counting(scope, receive, send):

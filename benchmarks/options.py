@@ -8,8 +8,13 @@ Each figure is the median over the rounds of the option's speed over the baselin
 import argparse
 import random
 import statistics
+import tempfile
 import time
 from functools import cache
+from itertools import cycle
+from pathlib import Path
+
+from random_adapter import write_adapter
 
 from reprise import LLM, SamplingParams
 from reprise.bench.workloads import words
@@ -21,6 +26,7 @@ ENGINES = {
     "uncached": {"enable_prefix_caching": False},
     "speculating": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}},
     "int8": {"quantization": "int8"},
+    "adapted": {"enable_lora": True, "max_loras": 4},
 }
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 TOPICS = ["a lighthouse", "bread", "the moon", "a chess game", "an old bicycle", "rain", "bees"]
@@ -70,6 +76,8 @@ COMPARISONS = {
     "sampling": (streams, True, ("plain", SAMPLED), ("plain-2", {})),
     "speculation-quoting": (quotation, True, ("speculating", {}), ("plain", {})),
     "speculation-story": (story, True, ("speculating", {}), ("plain", {})),
+    "adapters-streams": (streams, True, ("adapted", {}), ("plain", {})),
+    "adapters-prefill": (document, False, ("adapted", {}), ("plain", {})),
     "int8-prefill": (document, False, ("int8", {}), ("plain", {})),
     "int8-decode": (story, True, ("int8", {}), ("plain", {})),
 }
@@ -83,6 +91,17 @@ def load(model, engine):
     return llm
 
 
+@cache
+def options_in_turn(llm):
+    """Four adapters of rank 16, if it takes any."""
+    if not llm._engine.adapters:
+        return [RequestOptions()]
+    with tempfile.TemporaryDirectory() as root:
+        folders = [write_adapter(Path(root, str(seed)), llm, seed) for seed in range(4)]
+        read = llm._processor.adapter_reader.read
+        return [RequestOptions(adapter=read(folder.name, str(folder))) for folder in folders]
+
+
 def compare(model, rng, workload, decoding, *sides):
     """The sides alternate step by step, so that changes in the machine's speed affect both."""
     prompts, length = workload(rng)
@@ -92,7 +111,8 @@ def compare(model, rng, workload, decoding, *sides):
         llm.reset_prefix_cache()
         params = SamplingParams(**{"temperature": 0} | sampling, max_tokens=length, ignore_eos=True)
         batches[llm._engine] = [
-            llm._processor.request(prompt, params, RequestOptions()) for prompt in prompts
+            llm._processor.request(prompt, params, options)
+            for prompt, options in zip(prompts, cycle(options_in_turn(llm)))
         ]
         spent[llm._engine] = 0
         for request in batches[llm._engine]:

@@ -17,6 +17,7 @@ constexpr int kSegment = 256;
 constexpr int kMaxHeadDim = 512, kMaxTurnedDim = 128;
 // A recurrent head's matrix is padded to a whole number of strips of so many columns.
 constexpr int kStripColumns = 32;
+constexpr int kAdapterStrip = 16, kMaxAdapterRank = 512;
 
 // How the kernels hold a matrix, and keys and values. "Half" is the fastest 16-bit format.
 enum class MatrixFormat { kFloat32, kHalf, kInt8 };
@@ -132,6 +133,37 @@ struct Combine {
   float scale = 1, cap = 0;
 };
 
+// A slot starts with this. Then come an adapter's two matrices, down to its rank and up again, each
+// as [strip of outputs][input][output]. An empty slot has the rank 0.
+struct alignas(64) AdapterHeader {
+  int32_t rank;
+  float scale;
+};
+
+// The adapters of the weight that makes some of a product's outputs.
+struct AdapterPart {
+  const std::byte* slots;
+  size_t slot_bytes;
+  int max_rank, column, outputs;
+};
+
+// Neighbouring rows that have one adapter.
+struct AdapterRun {
+  int first_row, rows, slot;
+};
+
+// out = residual + norm(in) @ down @ up * scale, with the matrices in each row's slot.
+struct Adaptation {
+  const AdapterPart* parts;
+  int part_count;
+  bool is_float32;  // Or else float16.
+  Norm norm;
+  const float* in;
+  const float* residual;
+  float* out;
+  int inputs, width;
+};
+
 // Norms and rotates each row's queries and keys; its keys and values go into the cache.
 // With a cache of no heads, a row is just queries. With a latent cache, it is just a key.
 struct Store {
@@ -225,9 +257,11 @@ struct Kernels {
   const QuantizedKernels& quantized;
   const KvKernels& (*kv)(KvFormat);
   void (*combine)(ThreadPool&, const Combine&, int rows);
-  // Of one row: out = norm(in - its mean) + bias, and GELU's tanh approximation.
+  void (*adapt)(ThreadPool&, const Adaptation&, const AdapterRun*, int runs);
+  // Of one row: out = norm(in - its mean) + bias, and GELU by tanh and by the error function.
   void (*layer_norm)(const float* in, int width, Norm, const float* bias, float* out);
   void (*gelu)(const float* in, float* out, int count);
+  void (*exact_gelu)(const float* in, float* out, int count);
   void (*recur)(ThreadPool&, const Recurrence&, const StatePlan*, int sequences);
   // Reads memory and does nothing with it, to find the memory's limit.
   void (*read)(const std::byte*, size_t size);

@@ -100,6 +100,9 @@ NB_MODULE(_native, module) {
       .def("linear", &Program::linear, "parts"_a, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,
            "residual"_a.noconvert().none(), "out"_a.noconvert(), "logit_rows"_a,
            "activation"_a = Activation::kSilu, "by_head"_a = false)
+      .def("adapt", &Program::adapt, "parts"_a.noconvert(), "is_float32"_a, "x"_a.noconvert(),
+           "gain"_a.none(), "epsilon"_a, "residual"_a.noconvert(), "out"_a.noconvert(),
+           "logit_rows"_a)
       .def("join", &Program::join, "parts"_a.noconvert(), "out"_a.noconvert(), "logit_rows"_a)
       .def("combine", &Program::combine, "x"_a.noconvert(), "gain"_a.none(), "epsilon"_a,
            "gate"_a.noconvert().none(), "activation"_a, "residual"_a.noconvert().none(), "scale"_a,
@@ -127,6 +130,7 @@ NB_MODULE(_native, module) {
            "two_way"_a = false)
       .def("select", &Program::select, "x"_a.noconvert(), "out"_a.noconvert())
       .def("run", &Program::run, "tokens"_a, "starts"_a, "counts"_a, "num_logits"_a,
-           "table_sizes"_a, "tables"_a, "state_plans"_a = nb::none(), "details"_a = nb::none())
+           "table_sizes"_a, "tables"_a, "state_plans"_a = nb::none(), "details"_a = nb::none(),
+           "adapters"_a = nb::none())
       .def_ro("seconds", &Program::seconds);
 }

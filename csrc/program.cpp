@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
-#include <numbers>
 #include <span>
 
 namespace reprise {
@@ -205,6 +204,49 @@ void Program::linear(const std::vector<const PackedMatrix*>& parts, Buffer in, G
   }
 }
 
+void Program::adapt(const std::vector<AdapterSlots>& parts, bool is_float32, Buffer in, Gain gain,
+                    float epsilon, Buffer residual, Buffer out, bool logit_rows) {
+  const size_t inputs = in.shape(1), width = out.shape(1);
+  const float* from = use(in, inputs, logit_rows);
+  const auto padded = [](size_t size) {
+    return (size + kAdapterStrip - 1) / kAdapterStrip * kAdapterStrip;
+  };
+  std::vector<AdapterPart> own;
+  size_t column = 0;
+  for (const auto& [slots, outputs] : parts) {
+    require(outputs > 0 && outputs < kMaxSide, "an adapter is empty or too wide");
+    const size_t bytes = slots.shape(1),
+                 rank_bytes = (inputs + padded(outputs)) * (2 << is_float32);
+    require(bytes >= sizeof(AdapterHeader) && bytes % sizeof(float) == 0, "a slot is too small");
+    const size_t strips = (bytes - sizeof(AdapterHeader)) / rank_bytes / kAdapterStrip;
+    const int max_rank = int(std::min<size_t>(kMaxAdapterRank, strips * kAdapterStrip));
+    const auto* start = aligned(reinterpret_cast<const std::byte*>(slots.data()), sizeof(float));
+    own.push_back({start, bytes, max_rank, int(column), int(outputs)});
+    column += outputs;
+    require(column <= width, "the adapters are wider than their product");
+    require(slots.shape(0) < kMaxSide, "there are too many slots");
+    require_apart(out, slots);
+    keep(slots);
+    adapter_slots_ = std::min(adapter_slots_, slots.shape(0));
+  }
+  require(column == width && own.size() <= kMaxQueryHeads, "the adapters do not fit their product");
+  Adaptation op{.parts = nullptr,
+                .part_count = int(own.size()),
+                .is_float32 = is_float32,
+                .norm = use(gain, inputs, epsilon),
+                .in = from,
+                .residual = use(residual, width, logit_rows),
+                .out = use(out, width, logit_rows),
+                .inputs = int(inputs),
+                .width = int(width)};
+  require_apart(out, in, gain, residual);
+  record("adapt", logit_rows, [=, this](const Position*, int) mutable {
+    const std::vector<AdapterRun>& runs = adapter_runs_[logit_rows];
+    op.parts = own.data();
+    device_.kernels.adapt(device_.pool, op, runs.data(), int(runs.size()));
+  });
+}
+
 void Program::join(std::vector<Buffer> parts, Buffer out, bool logit_rows) {
   size_t width = 0;
   for (const Buffer& part : parts) width += part.shape(1);
@@ -251,11 +293,7 @@ void Program::layer_norm(Buffer in, Vector gain, Vector bias, float epsilon, Buf
 }
 
 void Program::gelu(Buffer in, bool exact, Buffer out) {
-  if (!exact) return map_rows(in, out, device_.kernels.gelu);
-  map_rows(in, out, [](const float* from, float* to, int width) {
-    std::transform(from, from + width, to,
-                   [](double x) { return float(x / 2 * std::erfc(-x / std::numbers::sqrt2)); });
-  });
+  map_rows(in, out, exact ? device_.kernels.exact_gelu : device_.kernels.gelu);
 }
 
 void Program::clamp(Buffer in, float low, float high, Buffer out) {
@@ -523,15 +561,28 @@ void Program::place_rows(const Ids& starts, const Ids& counts, const Ids& num_lo
   }
 }
 
+void Program::find_adapter_runs(const Ids& slots, const Ids& counts, bool logit_rows) {
+  constexpr int kRunRows = 12;  // So that a long prompt makes many tasks.
+  std::vector<AdapterRun>& runs = adapter_runs_[logit_rows];
+  runs.clear();
+  for (int i = 0, row = 0; i < int(slots.size()); ++i) {
+    for (const int stop = row + counts[i]; row < stop; ++row) {
+      const bool joins = row && runs.back().slot == slots[i] && runs.back().rows < kRunRows;
+      if (!joins) runs.push_back({row, 0, slots[i]});
+      ++runs.back().rows;
+    }
+  }
+}
+
 void Program::run(Indices tokens, Indices starts, Indices counts, Indices num_logits,
                   Indices table_sizes, Array<const int32_t, 2> tables,
                   std::optional<Indices> state_plans,
-                  std::optional<Array<const int32_t, 2>> details) {
+                  std::optional<Array<const int32_t, 2>> details, std::optional<Indices> adapters) {
   has_run_ = true;
   const nb::gil_scoped_release released;
   const std::lock_guard lock(device_.busy);
 
-  const Ids firsts = copied(starts), lengths = copied(counts);
+  const Ids firsts = copied(starts), lengths = copied(counts), wanted = copied(num_logits);
   const size_t table_width = tables.shape(1);
   tokens_ = copied(tokens);
   tables_ = copied(tables);
@@ -548,7 +599,14 @@ void Program::run(Indices tokens, Indices starts, Indices counts, Indices num_lo
     require(all_below({tables_.data() + group * table_width, table_width}, blocks_[group]),
             "a block id is outside the cache");
   }
-  place_rows(firsts, lengths, copied(num_logits), copied(table_sizes), table_width);
+  place_rows(firsts, lengths, wanted, copied(table_sizes), table_width);
+  if (adapter_slots_ < kMaxSide) {
+    const Ids slots = adapters ? copied(*adapters) : Ids(firsts.size());
+    require(slots.size() == firsts.size() && all_below(slots, int(adapter_slots_)),
+            "each sequence needs one of the adapters' slots");
+    find_adapter_runs(slots, lengths, false);
+    find_adapter_runs(slots, wanted, true);
+  }
   if (state_slots_) {
     require(state_plans.has_value(), "recurrent layers need a state plan for each sequence");
     read_state_plans(copied(*state_plans), firsts, lengths);

@@ -12,6 +12,8 @@ using Buffer = Array<float, 2>;
 using Vector = Array<const float, 1>;
 using Gain = std::optional<Vector>;
 using Indices = Array<const int32_t, 1>;
+// The memory of an `AdapterPart`, as [slot][byte], and its number of outputs.
+using AdapterSlots = std::pair<Array<const uint8_t, 2>, size_t>;
 
 // A step has a row for each token. A call works on all of them or, with `logit_rows`, on just those
 // whose logits are wanted. Calls keep their arguments alive, and no call writes over its own
@@ -32,6 +34,9 @@ class Program {
   void linear(const std::vector<const PackedMatrix*>& parts, Buffer in, Gain gain, float epsilon,
               std::optional<Buffer> residual, Buffer out, bool logit_rows, Activation activation,
               bool by_head);
+  // Each of the parts adds to the next of the residual's columns. Slots may change between steps.
+  void adapt(const std::vector<AdapterSlots>& parts, bool is_float32, Buffer in, Gain gain,
+             float epsilon, Buffer residual, Buffer out, bool logit_rows);
   void join(std::vector<Buffer> parts, Buffer out, bool logit_rows);
   void combine(Buffer in, Gain gain, float epsilon, std::optional<Buffer> gate,
                Activation activation, std::optional<Buffer> residual, float scale, float cap,
@@ -65,10 +70,10 @@ class Program {
   // the sequence's block table is the next `table_sizes[i]` entries. With recurrent layers,
   // `state_plans` has for each sequence the slot to start from, a number of saves, and for each
   // save the position to stop before and a slot. `details` has a `RowDetails` for each row, unless
-  // all are text in sequences without pictures.
+  // all are text in sequences without pictures. `adapters` has each sequence's slot, by default 0.
   void run(Indices tokens, Indices starts, Indices counts, Indices num_logits, Indices table_sizes,
            Array<const int32_t, 2> tables, std::optional<Indices> state_plans,
-           std::optional<Array<const int32_t, 2>> details);
+           std::optional<Array<const int32_t, 2>> details, std::optional<Indices> adapters);
 
   // The time spent in each kind of call so far.
   std::map<std::string, double> seconds;
@@ -104,6 +109,7 @@ class Program {
   Cache use(const PagedCache& cache, int layer);
   int query_heads(const Cache& cache, const Buffer& queries) const;
   void read_state_plans(const Ids& numbers, const Ids& starts, const Ids& counts);
+  void find_adapter_runs(const Ids& slots, const Ids& counts, bool logit_rows);
   void place_rows(const Ids& starts, const Ids& counts, const Ids& num_logits,
                   const Ids& table_sizes, size_t table_width);
 
@@ -120,11 +126,13 @@ class Program {
   int vocabulary_ = INT32_MAX, block_size_ = 0;
   std::vector<int> blocks_;  // By group.
   std::optional<int> state_slots_;
+  size_t adapter_slots_ = kMaxSide;
 
   // The step being run.
   Ids tokens_, tables_, logit_row_numbers_;
   std::vector<RowDetails> details_;
   std::vector<Position> positions_[kMaxGroups][2];
+  std::vector<AdapterRun> adapter_runs_[2];
   std::vector<StatePlan> state_plans_;
   std::vector<StateSave> state_saves_;
 };

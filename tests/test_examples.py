@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from reprise.bench.launch import launch
+from tests.pooling.texts import EMBEDDER, RERANKER
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -36,6 +37,15 @@ def test_each_request_reuses_the_one_before_and_its_reply(url, name, sign):
     shown, counts = run(name, url)
     assert sign in shown
     assert [cached > before for (_, before), (cached, _) in pairwise(counts)] == [True] * 3
+
+
+@pytest.mark.slow
+def test_langchain_does_a_round_of_rag_on_one_server(small):
+    beside = "--pooling-models", f"embed={EMBEDDER}", f"rerank={RERANKER}"
+    with launch(str(small), "--served-model-name", "chat", *beside) as server:
+        context, answer = run("rag.py", server.url)[0].split("> ")
+    assert context.startswith("The lighthouse was built")
+    assert "Lindqvist" in answer
 
 
 @pytest.mark.slow

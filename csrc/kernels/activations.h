@@ -22,6 +22,18 @@ inline void gelu(const float* in, float* out, int count) {
     store_first(out + i, activate(load_first(in + i, count - i), Activation::kGelu), count - i);
 }
 
+// x times the normal distribution up to x. Its tail is Abramowitz and Stegun's 7.1.26, within 1e-7.
+inline void exact_gelu(const float* in, float* out, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load_first(in + i, count - i), size = max(x, -x);
+    const Floats t = 1 / fma(size, splat(0.231641888f), splat(1.0f));
+    Floats tail = fma(t, splat(0.530702714f), splat(-0.726576014f));
+    tail = fma(t, fma(t, tail, splat(0.710706871f)), splat(-0.142248368f));
+    tail = t * fma(t, tail, splat(0.127414796f)) * exp2(x * x * (-kLog2E / 2));
+    store_first(out + i, fma(-size, tail, max(x, Floats{})), count - i);
+  }
+}
+
 // activation(gate) * up or, as gpt-oss has it, the same of limited values, with one added to up.
 REPRISE_INLINE Floats gate_and_multiply(Floats gate, Floats up, Activation activation) {
   if (activation != Activation::kClampedSilu) return activate(gate, activation) * up;

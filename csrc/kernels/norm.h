@@ -11,6 +11,7 @@ namespace reprise::REPRISE_ISA {
 // A row of floats as seen through its norm, followed by any number of zeros.
 class Normed {
  public:
+  Normed() = default;
   Normed(const float* row, int width, Norm norm) : row_(row), gain_(norm.gain), width_(width) {
     if (gain_) factor_ = 1 / std::sqrt(sum_of_squares(row, width) / width + norm.epsilon);
   }

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, into the namespace that REPRISE_ISA names.
+#include "adapters.h"
 #include "attention.h"
 #include "delta.h"
 #include "quantized_linear.h"
@@ -37,7 +38,8 @@ const KvKernels& kv_kernels(KvFormat format) {
 
 const Kernels& kernels() {
   static constexpr Kernels kAll = {
-      dense_kernels, kQuantizedKernels, kv_kernels, combine, layer_norm, gelu, recur, read};
+      dense_kernels, kQuantizedKernels, kv_kernels, combine, adapt, layer_norm,
+      gelu,          exact_gelu,        recur,      read};
   return kAll;
 }
 

@@ -15,14 +15,14 @@ _SWITCHES = """
     disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
     disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
     enable_log_outputs enable_log_requests enable_reasoning enable_request_id_headers
-    enable_server_load_tracking enforce_eager kv_cache_metrics
+    enable_server_load_tracking enforce_eager fully_sharded_loras kv_cache_metrics
     skip_mm_profiling trust_remote_code use_tqdm_on_load use_v2_block_manager
 """
 _VALUED = """
     allowed_headers allowed_methods api_server_count attention_backend
     chat_template_content_format code_revision compilation_config cuda_graph_sizes
     cudagraph_capture_sizes disable_access_log_for_endpoints distributed_executor_backend
-    guided_decoding_backend log_level long_prefill_token_threshold
+    guided_decoding_backend log_level long_prefill_token_threshold lora_dtype max_cpu_loras
     max_cudagraph_capture_size max_log_len max_num_partial_prefills max_parallel_loading_workers
     max_seq_len_to_capture mm_encoder_tp_mode num_scheduler_steps
     optimization_level performance_mode preemption_mode safetensors_load_strategy
@@ -33,10 +33,11 @@ SWITCHES = frozenset(_SWITCHES.split())
 IGNORED = SWITCHES | frozenset(_VALUED.split())
 # These take several values. The first two are ignored, and the others refused.
 LISTS = {"cuda_graph_sizes", "cudagraph_capture_sizes"}
-LISTS |= {"ignore_patterns", "logits_processors", "lora_modules"}
+LISTS |= {"ignore_patterns", "logits_processors"}
 # These are accepted only at the values that describe what Reprise does anyway.
 FIXED: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf", "mistral"),
+    "convert": ("auto", "none", "embed"),
     "cpu_offload_gb": ("0", "0.0"),
     "data_parallel_size": ("1",),
     "kv_offloading_backend": ("native",),
@@ -44,14 +45,13 @@ FIXED: dict[str, tuple[str, ...]] = {
     "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": ("1",),
     "response_role": ("assistant",),
-    "runner": ("auto", "generate"),
-    "task": ("auto", "generate"),
+    "task": ("auto", "generate", "embed", "embedding", "score"),
     "tensor_parallel_size": ("1",),
     "tokenizer_revision": ("main",),
 }
 # What Reprise lacks, by a word in the names of the options for it.
 _LACKING = {
-    "lora": "Reprise runs no LoRA adapters. Merge yours into the model",
+    "lora": "Reprise adapts only the attention and MLPs of a text model",
     "logits_processor": "Reprise runs no logits processors. Use logit_bias instead",
     "expert_parallel": "Reprise runs a model on one device. Use --replicas instead",
     "parallel_size": "Reprise runs a model on one GPU, until that is proven on hardware. Use a "

@@ -86,6 +86,8 @@ class EngineConfig:
     """Where downloaded models are kept. By default, Hugging Face's cache."""
     load_format: Literal["auto", "safetensors", "hf", "mistral", "gguf", "dummy"] = "auto"
     """dummy makes random weights from config.json, to time a model without downloading it."""
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """pooling embeds or scores texts with the model. auto goes by the model's files."""
     device: Device = "auto"
     """auto is an NVIDIA GPU if there is one and the extra `cuda` is installed, or else the CPU."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
@@ -121,6 +123,13 @@ class EngineConfig:
     """Hosts from which a request's pictures may be fetched. By default there are none."""
     allowed_local_media_path: str | None = None
     """A folder from which a request's pictures may be read, by their file: addresses."""
+
+    enable_lora: bool = False
+    """Make room for LoRA adapters, which requests then choose by name."""
+    max_loras: int = 1
+    """Most adapters in one batch. A request for another waits until one of them is idle."""
+    max_lora_rank: int = 16
+    """The highest rank that an adapter may have."""
 
     chat_template: str | None = None
     """A Jinja template, or a file that holds one, to use instead of the model's."""
@@ -161,6 +170,8 @@ class EngineConfig:
     """The most that the folder may hold, for all models. By default 10G, or its present size."""
     cache_url: str | None = field(default=None, repr=False)
     """A Valkey or Redis server through which replicas share prefixes: valkey://host:6379."""
+    pooling_cache_size: int | str = "512M"
+    """The most that each API key keeps of embeddings and scores, in memory or in that folder."""
 
     max_model_len: int | str | None = None
     """Most tokens in a prompt and its answer together. By default, the model's or what fits."""
@@ -188,6 +199,8 @@ class EngineConfig:
             raise InvalidValue(
                 "allowed_media_domains must be a list of hosts.", "allowed_media_domains"
             )
+        require_integer("max_loras", self.max_loras, 1, 255)
+        require_integer("max_lora_rank", self.max_lora_rank, 1, 512)
         require_number("pin_quota", self.pin_quota, 0, 1)
         if self.cache_dir_bytes is not None:
             require_integer("cache_dir_size", self.cache_dir_bytes, 1 << 19)
@@ -209,6 +222,7 @@ class EngineConfig:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         # Parse these now, so that a mistake is refused before the model downloads.
         _ = self.context_tokens, self.cache_bytes, self.speculation, self.processor_overrides
+        _ = self.pooling_cache_bytes
         _ = self.template_variables, self.sampling_overrides, self.kv_events, self.model_overrides
 
     def for_checkpoint(self, quant_method: str | None) -> Self:
@@ -300,6 +314,10 @@ class EngineConfig:
     @property
     def cache_bytes(self) -> int | None:
         return parse_size("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
+
+    @property
+    def pooling_cache_bytes(self) -> int:
+        return parse_size("pooling_cache_size", self.pooling_cache_size) or 0
 
     @property
     def cache_dir_bytes(self) -> int | None:

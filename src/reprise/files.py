@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from reprise.errors import InvalidValue, ModelError
 from reprise.records import scan_records
+
+Json = TypeVar("Json", dict[str, Any], list[Any])
 
 
 def user_cache_folder() -> Path:
@@ -26,14 +28,16 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+    return {} if optional and not path.exists() else read_json_of(dict, path)
+
+
+def read_json_of(kind: type[Json], path: Path) -> Json:
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ModelError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object.")
+    if not isinstance(content, kind):
+        raise ModelError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}.")
     return content
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from reprise.lora import LoRARequest
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
@@ -55,4 +57,4 @@ class RequestOutput:
     finished: bool = False
     num_cached_tokens: int = 0
     num_cache_creation_tokens: int = 0
-    lora_request: None = None
+    lora_request: LoRARequest | None = None

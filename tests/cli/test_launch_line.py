@@ -141,8 +141,8 @@ def test_harmless_flags_get_one_notice(caplog):
     [
         "--tensor-parallel-size 2",
         "--logprobs-mode raw_logits",
-        "--enable-lora",
-        "--lora-modules a=b c=d",
+        "--enable-tower-connector-lora",
+        "--default-mm-loras {}",
         "--pooler-config {}",
         "--prot 80",
     ],
@@ -157,7 +157,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag):
     [
         ("model --prot 80", "The nearest flag is --port."),
         ("model --enable-prefix-cashing", "The nearest flag is --enable-prefix-caching."),
-        ("model --enable-lora", "leave it out."),
+        ("model --lora-extra-vocab-size 256", "leave it out."),
         ("model --kv-offloading-backend lmcache", "leave it out."),
         ("--port 80", "SmolLM2-360M-Instruct`."),
     ],
@@ -312,8 +312,7 @@ def test_the_docs_list_every_flag():
 @pytest.mark.parametrize(
     ("flag", "reason"),
     [
-        ("--enable-lora", "no LoRA adapters"),
-        ("--max-loras 2", "no LoRA adapters"),
+        ("--enable-tower-connector-lora", "only the attention and MLPs"),
         ("--tool-parser-plugin a.py", "no plugins"),
         ("--enable-expert-parallel", "one device"),
     ],

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pickle
 import socket
 from array import array
 from hashlib import sha256
@@ -15,6 +16,7 @@ from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace, length_of
 from reprise.engine.events.block_hashes import BlockHasher
 from reprise.json_settings import parse_kv_events
+from tests.adapters.training import write_adapter
 from tests.server.harness import serving, wait_until
 from tests.support import ask, greedy, tokens
 
@@ -167,3 +169,18 @@ def test_endpoints():
 def test_a_bad_setting_is_named(tiny, bad):
     with pytest.raises(InvalidValue, match=next(iter(bad))):
         LLM(tiny, kv_events_config={"enable_kv_cache_events": True} | bad)
+
+
+def test_an_adapters_blocks_carry_its_name_and_vllms_hashes(tiny, subscriber, tmp_path):
+    adapter, prompt = write_adapter(tmp_path / "sql", tiny), tokens(33)
+    llm = LLM(tiny, enable_lora=True, kv_events_config=subscriber.settings)
+    llm.generate([prompt], greedy(1), use_tqdm=False, lora_request=adapter)
+    wait_until(lambda: subscriber.catch_up() or subscriber.events)
+    (event,) = subscriber.events
+    hashes, digest = [], sha256(pickle.dumps("vllm-none-hash", 5))
+    for block in (prompt[:16], prompt[16:32]):
+        extras = (("lora", "sql", adapter.path),)
+        digest = sha256(pickle.dumps((digest.digest(), tuple(block), extras), 5))
+        hashes.append(int.from_bytes(digest.digest()[-8:]))
+    assert (event["lora_name"], event["extra_keys"]) == ("sql", [["sql"]] * 2)
+    assert event["block_hashes"] == hashes

@@ -155,3 +155,10 @@ def test_the_command(path):
 def test_the_command_names_a_bad_flag(path, flags, named):
     with pytest.raises(InvalidValue, match=named):
         command(path, **flags)
+
+
+def test_a_request_goes_where_its_adapter_is_unless_that_replica_is_swamped():
+    router, members = Router("cache-aware", 16), {"a": Member(), "b": Member()}
+    members["b"].adapters = frozenset({"sql"})
+    names = [router.route([], 0, members, adapter="sql").name for _ in range(12)]
+    assert (names[:8], "a" in names[8:]) == (["b"] * 8, True)

@@ -13,6 +13,7 @@ from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.server.app import create_app
 from reprise.server.http import reply
+from reprise.server.served import Served
 from reprise.server.settings import ServerSettings
 from tests.server.harness import Server
 
@@ -29,7 +30,7 @@ def stuck(babbler):
 
     engine.runner.run = run
     web = uvicorn.Server(
-        uvicorn.Config(create_app("m", ServerSettings(), processor, engine), ws="none")
+        uvicorn.Config(create_app("m", ServerSettings(), Served((processor, engine))), ws="none")
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}"))

@@ -13,6 +13,7 @@ from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.server.app import create_app
 from reprise.server.http.json_io import json_router
+from reprise.server.served import Served
 from reprise.server.settings import ServerSettings
 
 
@@ -48,7 +49,7 @@ def test_it_is_checked_once_and_on_a_thread(path, size, is_on_the_loop):
 
 
 def test_it_does_not_wait_for_a_collection(tiny):
-    app = create_app("m", ServerSettings(), *load(str(tiny), EngineConfig()))
+    app = create_app("m", ServerSettings(), Served(load(str(tiny), EngineConfig())))
     padded = b'{"prompt": [], "x": [%s"last"]}' % (b"0," * 5000)
     gc.disable()
     try:

@@ -241,6 +241,7 @@ def test_sigterm_lets_running_requests_finish(babbler):
 
 
 @pytest.mark.parametrize("route", ["embeddings", "audio/transcriptions", "load_lora_adapter"])
-def test_other_modalities_are_refused_plainly(server, route):
-    response = server.http.post(f"/v1/{route}", json={})
+def test_what_the_server_lacks_is_refused_plainly(server, route):
+    body = {"input": "text", "lora_name": "a", "lora_path": "b"}
+    response = server.http.post(f"/v1/{route}", json=body)
     assert (response.status_code, "not supported" in response.text) == (400, True)

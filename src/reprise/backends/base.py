@@ -148,6 +148,23 @@ class ExpertWeights(NamedTuple):
     downs: Matrices
 
 
+class LowRank(NamedTuple):
+    """What an adapter adds to a weight: up @ down."""
+
+    down: Floats  # [rank][input]
+    up: Floats  # [output][rank]
+
+
+class Adapters(Protocol):
+    """Room for several adapters' changes to one product, each in a slot. Slot 0 stays empty."""
+
+    def pack(self, parts: Sequence[LowRank | None]) -> Any:
+        """In the form that `load` takes. This is the slow part, and any thread may do it."""
+
+    def load(self, slot: int, packed: Any) -> None:
+        """For the steps that are launched from now on."""
+
+
 class Stack(NamedTuple):
     """The makings of one matrix: weights whose rows follow each other, and a bias for each row."""
 
@@ -226,6 +243,7 @@ class Batch:
     tables: Sequence[Sequence[int]]  # Of slots, with a row for each group of attention layers.
     state_plans: Sequence[StatePlan] = ()  # For each sequence, if there are recurrent layers.
     details: RowDetails | None = None
+    adapters: Sequence[int] = ()  # Each sequence's slot, if the model takes adapters.
 
 
 NOT_FINITE, NONE_ALLOWED = -1, -2  # In place of a token, from a draw that has failed.
@@ -278,6 +296,9 @@ class Ops(Protocol):
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, plus: Tensor | None = None
     ) -> Tensor:
         """norm(x) @ matrix + plus."""
+
+    def adapt(self, x: Tensor, adapters: Any, norm: Norm | None, plus: Tensor) -> Tensor:
+        """norm(x) @ the change that the row's adapter makes + plus."""
 
     def linear_by_head(self, x: Tensor, matrices: Matrices) -> Tensor:
         """Each head of x, times a matrix of its own."""
@@ -406,6 +427,7 @@ class Workspace(Protocol):
 class Backend(Protocol):
     device_name: str  # As --device has it.
     step_tokens: int  # What its runner will have.
+    workspace_rows: int  # And its workspaces.
     backlog_bytes: int  # The most that may be queued for writing to the disk or Valkey.
 
     @property
@@ -428,6 +450,9 @@ class Backend(Protocol):
         self, members: Sequence[Stack], gate: Activation | None = None, norm: Norm | None = None
     ) -> Matrices:
         """Each as `matrix` would make it."""
+
+    def adapters(self, inputs: int, widths: Sequence[int]) -> Adapters:
+        """For a product that stacks weights with so many outputs each."""
 
     def layout(self, shape: CacheShape) -> Layout:
         """The cache's sizes."""

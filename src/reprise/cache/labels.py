@@ -16,6 +16,7 @@ _KEY_BYTES = 32
 _ID_BYTES = 4
 FIRST_PICTURE_ID = 1 << 31  # A token's id is below it.
 _STATE_SUFFIX = b"extra"  # Five bytes, so that no block's label has the length of a state's.
+_ADAPTED = b"adapter:"  # Starts the root of each namespace that has one.
 
 # Whether the column `label` holds a block's label, and not a state's.
 SQL_IS_BLOCK = f"length(label) % {_ID_BYTES} = 0"
@@ -26,13 +27,21 @@ class Namespace(NamedTuple):
 
     realm: str = ""  # Whose cache it is: the tenant's, or "" if all tenants share one.
     salt: str | None = None
+    adapter: str | None = None  # The digest of its weights.
 
     @property
     def root(self) -> bytes:
         """The parent key of every first block. No other namespace has the same one."""
-        fields = ((field or "").encode(errors="surrogatepass") for field in self)
+        given = self if self.adapter else self[:2]
+        fields = ((field or "").encode(errors="surrogatepass") for field in given)
         # This hashes an odd number of bytes and a block an even number, so they cannot collide.
-        return sha256(b"\0" + b"".join(sha256(field).digest() for field in fields)).digest()
+        root = sha256(b"\0" + b"".join(sha256(field).digest() for field in fields)).digest()
+        return (_ADAPTED + root)[:_KEY_BYTES] if self.adapter else root
+
+
+def is_adapted(root: bytes) -> bool:
+    """Whether the base model would be the wrong one to compute a stored chain again."""
+    return root.startswith(_ADAPTED)
 
 
 def picture_ids(digest: bytes, count: int) -> "array[int]":

@@ -140,8 +140,9 @@ def _show(prefix: dict[str, Any]) -> None:
 
 
 def _empty(folder: Path) -> None:
-    """Stored responses go too. Deleting files needs no room, so this works on a full disk."""
-    if not (files := [*folder.glob("blocks-*.sqlite*"), *folder.glob("responses-*.sqlite*")]):
+    """Responses and vectors go too. Deleting files needs no room, so this works on a full disk."""
+    kinds = "blocks", "responses", "vectors"
+    if not (files := [path for kind in kinds for path in folder.glob(f"{kind}-*.sqlite*")]):
         raise _no_cache(folder)
     try:
         for path in files:

@@ -14,10 +14,10 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 from reprise.config import EngineConfig
-from reprise.engine.loader import load
 from reprise.errors import InvalidValue
 from reprise.fleet.settings import FleetSettings, LaunchSettings
 from reprise.server.gil import switch_threads_quickly
+from reprise.server.served import check_served, load_served
 from reprise.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ def serve(
     switch_threads_quickly()
     _allow_many_files()
     config = engine or EngineConfig()
+    check_served(model, config, settings)
     if fleet and fleet.replicas:
         from reprise.fleet.launch import serve_fleet
 
@@ -59,12 +60,12 @@ def serve(
     # The web framework takes about as long to import as a small model's weights take to pack.
     importing = threading.Thread(target=import_module, args=["reprise.server.app"])
     importing.start()
-    loaded = load(model, config)
+    served = load_served(model, config, settings)
     importing.join()
 
     from reprise.server.app import create_app, run
 
-    app = create_app(model, settings, *loaded)
+    app = create_app(model, settings, served)
     gc.freeze()
     gc.enable()
     return run(app, settings, listener, partial(_exit_within, settings.shutdown_timeout + _GRACE))

@@ -51,6 +51,7 @@ class Branch:
             logits_from=0 if scores_prompt else len(prompt) - 1,
             tenant=request.options.tenant,
             priority=request.options.priority,
+            adapter=request.options.namespace.adapter,
             resume_points=request.resume_points,
             scores_prompt=scores_prompt,
             reads_cache=caching and not (index == 0 and params.skip_reading_prefix_cache),
@@ -153,7 +154,11 @@ class Branch:
         self.token_ids.append(token)
         text = self._decode_and_check_stop(token, may_stop)
         finish, stop = self.finish_reason, self._stop_reason
-        return Delta(self.request.id, self.index, token, text, logprobs, finish, stop, now, latency)
+        delta = Delta(
+            self.request.id, self.index, token, text, logprobs, finish, stop, now, latency
+        )
+        outputs = self.request.options.outputs
+        return delta if outputs is None else delta._replace(row=logits[outputs].copy())
 
     def _decode_and_check_stop(self, token: int, may_stop: bool) -> str:
         """Return the text that the new token completes, and note if the answer ends with it."""

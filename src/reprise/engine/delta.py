@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from reprise.backends.base import Floats
 from reprise.engine.request import Request
 from reprise.errors import GenerationError
 from reprise.outputs import CompletionOutput, RequestMetrics, RequestOutput, Scores
@@ -35,6 +36,7 @@ class Delta(NamedTuple):
     latency: float | None = None  # Since the branch's previous token, if it has one.
     prefill: Prefill | None = None  # On a request's first delta only.
     error: GenerationError | None = None
+    row: Floats | None = None  # The head's outputs, for a request that asks for them.
 
 
 class OutputCollector:

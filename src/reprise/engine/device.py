@@ -2,18 +2,30 @@
 
 import ctypes
 import logging
-from typing import Literal
+from typing import Literal, Protocol
 
 from reprise.backends.base import Backend
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
-from reprise.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 Device = Literal["cpu", "cuda"]
 
 
-def choose_device(spec: ModelSpec, config: EngineConfig, remote_gpus: int | None = None) -> Device:
+class Spec(Protocol):
+    """As much of a decoder's spec, or an encoder's, as a device depends on."""
+
+    @property
+    def family(self) -> str: ...
+
+    @property
+    def quantization(self) -> str | None: ...
+
+    @property
+    def quant_method(self) -> str | None: ...
+
+
+def choose_device(spec: Spec, config: EngineConfig, remote_gpus: int | None = None) -> Device:
     """With auto, a GPU that can be used, or else the CPU. With cuda, a GPU or an error.
 
     The GPUs are this machine's, unless the model is to run on a cluster that has `remote_gpus`.
@@ -31,7 +43,7 @@ def choose_device(spec: ModelSpec, config: EngineConfig, remote_gpus: int | None
     return "cpu"
 
 
-def open_backend(device: Device, spec: ModelSpec, config: EngineConfig) -> Backend:
+def open_backend(device: Device, spec: Spec, config: EngineConfig) -> Backend:
     config = config.for_checkpoint(spec.quant_method)
     if device == "cuda":
         from reprise.backends.cuda.backend import CudaBackend

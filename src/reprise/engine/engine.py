@@ -10,6 +10,7 @@ from reprise.backends.base import Draw, Drawn, Floats, Runner
 from reprise.cache.pool import BlockPool
 from reprise.cache.slots import Copy
 from reprise.config import EngineConfig
+from reprise.engine.adapter_slots import AdapterSlots
 from reprise.engine.branch import Branch, RequestState
 from reprise.engine.counts import DraftCounts, TokenCounts
 from reprise.engine.delta import Delta
@@ -41,6 +42,7 @@ class Engine:
         tokenizer: Tokenizer | None,
         tiers: Tiers | None = None,
         features: "Features | None" = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self.config = config
         self.counts = TokenCounts()
@@ -48,8 +50,9 @@ class Engine:
         longest = self._speculation.num_speculative_tokens if self._speculation else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
         self.step_tokens = runner.step_tokens - (features.overshoot if features else 0)
-        self.scheduler = Scheduler(pool, config.max_num_seqs, self.step_tokens)
+        self.scheduler = Scheduler(pool, config.max_num_seqs, self.step_tokens, config.max_loras)
         self.features = features
+        self.adapters = adapters
         self.runner = runner
         self.tiers = tiers
         self.scores = ScoreCache()
@@ -66,6 +69,14 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return len(self._branches) > len(self.scheduler.paused)
+
+    def adapter_names(self) -> tuple[set[str], set[str]]:
+        """Those of the sequences that run, and of those that wait. Any thread may ask."""
+        names: tuple[set[str], set[str]] = set(), set()
+        for sequence, branch in self._branches.copy().items():
+            if adapter := branch.request.options.adapter:
+                names[sequence not in self.scheduler.running].add(adapter.name)
+        return names
 
     def follow_changes(self, observer: Observer) -> None:
         """Add an observer that needs the pool's changes, which are otherwise not recorded."""
@@ -158,7 +169,14 @@ class Engine:
     def _launch(self) -> PendingStep | None:
         # Sequences that share blocks become neighbours, so attention reads those blocks once.
         spans = sorted(self._plan().spans, key=lambda span: span.sequence.table)
-        return launch(self.runner, self.scheduler.pool, spans, self.features) if spans else None
+        if self.adapters:  # Likewise for an adapter's weights.
+            spans.sort(key=lambda span: span.sequence.adapter or "")
+        return self._start(spans) if spans else None
+
+    def _start(self, spans: list[Span], after: PendingStep | None = None) -> PendingStep:
+        adapters = (self._branches[span.sequence].request.options.adapter for span in spans)
+        slots = self.adapters.of(list(adapters)) if self.adapters else []
+        return launch(self.runner, self.scheduler.pool, spans, self.features, slots, after)
 
     def _draws(self, span: Span) -> list[Draw]:
         if span.sequence not in self.scheduler.running:
@@ -176,7 +194,7 @@ class Engine:
         if not plan.spans:
             return None
         self._copy(plan.copies)
-        return launch(self.runner, self.scheduler.pool, list(plan.spans), self.features, pending)
+        return self._start(list(plan.spans), pending)
 
     def _complete(self, pending: PendingStep) -> list[Delta]:
         logits, drawn = pending.wait()

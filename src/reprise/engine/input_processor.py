@@ -19,6 +19,7 @@ from reprise.config import EngineConfig
 from reprise.engine.illustrated import Illustrated, Illustrator
 from reprise.engine.request import Request, RequestOptions
 from reprise.errors import ContextOverflow, InvalidValue
+from reprise.models.adapters.reader import AdapterReader
 from reprise.models.generation import GenerationDefaults
 from reprise.notices import notice
 from reprise.sampling_params import SamplingParams
@@ -54,6 +55,7 @@ class InputProcessor:
         resumes_anywhere: bool = True,
         max_positions: int = 0,
         vision: "Vision | None" = None,
+        adapter_reader: AdapterReader | None = None,
     ) -> None:
         """`max_positions` is the longest context that the model could have."""
         self.defaults = defaults
@@ -63,6 +65,7 @@ class InputProcessor:
         self._max_positions = max_positions
         self._config = config
         self._tiers = tiers
+        self._adapter_reader = adapter_reader
         self.optional_tokenizer = tokenizer
         self._seeds = random.Random(None if config.seed is None else int(config.seed))
         eos_tokens = {*defaults.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
@@ -88,6 +91,12 @@ class InputProcessor:
                 "This model has no tokenizer loaded. Send token ids, and use no text options."
             )
         return self.optional_tokenizer
+
+    @property
+    def adapter_reader(self) -> AdapterReader:
+        if self._adapter_reader is None:
+            raise InvalidValue("Adapters need enable_lora. Start again with that.", "lora_request")
+        return self._adapter_reader
 
     def sampling_params(self, max_tokens: int | None, **overrides: Any) -> SamplingParams:
         """The model's own defaults, overridden by each value that is not None."""
@@ -291,7 +300,7 @@ class InputProcessor:
             require_token_ids(field, getattr(params, field) or (), self.vocab_size)
         if params.stop_strings:
             _ = self.tokenizer  # Raises if there is none.
-        _check_salt(options.namespace.salt)
+        check_salt(options.namespace.salt)
         require_integer("priority", options.priority, -(2**63), 2**63)
 
     def _tokens(
@@ -363,7 +372,7 @@ def _check_pictures(prompt: Illustrated, kept: int | None, field: str) -> None:
         raise InvalidValue(f"{field} ends within a picture. Add the token that closes it.", field)
 
 
-def _check_salt(salt: object) -> None:
+def check_salt(salt: object) -> None:
     if salt is not None and not (
         isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH and not set(salt) & set("@/\\\0")
     ):

@@ -11,20 +11,24 @@ from reprise.backends.base import Backend
 from reprise.cache.layout import Layout
 from reprise.cache.pool import BlockPool
 from reprise.config import EngineConfig
+from reprise.engine.adapter_slots import AdapterSlots
 from reprise.engine.device import choose_device, count_gpus, gpu_obstacle, open_backend
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue, ModelError
 from reprise.files import user_cache_folder
+from reprise.models.adapters.reader import AdapterReader
+from reprise.models.adapters.sites import Sites
 from reprise.models.digest import file_stamp, model_digest
 from reprise.models.dummy import DummyCheckpoint
 from reprise.models.families.rope import USES_LONG_FACTOR
 from reprise.models.generation import read_generation_defaults
 from reprise.models.hub import open_model
+from reprise.models.pooling.recipe import read_recipe
 from reprise.models.reader import read_decoder
 from reprise.models.size import require_room
 from reprise.models.source import ModelSource
-from reprise.models.spec import ModelSpec
+from reprise.models.spec import ModelSpec, Output
 from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.tiers.host import HostTier
 from reprise.tiers.stack import Tiers
@@ -42,9 +46,24 @@ _FEW_STATES = 8
 def load(
     model: str, config: EngineConfig, rank: int = 0, share: float = 1
 ) -> tuple[InputProcessor, Engine]:
-    """A fleet's replicas each have a `rank`, and a `share` of their machine."""
+    """A model that generates text. A replica has a `rank`, and a `share` of its machine."""
     source = open_source(model, config)
-    spec = source.spec()
+    require_generating(source, config)
+    return load_source(source, config, rank, share)
+
+
+def require_generating(source: ModelSource, config: EngineConfig) -> None:
+    if (recipe := read_recipe(source, config)) and not recipe.generates:
+        raise ModelError(
+            f"{source.name} does not generate text, as this needs. It can {recipe.task} texts in "
+            "`LLM`, alone in `reprise serve`, or in --pooling-models beside a chat model."
+        )
+
+
+def load_source(
+    source: ModelSource, config: EngineConfig, rank: int, share: float, output: Output = "logits"
+) -> tuple[InputProcessor, Engine]:
+    spec = replace(source.spec(), output=output)
     if (device := choose_device(spec, config)) == "cpu":
         require_room(source, spec, config)
     backend = open_backend(device, spec, config)
@@ -57,12 +76,13 @@ def load(
     checkpoint = source.checkpoint() if config.has_weights else DummyCheckpoint()
     before = source.config(), list(map(file_stamp, files))
     defaults = read_generation_defaults(source, config.generation_config, config.sampling_overrides)
+    sites = Sites(backend) if config.enable_lora else None
     with ThreadPoolExecutor(2) as meanwhile:
         loading = meanwhile.submit(load_tokenizer, source, config)
         opening = meanwhile.submit(_open_tiers, source, files, config, backend, layout)
         vision, features = load_vision(source, config, backend)
         decoder = read_decoder(
-            replace(spec, feed=vision.feed if vision else None), checkpoint, backend
+            replace(spec, feed=vision.feed if vision else None), checkpoint, backend, sites
         )
     tokenizer, tiers = loading.result(), opening.result()
     if (source.config(), list(map(file_stamp, files))) != before:
@@ -91,9 +111,11 @@ def load(
         layout.resumes_anywhere,
         spec.max_positions,
         vision,
+        AdapterReader(sites, config) if sites else None,
     )
     pool = BlockPool(blocks, config.eviction_policy, layout, config.block_size, bool(tiers))
-    engine = Engine(config, runner, pool, tokenizer, tiers, features)
+    adapters = AdapterSlots(sites, config.max_loras) if sites else None
+    engine = Engine(config, runner, pool, tokenizer, tiers, features, adapters)
     if settings := config.kv_events:
         from reprise.engine.events.source import EventSource
 
@@ -114,7 +136,10 @@ def check_gpu(model: str, config: EngineConfig) -> str:
     backend = CudaBackend(config.for_checkpoint(spec.quant_method), spec.family, spec.quantization)
     checkpoint = source.checkpoint() if config.has_weights else DummyCheckpoint()
     vision, _ = load_vision(source, config, backend)
-    decoder = read_decoder(replace(spec, feed=vision.feed if vision else None), checkpoint, backend)
+    spec = replace(spec, feed=vision.feed if vision else None)
+    decoder = read_decoder(
+        spec, checkpoint, backend, Sites(backend) if config.enable_lora else None
+    )
     return str(backend.check(decoder.forward, spec.cache))
 
 
@@ -124,8 +149,8 @@ def load_vision(
     if config.skip_tokenizer_init or not config.pictures_per_prompt or not source.vision_config():
         return None, None
     from reprise.engine.features import Features
+    from reprise.models.reader.encoder import EncoderReader
     from reprise.models.vision import read_vision
-    from reprise.models.vision.reader import TowerReader
 
     unreadable = "A note stands in for each picture, since the tower is unreadable. %s"
     try:  # This comes first, since a GGUF's mmproj file is part of each picture's digest.
@@ -139,7 +164,7 @@ def load_vision(
         log.warning("%s lacks its vision tower, so a note stands in for each picture.", source.name)
         return None, None
     try:
-        tower = vision.read_tower(TowerReader(vision.encoder, checkpoint, backend))
+        tower = vision.read_tower(EncoderReader(vision.encoder, checkpoint, backend))
         if source.spec().quant_method == "gguf":  # Its metadata may be silent on a variant.
             checkpoint.require_all_taken()
     except (InvalidValue, ModelError) as error:
@@ -164,6 +189,7 @@ def open_source(model: str, config: EngineConfig) -> ModelSource:
 
 def download(source: ModelSource, config: EngineConfig, copies: int) -> None:
     """Fetch the weights once for several servers on this machine, unless it has no room."""
+    require_generating(source, config)
     spec = source.spec()
     if config.device == "cpu" or not count_gpus():
         require_room(source, spec, config, copies)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from reprise.cache.labels import FIRST_PICTURE_ID, Namespace
+from reprise.cache.labels import FIRST_PICTURE_ID, Namespace, is_adapted
 from reprise.cache.tree import PrefixTree
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
@@ -54,7 +54,8 @@ def migrate(
     for partition, key in progress(work):
         old_size = partition.space.block_size
         chain = trees[partition].chain(key, old_size)
-        text = array("I", takewhile(FIRST_PICTURE_ID.__gt__, chain.tokens))
+        tokens = () if is_adapted(chain.root) else chain.tokens
+        text = array("I", takewhile(FIRST_PICTURE_ID.__gt__, tokens))
         old_keys = chain.keys(len(text) // old_size)
         lost |= {
             (partition.realm, own)
@@ -69,8 +70,8 @@ def migrate(
     change(remove)
     if lost:
         log.warning(
-            "%d blocks are gone, since they hold a picture or follow one, and the folder keeps no "
-            "pixels. Each is computed again when its prompt is next sent.",
+            "%d blocks are gone, since they come from a picture or an adapter, and the folder "
+            "keeps neither. Each is computed again when its prompt is next sent.",
             len(lost),
         )
     if disk.counts.evicted or tiers.disk.refusals:

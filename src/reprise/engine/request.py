@@ -5,10 +5,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from reprise.backends.weights import Rows
 from reprise.cache.chain import Chain
 from reprise.cache.labels import Namespace
 from reprise.cache.sequence import RetentionPriority
 from reprise.engine.illustrated import Illustrated, Placed
+from reprise.models.adapters.reader import Adapter
 from reprise.models.generation import TokenBans
 from reprise.sampling_params import SamplingParams
 from reprise.text.formats.reply import ReplyFormat
@@ -31,11 +33,19 @@ class RequestOptions:
 
     tenant: str = ""  # Whose share of the engine it runs in.
     namespace: Namespace = field(default_factory=Namespace)  # Whose cache it uses.
+    adapter: Adapter | None = None
     priority: int = 0
     truncate: int | None = None  # Keep only this many of the prompt's tokens,
     keeps_start: bool = False  # and by default its last ones.
     retention: float = 0  # Seconds to pin the whole prompt for.
     raw_request: RawRequest | None = None
+    outputs: Rows | None = None  # Which of the head's outputs each delta is to carry, if any.
+
+    def __post_init__(self) -> None:
+        """So that no caller can forget to give an adapter a cache of its own."""
+        if self.adapter:
+            namespace = self.namespace._replace(adapter=self.adapter.digest)
+            object.__setattr__(self, "namespace", namespace)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -127,6 +127,7 @@ class Sampler:
         """
         params, grammar, draws = self._request.params, self._grammar, []
         is_scored = params.logprobs is not None or bool(params.logprob_token_ids)
+        is_scored |= self._request.options.outputs is not None
         for position in positions:
             if (generated := position + 1 - len(self._request.chain.tokens)) < 0:
                 draws.append(Draw(needs_logits=True))

@@ -10,6 +10,7 @@ from reprise.cache.pool import BlockPool
 from reprise.cache.sequence import Hit
 from reprise.cache.slots import Copy
 from reprise.cache.tree import PrefixTree
+from reprise.engine.adapter_turns import AdapterTurns
 from reprise.engine.queue import LOOKAHEAD, MAX_OVERTAKES, WaitingQueue, candidates, new_queue, take
 from reprise.engine.sequence import Sequence
 
@@ -67,7 +68,9 @@ class Scheduler:
     A sequence must fit the pool on its own. Then the one of the lowest rank always makes progress.
     """
 
-    def __init__(self, pool: BlockPool, max_sequences: int, step_tokens: int) -> None:
+    def __init__(
+        self, pool: BlockPool, max_sequences: int, step_tokens: int, max_adapters: int = 1
+    ) -> None:
         self.pool = pool
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}
@@ -75,6 +78,7 @@ class Scheduler:
         self._waiting: dict[str, WaitingQueue] = {}
         self._max_sequences = min(max_sequences, step_tokens)
         self._step_tokens = step_tokens
+        self._turns = AdapterTurns(max_adapters)
         self._arrivals = itertools.count()
         self._running_by_tenant: Counter[str] = Counter()
         self._prefilling: list[Sequence] = []
@@ -227,7 +231,8 @@ class Scheduler:
         if self._running_by_tenant[tenant] or not self._waiting[tenant]:
             return False
         head = self._waiting[tenant][0]
-        return not head.awaits_lookup(self.pool.match(head.chain, head.reusable).tokens)
+        hit = self.pool.match(head.chain, head.reusable)
+        return self._turns.admits(head.adapter) and not head.awaits_lookup(hit.tokens)
 
     def _lightest_waiting(self) -> str:
         """Of the tenants that have sequences waiting, the one that runs fewest."""
@@ -269,6 +274,8 @@ class Scheduler:
         if not queue or not self._may_admit(tenant, planning, reserve):
             return
         for sequence in candidates(queue, lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
+            if not self._turns.admits(sequence.adapter):
+                continue
             hit = self.pool.match(sequence.chain, sequence.reusable)
             if self._awaits_prefill(sequence, hit) or sequence.awaits_lookup(hit.tokens):
                 continue
@@ -328,6 +335,7 @@ class Scheduler:
             planning.admitted.append(sequence)
         self.running[sequence] = None
         self._running_by_tenant[sequence.tenant] += 1
+        self._turns.start(sequence.adapter)
         self._prefilling.append(sequence)
 
     def _add_drafts(self, spans: list[Span], budget: int) -> None:
@@ -358,3 +366,4 @@ class Scheduler:
         del self.running[sequence]
         sequence.fetching = False
         self._running_by_tenant[sequence.tenant] -= 1
+        self._turns.end(sequence.adapter)

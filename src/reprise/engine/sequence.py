@@ -13,6 +13,7 @@ class Sequence(BaseSequence):
     logits_from: int  # The first position whose logits are still wanted. A hit must end there.
     _: KW_ONLY
     priority: int = 0
+    adapter: str | None = None  # Its digest.
     reads_cache: bool = True
     scores_prompt: bool = False  # If so, `logits_from` moves on as earlier scores become known.
     tier_tokens: int = 0  # Those that the tiers may have: whole blocks, all reusable.

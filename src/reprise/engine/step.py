@@ -27,6 +27,7 @@ def launch(
     pool: BlockPool,
     spans: list[Span],
     features: "Features | None",
+    adapters: list[int],
     after: PendingStep | None = None,
 ) -> PendingStep:
     """With `after`, each span is one token: the one that `after` has yet to draw."""
@@ -51,6 +52,7 @@ def launch(
         table_sizes=[len(span.sequence.table) for span in spans],
         tables=pool.slots.tables(tables),
         state_plans=pool.state_plans(span.sequence for span in spans),
+        adapters=adapters,
     )
     batch = features.fed(batch, spans) if features else batch
     return PendingStep(spans, time.monotonic(), runner.launch(batch))

@@ -16,8 +16,10 @@ class BlockReport(NamedTuple):
     cursor: int  # What to ask for next.
     changes: dict[int, bool]
     is_snapshot: bool  # If so, `changes` lists everything that is cached.
+    adapters: frozenset[str] = frozenset()  # The digests of those that are on its device.
 
     def apply(self, member: Member) -> None:
+        member.adapters = self.adapters
         if self.is_snapshot:
             member.held.clear()
         if self.is_snapshot or self.start == member.cursor:

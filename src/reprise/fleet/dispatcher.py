@@ -139,9 +139,9 @@ class FleetDispatcher:
         if arithmetic:
             members = {n: m for n, m in members.items() if m.info.arithmetic == arithmetic}
         if members:
-            chain = request.chain
+            chain, adapter = request.chain, request.options.namespace.adapter
             ticket = self._router.route(
-                block_hashes(chain), len(chain.tokens), members, request.resume_points
+                block_hashes(chain), len(chain.tokens), members, request.resume_points, adapter
             )
             self._tickets[request] = ticket, members[ticket.name]
         return bool(members)

@@ -11,14 +11,17 @@ from ray.serve.handle import DeploymentHandle
 from reprise.engine.input_processor import InputProcessor
 from reprise.engine.loader import load_tokenizer, open_source
 from reprise.fleet import routes
+from reprise.fleet.adapters import FleetCatalog
 from reprise.fleet.dispatcher import FleetDispatcher
 from reprise.fleet.ledger import Ledger, RemoteLedger
+from reprise.fleet.pooling import RemotePooler
 from reprise.fleet.registry import ReplicaRegistry
 from reprise.fleet.router import Router
 from reprise.fleet.routes import GatewayService
 from reprise.fleet.settings import LaunchSettings
 from reprise.fleet.wire import ReplicaInfo
-from reprise.server.app import build_app
+from reprise.server.adapters import Catalog, LocalCatalog
+from reprise.server.app import GENERATING_ROUTERS, build_app
 
 TALLY_SECONDS = 2  # How far one gateway's counters may lag in another's /metrics.
 
@@ -46,15 +49,20 @@ def create_gateway(
     router = Router(fleet.routing, config.block_size, info.layout)
     registry = ReplicaRegistry(replicas)
     ledger = RemoteLedger(launch, shared_ledger) if shared_ledger else Ledger(launch, registry)
+    adapters: Catalog = LocalCatalog(info.adapters)
+    if settings.allow_runtime_lora_updating:
+        adapters = FleetCatalog(info.adapters, ledger.adapters)
     gateway = GatewayService(
         model=model,
         settings=settings,
         processor=processor,
         client=FleetDispatcher(registry, router),
         responses=ledger.responses,
+        adapters=adapters,
+        poolers={name: RemotePooler(registry, name, path, own) for name, path, own in info.poolers},
         ledger=ledger,
     )
-    return build_app(gateway, _running(gateway), [routes.router])
+    return build_app(gateway, _running(gateway), [*GENERATING_ROUTERS, routes.router])
 
 
 @asynccontextmanager

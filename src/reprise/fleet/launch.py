@@ -17,7 +17,7 @@ from typing import Any
 
 from reprise.backends.cpu.machine import usable_cores
 from reprise.engine.device import choose_device
-from reprise.engine.loader import download, open_source
+from reprise.engine.loader import download, open_source, require_generating
 from reprise.errors import InvalidValue, ModelError
 from reprise.fleet.ray_isolation import isolated_environment
 from reprise.fleet.settings import LaunchSettings
@@ -41,6 +41,7 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
     launch.check_event_ports()
     # What is wrong with the model is better said here, once, than by each replica.
     source = open_source(model, config)
+    require_generating(source, config)
     spec = source.spec()
     assert fleet.replicas
     if not fleet.ray_address:

@@ -1,4 +1,4 @@
-"""What the gateways of a fleet must agree on: pins, stored responses and their own counters."""
+"""What a fleet's gateways must agree on: pins, adapters, stored responses and their counters."""
 
 import asyncio
 import inspect
@@ -13,6 +13,7 @@ from prometheus_client.core import Metric
 from ray.serve.handle import DeploymentHandle
 
 from reprise.errors import InvalidValue
+from reprise.fleet.adapters import AdapterChanges
 from reprise.fleet.calls import UNREACHABLE, call
 from reprise.fleet.pins import FleetPins
 from reprise.fleet.registry import REPORT_SECONDS, ReplicaRegistry
@@ -28,6 +29,7 @@ class Ledger:
     def __init__(self, launch: LaunchSettings, registry: ReplicaRegistry) -> None:
         self.pins = FleetPins(registry, launch.server.share_cache_across_keys)
         self.responses = ResponseStore(launch.engine.cache_dir, launch.server.store_responses)
+        self.adapters = AdapterChanges()
         self._counters: dict[str, list[Metric]] = {}  # Dead gateways' too, so no sum ever falls.
 
     @asynccontextmanager
@@ -70,6 +72,7 @@ class RemoteLedger:
     def __init__(self, launch: LaunchSettings, handle: DeploymentHandle[Any]) -> None:
         self.pins = cast(FleetPins, _RemotePins(self))
         self.responses = cast(ResponseStore, _RemoteStore(self, launch.server.store_responses))
+        self.adapters = cast(AdapterChanges, _RemotePart(self, "adapters"))
         self.is_away = False
         self._handle = handle
         self._totals: list[Metric] = []
@@ -120,22 +123,28 @@ class _RemotePins:
         return lambda *arguments: self._ledger.ask(None, f"pins.{name}", *arguments)
 
 
-class _RemoteStore:
-    """Like the store, it is for any thread but the event loop's."""
+class _RemotePart:
+    """Like the part that it stands for, it is for any thread but the event loop's."""
 
-    def __init__(self, ledger: RemoteLedger, is_on: bool) -> None:
-        self._ledger, self.is_on = ledger, is_on
+    def __init__(self, ledger: RemoteLedger, part: str) -> None:
+        self._ledger, self._part = ledger, part
         self._loop = asyncio.get_running_loop()
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *arguments: self._call(name, *arguments)
+
+    def _call(self, name: str, *arguments: Any, **named: Any) -> Any:
+        asking = self._ledger.ask(REPORT_SECONDS, f"{self._part}.{name}", *arguments, **named)
+        return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
+
+
+class _RemoteStore(_RemotePart):
+    def __init__(self, ledger: RemoteLedger, is_on: bool) -> None:
+        super().__init__(ledger, "responses")
+        self.is_on = is_on
 
     def save(self, *arguments: Any, **named: Any) -> bool:
         try:
             return bool(self._call("save", *arguments, **named))
         except HTTPException:
             return False
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *arguments: self._call(name, *arguments)
-
-    def _call(self, name: str, *arguments: Any, **named: Any) -> Any:
-        asking = self._ledger.ask(REPORT_SECONDS, f"responses.{name}", *arguments, **named)
-        return asyncio.run_coroutine_threadsafe(asking, self._loop).result()

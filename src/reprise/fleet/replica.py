@@ -15,14 +15,16 @@ from starlette.exceptions import HTTPException
 
 from reprise.backends.cpu.machine import usable_cores
 from reprise.engine.delta import Delta
-from reprise.engine.loader import load
+from reprise.engine.request import Request
 from reprise.errors import GenerationError, InvalidValue, Unsatisfiable
+from reprise.fleet.adapters import with_weights
 from reprise.fleet.block_reports import BlockReport, BlockReporter
 from reprise.fleet.settings import LaunchSettings
 from reprise.fleet.wire import RemoteRequest, ReplicaInfo
 from reprise.server.app import create_service, run_engine
 from reprise.server.http.reply import KEEP_ALIVE_SECONDS
 from reprise.server.http.threads import current_share, in_thread, thread_shares
+from reprise.server.served import load_served
 from reprise.server.stream import Stream, is_set_within
 
 log = logging.getLogger(__name__)
@@ -66,10 +68,13 @@ class Replica:
             path = Path(settings.request_log)
             settings = replace(settings, request_log=str(path.with_stem(f"{path.stem}-{rank}")))
         os.environ.setdefault("REPRISE_CPU_THREADS", str(max(1, int(cpus))))
-        processor, engine = load(model, config, rank, share)
+        served = load_served(model, config, settings, rank, share)
+        if not served.generator:
+            raise InvalidValue("A fleet's main model must generate text. See --pooling-models.")
+        processor, engine = served.generator
         self._reporter = BlockReporter(engine.scheduler.pool.capacity, config.block_size)
         engine.follow_changes(self._reporter)
-        self._service = create_service(model, settings, processor, engine, rank)
+        self._service = create_service(model, settings, served, rank)
         location = f"process {os.getpid()} of {socket.gethostname()}"
         limits = processor.defaults, processor.vocab_size, processor.max_model_len
         self._info = ReplicaInfo(
@@ -80,6 +85,8 @@ class Replica:
             *limits,
             engine.runner.layout,
             engine.features.vision if engine.features else None,
+            tuple(adapter.without_weights() for adapter in served.adapters),
+            tuple((name, own.path, own.info) for name, own in self._service.poolers.items()),
         )
         await self._running.enter_async_context(run_engine(self._service))
 
@@ -87,7 +94,7 @@ class Replica:
         await self._running.aclose()
 
     async def check_health(self) -> None:
-        if failure := self._service.client.failure:
+        if failure := self._service.failure:
             raise GenerationError(failure)
 
     async def info(self, unlike: Collection[str] = ()) -> ReplicaInfo:
@@ -98,7 +105,8 @@ class Replica:
         if to != self._info.name:
             return None
         await self.check_health()
-        return self._reporter.since(cursor)
+        slots = self._service.engine.adapters
+        return self._reporter.since(cursor)._replace(adapters=slots.held if slots else frozenset())
 
     async def run(
         self,
@@ -130,7 +138,7 @@ class Replica:
         hold = self._holds[key] = _Hold()
         try:
             current_share.set(self._shares[remote.options.tenant])
-            request = await in_thread(remote.request, self._service.processor)
+            request = await in_thread(self._request, remote)
             prior = [iter(tokens) for tokens in request.prior_tokens]
             with self._service.client.open(stream := Stream([request])):
                 while stream.is_open:
@@ -153,6 +161,12 @@ class Replica:
         """
         if hold := self._holds.get(key):
             hold.last(seconds)
+
+    def _request(self, remote: RemoteRequest) -> Request:
+        if named := remote.options.adapter:
+            adapter = with_weights(named, self._service)
+            remote = remote._replace(options=replace(remote.options, adapter=adapter))
+        return remote.request(self._service.processor)
 
     async def _request_error(self, error: Exception) -> GenerationError:
         """What to tell the client. This raises instead if the engine has failed."""

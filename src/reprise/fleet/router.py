@@ -127,10 +127,11 @@ class Router:
         prompt: int,
         members: Mapping[str, Member],
         resume_points: Collection[int] = (),
+        adapter: str | None = None,
     ) -> Ticket:
         size = self._block_size
         hits = {name: self.matched(hashes, member) * size for name, member in members.items()}
-        name = self.place(hashes, prompt, hits, members)
+        name = self.place(hashes, prompt, hits, members, adapter)
         hit, kept, transient = hits[name], set[int](), list[int]()
         for rule in self._rules:
             needed = (rule.needs(point) for point in resume_points if point >= hit)
@@ -145,12 +146,15 @@ class Router:
         prompt: int,
         hits: dict[str, int],
         members: Mapping[str, Member],
+        adapter: str | None = None,
     ) -> str:
         """Choose a prompt's replica, given the tokens that each can reuse."""
         longest = max(hits.values()) // self._block_size
         fork = blocks[longest - 1] if longest else 0
         hot = longest > 0 and self._forks[fork] >= HOT_REQUESTS
-        name = choose(self._routing, prompt, hits, members, hot)
+        name = choose(self._routing, prompt, hits, members, hot, adapter)
+        if adapter:
+            members[name].adapters |= {adapter}
         self._remember(members[name], fork, _RECENT * len(members))
         return name
 

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
+from reprise.fleet import adapters
 from reprise.fleet.dispatcher import REPLICA_HEADER, FleetDispatcher
 from reprise.fleet.ledger import Ledger, RemoteLedger
 from reprise.fleet.registry import Route
@@ -24,6 +25,7 @@ from reprise.server.http.threads import in_thread
 from reprise.server.monitoring import dashboard
 from reprise.server.protocols.body import Object
 from reprise.server.protocols.detection import parse_body
+from reprise.server.protocols.models import LoadBody, UnloadBody
 from reprise.server.protocols.responses.body import ResponsesBody
 from reprise.server.service import EngineService, Service, service_of
 
@@ -105,6 +107,21 @@ async def explain_best(fields: Object, fleet: GatewayDep) -> Json:
         key=lambda own: (own[1]["cached_tokens"], -own[1]["missed_tokens"].get("first_seen", 0)),
     )
     return Json(best, headers={REPLICA_HEADER: info.name})
+
+
+@router.post("/v1/load_lora_adapter")
+async def load_adapter(body: LoadBody, fleet: GatewayDep) -> Response:
+    await in_thread(body.check, fleet)
+    (_, adapter), *_ = await fleet.ask(adapters.load, name=body.lora_name, path=body.lora_path)
+    return await in_thread(body.carry_out, fleet, adapter)
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_adapter(body: UnloadBody, fleet: GatewayDep) -> Response:
+    await in_thread(body.check, fleet)
+    reply = await in_thread(body.carry_out, fleet)
+    await fleet.client.registry.call_all(adapters.unload, fleet.tenant, {"name": body.lora_name})
+    return reply
 
 
 @router.post("/dashboard/data", include_in_schema=False)

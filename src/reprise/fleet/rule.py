@@ -10,6 +10,8 @@ Routing = Literal["cache-aware", "round-robin", "least-loaded"]
 MISS_COST = 16
 # A request that is being answered slows the others, about as much as this many queued tokens.
 RUNNING_COST = 32
+# A replica that lacks a request's adapter must load it, and may first wait for a free slot.
+ADAPTER_COST = 8 * RUNNING_COST
 # A shorter match is a common system prompt, which must not decide where a conversation lives.
 LEAST_MATCH = 0.2
 # A prefix is hot if this many recent requests diverge at its end. Another replica then computes it
@@ -24,10 +26,16 @@ class ReplicaLoad:
     running: int = 0  # Requests that it has not finished.
     recent: int = 0  # How many of the fleet's recent requests it got.
     chosen: int = 0  # When it last got one.
+    adapters: frozenset[str] = frozenset()  # Those that it has on its device, or is about to.
 
 
 def choose(
-    routing: Routing, prompt: int, hits: dict[str, int], loads: Mapping[str, ReplicaLoad], hot: bool
+    routing: Routing,
+    prompt: int,
+    hits: dict[str, int],
+    loads: Mapping[str, ReplicaLoad],
+    hot: bool,
+    adapter: str | None = None,
 ) -> str:
     """`hits` has the tokens of the prompt that each replica can reuse, or is about to."""
 
@@ -39,6 +47,7 @@ def choose(
             return load.running, load.chosen
         hit = hits[name] if hits[name] >= LEAST_MATCH * prompt else 0
         backlog = load.queued + RUNNING_COST * load.running
+        backlog += ADAPTER_COST * (adapter is not None and adapter not in load.adapters)
         return MISS_COST * (prompt - hit) + backlog, load.chosen
 
     best = min(loads, key=cost)

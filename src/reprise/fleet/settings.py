@@ -8,6 +8,7 @@ from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.fleet.rule import Routing
 from reprise.server.options import Options, build_settings, read_mapping
+from reprise.server.served import check_served
 from reprise.server.settings import ServerSettings
 from reprise.validation import require_declared_choices, require_integer
 
@@ -63,4 +64,5 @@ def read_serve_args(args: Mapping[str, Any]) -> LaunchSettings:
         options["device"] = "cpu"
     launch = LaunchSettings.from_options(options)
     launch.check_event_ports()
+    check_served(launch.model, launch.engine, launch.server)
     return launch

@@ -8,8 +8,10 @@ from reprise.engine.delta import Delta
 from reprise.engine.illustrated import Illustrated
 from reprise.engine.input_processor import InputProcessor
 from reprise.engine.request import Request, RequestOptions
+from reprise.models.adapters.reader import Adapter
 from reprise.models.generation import GenerationDefaults
 from reprise.outputs import RequestOutput
+from reprise.pooling.job import PoolerInfo
 from reprise.sampling_params import SamplingParams
 from reprise.text.formats.reply import ReplyFormat
 
@@ -27,6 +29,8 @@ class ReplicaInfo(NamedTuple):
     max_model_len: int
     layout: Layout
     vision: "Vision | None" = None
+    adapters: tuple[Adapter, ...] = ()  # Those that it started with, without their weights.
+    poolers: tuple[tuple[str, str, PoolerInfo], ...] = ()  # Each with its name and its path.
 
 
 class RemoteRequest(NamedTuple):
@@ -43,7 +47,8 @@ class RemoteRequest(NamedTuple):
     @classmethod
     def of(cls, request: Request, so_far: RequestOutput) -> Self:
         prior_tokens = tuple(tuple(output.token_ids) for output in so_far.outputs)
-        options = replace(request.options, raw_request=request.own_raw_request)
+        adapter = request.options.adapter and request.options.adapter.without_weights()
+        options = replace(request.options, raw_request=request.own_raw_request, adapter=adapter)
         asked = request.params, request.seed, options, request.reply_format, request.pinned
         return cls(request.tokenized, *asked, prior_tokens)
 

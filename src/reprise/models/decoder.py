@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprise.backends.base import (
+    Activation,
+    Adapters,
     ExpertGroups,
     ExpertWeights,
     FeatureShape,
@@ -57,19 +59,31 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """A product, and the norm that some models put after it."""
+    """A product, what adapters add to it, and the norm that some models put after it."""
 
     matrix: Matrix
     post_norm: Norm | None = None
+    adapters: Adapters | None = None
 
     def __call__(
         self, ops: Ops, x: Tensor, plus: Tensor | None = None, norm: Norm | None = None
     ) -> Tensor:
-        if self.post_norm:
-            return ops.combine(
-                ops.linear(x, self.matrix, norm=norm), norm=self.post_norm, plus=plus
-            )
-        return ops.linear(x, self.matrix, norm=norm, plus=plus)
+        y = ops.linear(x, self.matrix, norm=norm, plus=None if self.post_norm else plus)
+        y = ops.adapt(x, self.adapters, norm, y) if self.adapters else y
+        return ops.combine(y, norm=self.post_norm, plus=plus) if self.post_norm else y
+
+
+@dataclass(frozen=True, slots=True)
+class Gated:
+    """A gated product in two halves, since adapters add to each before the activation."""
+
+    gate: Projection
+    up: Projection
+    activation: Activation
+
+    def __call__(self, ops: Ops, x: Tensor, norm: Norm | None = None) -> Tensor:
+        gate, up = self.gate(ops, x, norm=norm), self.up(ops, x, norm=norm)
+        return ops.combine(up, gate=gate, activation=self.activation)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +96,7 @@ class Attention:
     shares_kv: bool  # Whether it reads an earlier layer's keys and values, and writes none.
     scoring: Scoring
     sinks: Floats | None
-    gate: Matrix | None
+    gate: Projection | None
     output: Projection
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
@@ -95,7 +109,7 @@ class Attention:
             queries = step.kept(ops.store(qkv, angles, self.kv_layer, self.head_norms))
         x, y = step.kept(x), ops.attend(queries, self.kv_layer, self.scoring, sinks=self.sinks)
         if self.gate:
-            y = ops.combine(y, gate=ops.linear(x, self.gate, norm=self.norm))
+            y = ops.combine(y, gate=self.gate(ops, x, norm=self.norm))
         return self.output(ops, y, x)
 
 
@@ -108,12 +122,12 @@ class LatentAttention:
     """
 
     norm: Norm | None
-    keys: Matrix  # The latent, and the part of the keys that turns.
+    keys: Projection  # The latent, and the part of the keys that turns.
     latent_norm: Norm
-    narrow_queries: Matrix | None
+    narrow_queries: Projection | None
     query_norm: Norm | None  # Of that product, or else of the layer's input.
-    still_queries: Matrix
-    turned_queries: Matrix
+    still_queries: Projection
+    turned_queries: Projection
     into_latent: Matrices  # K.T, for each head.
     out_of_latent: Matrices  # V, for each head.
     rotary: Rotary
@@ -123,12 +137,12 @@ class LatentAttention:
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         ops, angles, norm = step.ops, step.angles(self.rotary), self.query_norm
-        keys = ops.linear(x, self.keys, norm=self.norm)
+        keys = self.keys(ops, x, norm=self.norm)
         ops.store_latent(keys, angles, self.kv_layer, self.latent_norm)
         x = step.kept(x)
-        y = ops.linear(x, self.narrow_queries, norm=self.norm) if self.narrow_queries else x
-        still = ops.linear_by_head(ops.linear(y, self.still_queries, norm=norm), self.into_latent)
-        turned = ops.rotate(ops.linear(y, self.turned_queries, norm=norm), step.kept(angles), None)
+        y = self.narrow_queries(ops, x, norm=self.norm) if self.narrow_queries else x
+        still = ops.linear_by_head(self.still_queries(ops, y, norm=norm), self.into_latent)
+        turned = ops.rotate(self.turned_queries(ops, y, norm=norm), step.kept(angles), None)
         y = ops.attend(still, self.kv_layer, self.scoring, turned=turned)
         return self.output(ops, ops.linear_by_head(y, self.out_of_latent), x)
 
@@ -136,28 +150,28 @@ class LatentAttention:
 @dataclass(frozen=True, slots=True)
 class DeltaRule:
     norm: Norm | None
-    inputs: Matrix
+    inputs: Projection
     layer: int
     recurrence: Recurrence
     output: Projection
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
         ops = step.ops
-        y = ops.recur(ops.linear(x, self.inputs, norm=self.norm), self.layer, self.recurrence)
+        y = ops.recur(self.inputs(ops, x, norm=self.norm), self.layer, self.recurrence)
         return self.output(ops, step.kept(y), step.kept(x))
 
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
     norm: Norm | None
-    gate_up: Matrix
+    gate_up: Projection | Gated
     down: Projection
-    output_gate: Matrix | None = None  # Scales the result of a shared expert.
+    output_gate: Projection | None = None  # Scales the result of a shared expert.
 
     def __call__(self, ops: Ops, x: Tensor, plus: Tensor | None) -> Tensor:
-        y = ops.linear(x, self.gate_up, norm=self.norm)
+        y = self.gate_up(ops, x, norm=self.norm)
         if self.output_gate:
-            y = ops.combine(y, gate=ops.linear(x, self.output_gate, norm=self.norm))
+            y = ops.combine(y, gate=self.output_gate(ops, x, norm=self.norm))
         return self.down(ops, y, plus)
 
 
@@ -203,7 +217,7 @@ class PerLayerInput:
     size: int
     projection: Matrix  # Of the common embedding.
     norm: Norm
-    gate: Matrix
+    gate: Projection
     output: Projection
 
     def __call__(self, step: Step, x: Tensor) -> Tensor:
@@ -211,7 +225,7 @@ class PerLayerInput:
         own = ops.combine(step.kept(ops.embed(self.table)), scale=math.sqrt(self.size))
         common = ops.linear(step.kept(step.embedded), self.projection)
         both = ops.combine(common, norm=self.norm, plus=own, scale=math.sqrt(0.5))
-        y = ops.combine(both, gate=ops.linear(x, self.gate), activation="gelu")
+        y = ops.combine(both, gate=self.gate(ops, x), activation="gelu")
         return self.output(ops, y, x)
 
 
@@ -258,13 +272,15 @@ class Body:
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """From hidden states to logits."""
+    """From hidden states to logits. Without a matrix, it just norms them."""
 
     norm: Norm
-    matrix: Matrix
+    matrix: Matrix | None
     soft_cap: float
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        if self.matrix is None:
+            return ops.combine(x, norm=self.norm)
         logits = ops.linear(x, self.matrix, norm=self.norm)
         return ops.combine(logits, cap=self.soft_cap) if self.soft_cap else logits
 

@@ -1,11 +1,12 @@
 """The encoder, in which every position attends to all those of its sequence.
 
 It runs a few hundred rows of one layer at a time, so that whoever drives it can do other work in
-between. How the rows are cut depends on their number alone, so equal inputs give equal bits.
+between. A sequence gives the same bits whatever others share its rows' batches.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -86,12 +87,14 @@ def apply(operations: Sequence[Operation], ops: Ops, x: Tensor) -> Tensor:
 @dataclass(frozen=True, slots=True)
 class Layer:
     attention_norm: Normalize
+    mlp_norm: Normalize
+    norms_sums: bool  # Whether each norm comes after its part and the residual, as in BERT.
     qkv: Sequence[Linear]  # Side by side.
     head_norms: HeadNorms
     shape: KvShape
     scale: float  # Of the scores, beyond dividing by sqrt(head_dim).
     output: Linear
-    up: Sequence[Operation]  # The MLP from its norm on, but for its last product.
+    up: Sequence[Operation]  # The MLP, but for its last product.
     down: Linear
 
     def run(
@@ -111,8 +114,17 @@ class Layer:
             yield
         return results
 
+    def run_through(self, *arguments: Any) -> list[Array]:
+        """`run`, with no other work in between."""
+        work = self.run(*arguments)
+        while True:
+            try:
+                next(work)
+            except StopIteration as finished:
+                return list(finished.value)
+
     def _store(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
-        y = self.attention_norm(ops, x)
+        y = x if self.norms_sums else self.attention_norm(ops, x)
         parts = [project(ops, y) for project in self.qkv]
         qkv = ops.join(parts) if len(parts) > 1 else parts[0]
         return ops.store(qkv, angles, KvLayer(self.shape, 0), self.head_norms)
@@ -120,19 +132,24 @@ class Layer:
     def _finish(self, ops: Ops, x: Tensor, queries: Tensor) -> Tensor:
         y = ops.attend(queries, KvLayer(self.shape, 0), Scoring(self.scale, two_way=True))
         x = self.output(ops, y, x)
-        return self.down(ops, apply(self.up, ops, x), x)
+        if not self.norms_sums:
+            return self.down(ops, apply(self.up, ops, self.mlp_norm(ops, x)), x)
+        x = self.attention_norm(ops, x)
+        return self.mlp_norm(ops, self.down(ops, apply(self.up, ops, x), x))
 
 
-def count_blocks(lengths: Sequence[int]) -> int:
-    return sum(-(-length // BLOCK_SIZE) for length in lengths)
+def count_blocks(lengths: Sequence[int], block_size: int = BLOCK_SIZE) -> int:
+    return sum(-(-length // block_size) for length in lengths)
 
 
-def cut_into_batches(lengths: Sequence[int], rows: int) -> Iterator[Batch]:
+def cut_into_batches(
+    lengths: Sequence[int], rows: int, block_size: int = BLOCK_SIZE
+) -> Iterator[Batch]:
     """Sequences of these lengths lie end to end. Each batch has the next `rows` of their rows."""
     sizes = np.array(lengths)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     positions = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]
-    blocks = -(-sizes // BLOCK_SIZE)
+    blocks = -(-sizes // block_size)
     ends = np.cumsum(blocks)
     for start in range(0, len(owners), rows):
         own, at = owners[start : start + rows], positions[start : start + rows]

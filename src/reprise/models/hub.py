@@ -34,6 +34,10 @@ _SMALL_FILES = [
     *OPTION_FILES,
     *PROCESSOR_FILES,
     "generation_config.json",
+    "modules.json",  # This and the next are sentence-transformers'.
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
     *VOCABULARIES,
     "tokenizer_config.json",
     "tokenizer.model.v*",  # It cannot be read, but it shows that the model is meant for text.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from reprise.backends.weights import Floats, Weight
+from reprise.files import Json
 from reprise.models.spec import ModelSpec
 from reprise.text.tokenizing.tokenizer import Tokenizer
 
@@ -46,6 +47,9 @@ class ModelSource(Protocol):
         """Raises ModelError if the model cannot run."""
 
     def generation_config(self) -> dict[str, Any]: ...
+
+    def side_file(self, name: str, kind: type[Json]) -> Json:
+        """A small JSON file that may lie beside the weights. Empty if there is none."""
 
     def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         """With the model's chat templates, or the one that is given."""

@@ -118,6 +118,8 @@ class ExpertSpec:
     scale: float = 1  # before they are multiplied by this.
 
 
+# What a decoder gives for a row: the next token's logits, its hidden state, or one number.
+Output = Literal["logits", "hidden", "score"]
 Mixer = AttentionSpec | LatentSpec | DeltaShape
 
 
@@ -158,6 +160,7 @@ class ModelSpec:
     gain_offset: float = 0  # What a norm adds to its stored weights.
     embedding_scale: float = 1
     per_layer_input_size: int = 0  # Of an embedding that each layer has to itself.
+    output: Output = "logits"
     logit_scale: float = 1
     logit_soft_cap: float = 0
     draft_layers: int = 0  # A checkpoint may have them after its own. They are not used.

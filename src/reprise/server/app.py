@@ -20,6 +20,7 @@ from reprise.engine.input_processor import InputProcessor
 from reprise.errors import InvalidValue
 from reprise.insight.live.tracker import MissTracker
 from reprise.server import operations
+from reprise.server.adapters import LocalCatalog
 from reprise.server.async_engine import AsyncEngine
 from reprise.server.cache_api import explain, prefixes
 from reprise.server.http.access import AccessMiddleware, allowed_origins, tenants
@@ -32,27 +33,46 @@ from reprise.server.monitoring.advisor import Advisor
 from reprise.server.monitoring.metrics import Metrics
 from reprise.server.monitoring.outcomes import OutcomeMiddleware
 from reprise.server.monitoring.stats_log import log_recent_work
-from reprise.server.protocols import chat, completions, invocations, messages, ollama, tokenization
+from reprise.server.pooling import AsyncPooler, run_poolers
+from reprise.server.protocols import (
+    chat,
+    completions,
+    embeddings,
+    invocations,
+    messages,
+    models,
+    ollama,
+    reranking,
+    tokenization,
+)
 from reprise.server.protocols.responses import routes as responses
 from reprise.server.response_store import ResponseStore
-from reprise.server.service import EngineService, Service
+from reprise.server.served import Served
+from reprise.server.service import BaseService, EngineService
 from reprise.server.settings import ServerSettings
 from reprise.version import __version__
 
 log = logging.getLogger(__name__)
+_PROTOCOLS = completions, chat, messages, responses, ollama, invocations, tokenization, dashboard
+GENERATING_ROUTERS = tuple(protocol.router for protocol in _PROTOCOLS)
+_ENGINE_ROUTERS = prefixes.router, explain.router, dashboard.engine_router, models.engine_router
 
 
-def create_app(
-    model: str, settings: ServerSettings, processor: InputProcessor, engine: Engine
-) -> FastAPI:
-    service = create_service(model, settings, processor, engine)
-    routers = prefixes.router, explain.router, dashboard.engine_router, operations.engine_router
+def create_app(model: str, settings: ServerSettings, served: Served) -> FastAPI:
+    if not served.generator:
+        alone = BaseService(model=model, settings=settings, poolers=_async_poolers(served, None))
+        refusals = operations.refusing((*GENERATING_ROUTERS, *_ENGINE_ROUTERS))
+        return build_app(alone, run_poolers(alone.poolers), [operations.pooling_router, refusals])
+    service = create_service(model, settings, served)
+    routers = *GENERATING_ROUTERS, *_ENGINE_ROUTERS, operations.engine_router
     return build_app(service, run_engine(service), routers)
 
 
 def create_service(
-    model: str, settings: ServerSettings, processor: InputProcessor, engine: Engine, rank: int = 0
+    model: str, settings: ServerSettings, served: Served, rank: int = 0
 ) -> EngineService:
+    assert served.generator
+    processor, engine = served.generator
     miss_tracker = MissTracker(engine)
     engine.observers.append(miss_tracker)
     if settings.request_log:
@@ -66,7 +86,9 @@ def create_service(
         model=model,
         settings=settings,
         processor=processor,
-        client=AsyncEngine(engine),
+        client=(client := AsyncEngine(engine)),
+        poolers=_async_poolers(served, client),
+        adapters=LocalCatalog(served.adapters),
         responses=ResponseStore(engine.config.cache_dir, settings.store_responses),
         http_counts=metrics.http,
         engine=engine,
@@ -81,13 +103,21 @@ def create_service(
     return service
 
 
+def _async_poolers(served: Served, client: AsyncEngine | None) -> dict[str, AsyncPooler]:
+    poolers: dict[str, AsyncPooler] = {}
+    for names, path, pooler in served.poolers:
+        poolers |= dict.fromkeys(names, AsyncPooler(pooler, path, client))
+    return poolers
+
+
 @asynccontextmanager
 async def run_engine(service: EngineService) -> AsyncIterator[None]:
     service.client.start()
     tasks = [asyncio.create_task(_prepare_grammars(service.processor, service.engine))]
     if not service.settings.disable_log_stats:
         tasks.append(asyncio.create_task(log_recent_work(service.engine)))
-    yield
+    async with run_poolers(service.poolers):
+        yield
     for task in tasks:
         task.cancel()
     await service.client.stop()
@@ -95,9 +125,9 @@ async def run_engine(service: EngineService) -> AsyncIterator[None]:
 
 
 def build_app(
-    service: Service, running: AbstractAsyncContextManager[None], routers: Iterable[APIRouter]
+    service: BaseService, running: AbstractAsyncContextManager[None], routers: Iterable[APIRouter]
 ) -> FastAPI:
-    """The routes that a gateway has too, and `routers`. It serves within `running`."""
+    """The routes that every server has, and `routers`. It serves within `running`."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -111,8 +141,8 @@ def build_app(
     )
     app.state.service, app.state.is_stopping = service, False
     install_error_handlers(app)
-    protocols = completions, chat, messages, responses, ollama, invocations, tokenization
-    routers = *(own.router for own in (*protocols, dashboard, operations)), *routers
+    common = embeddings.router, reranking.router, models.router, operations.router
+    routers = *routers, *common, ollama.listing_router
     for router in routers:
         app.include_router(router)
     app.add_middleware(AccessMiddleware, service=service)

@@ -38,6 +38,9 @@ class AsyncEngine:
         )
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
+    def drives(self, engine: Engine) -> bool:
+        return engine is self._engine
+
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._thread.start()

@@ -1,32 +1,34 @@
 """The routes for operators and probes."""
 
-from datetime import UTC, datetime
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
 from msgspec.structs import asdict
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 from starlette.responses import Response
+from starlette.routing import Route
 
 from reprise.engine.engine import Engine
 from reprise.errors import InvalidValue
 from reprise.server.async_engine import succeeded
-from reprise.server.service import EngineServiceDep, ServiceDep
+from reprise.server.service import BaseService, BaseServiceDep, EngineServiceDep
 from reprise.version import __version__
 
 router = APIRouter()
 engine_router = APIRouter()
-_OTHER_MODALITIES = """/v1/embeddings /pooling /classify /score /v1/score /rerank /v1/rerank
-    /v1/audio/{task} /v1/images/{task} /v1/load_lora_adapter /v1/unload_lora_adapter
-    /api/embed /api/embeddings"""
+pooling_router = APIRouter()  # For a server that has no engine to generate with.
+_OTHER_MODALITIES = "/pooling", "/classify", "/v1/audio/{task}", "/v1/images/{task}"
 
 
 @router.get("/health")
 @router.get("/ping")
-async def health(service: ServiceDep) -> Response:
-    if service.client.failure:
-        raise HTTPException(503, service.client.failure)
+async def health(service: BaseServiceDep) -> Response:
+    if failure := service.failure:
+        raise HTTPException(503, failure)
     return Response()
 
 
@@ -36,8 +38,8 @@ async def version() -> dict[str, str]:
 
 
 @router.get("/load")
-async def load(service: ServiceDep) -> dict[str, int]:
-    return {"server_load": service.client.load[service.tenant]}
+async def load(service: BaseServiceDep) -> dict[str, int]:
+    return {"server_load": service.load(service.tenant)}
 
 
 @engine_router.get("/kv_event_sources")
@@ -54,48 +56,61 @@ async def metrics(service: EngineServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@router.get("/v1/models")
-async def list_models(service: ServiceDep) -> dict[str, Any]:
-    """With the fields of both OpenAI's protocol and Anthropic's."""
-    names = service.names
-    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-    return {"object": "list", "data": [await get_model(name, service) for name in names]} | page
-
-
-@router.get("/v1/models/{name:path}")
-async def get_model(name: str, service: ServiceDep) -> dict[str, Any]:
-    service.require_model(name)
-    return {
-        "id": name,
-        "object": "model",
-        "created": int(service.started),
-        "owned_by": "reprise",
-        "root": service.model,
-        "parent": None,
-        "max_model_len": service.processor.max_model_len,
-        "type": "model",
-        "display_name": name,
-        "created_at": datetime.fromtimestamp(int(service.started), UTC).isoformat(),
-        "lifecycle": "active",
-        "max_input_tokens": service.processor.max_model_len - 1,
-    }
-
-
 @engine_router.post("/reset_prefix_cache")
 async def reset_prefix_cache(
     service: EngineServiceDep, reset_running_requests: bool = False, reset_external: bool = False
 ) -> dict[str, bool]:
     """Every tier is reset, whatever `reset_external` says."""
     reset = partial(Engine.reset_prefix_cache, tenant=service.owner, force=reset_running_requests)
-    return {"success": await succeeded(await service.call(reset))}
+    has_reset = await succeeded(await service.call(reset))
+    return {"success": has_reset and await _reset_poolers(service, reset_running_requests)}
+
+
+@pooling_router.get("/metrics")
+async def pooling_metrics(service: BaseServiceDep) -> Response:
+    text = generate_latest(_PoolingMetrics(service))
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@pooling_router.post("/reset_prefix_cache")
+async def reset_pooling(
+    service: BaseServiceDep, reset_running_requests: bool = False
+) -> dict[str, bool]:
+    return {"success": await _reset_poolers(service, reset_running_requests)}
+
+
+async def _reset_poolers(service: BaseService, force: bool) -> bool:
+    poolers = dict.fromkeys(service.poolers.values())  # One may have several names.
+    return all([await pooler.forget(service.owner, force) for pooler in poolers])
+
+
+class _PoolingMetrics(Collector):
+    def __init__(self, service: BaseService) -> None:
+        self._service = service
+
+    def collect(self) -> Iterable[Metric]:
+        yield from self._service.http_counts.metrics(self._service.names[0])
+        yield from PROCESS_COLLECTOR.collect()
+
+
+def refusing(routers: Iterable[APIRouter]) -> APIRouter:
+    """The same routes, for a server whose model cannot generate text."""
+
+    async def refuse(service: BaseServiceDep) -> None:
+        raise service.card(service.names[0]).misuse("This route needs one that generates text.")
+
+    refusals = APIRouter(include_in_schema=False)
+    for route in (own for router in routers for own in router.routes if isinstance(own, Route)):
+        refusals.add_api_route(route.path, refuse, methods=route.methods)
+    return refusals
 
 
 async def refuse_modality(request: Request) -> None:
     raise InvalidValue(
-        f"{request.scope['path']:.100} is not supported. Reprise generates only text: it has "
-        "no embeddings, reranking, image generation, audio or LoRA."
+        f"{request.scope['path']:.100} is not supported. Reprise generates text, embeds and "
+        "reranks. It has no classes, vectors for each token, image generation or audio."
     )
 
 
-for _path in _OTHER_MODALITIES.split():
+for _path in _OTHER_MODALITIES:
     router.add_api_route(_path, refuse_modality, methods=["POST"], include_in_schema=False)

@@ -70,6 +70,8 @@ def build_settings(options: Options, *kinds: type) -> tuple[Any, ...]:
         if not key:
             raise InvalidValue("VLLM_API_KEY is empty. Put a key in it, or unset it to have none.")
         options = options | {"api_key": key}
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        options = {"allow_runtime_lora_updating": options.get("enable_lora", False)} | options
     own = ["model", *(field.name for kind in kinds for field in fields(kind))]
     try:
         others = {name: value for name, value in options.items() if name not in own}

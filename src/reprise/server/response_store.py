@@ -7,7 +7,6 @@ import json
 import logging
 import re
 import sqlite3
-import threading
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from typing import Any
 from fastapi import HTTPException
 
 from reprise.server.http.json_io import to_json
-from reprise.tiers.database import Database, number, shrink
+from reprise.tiers.database import Database, MemoryDatabase, number, shrink
 from reprise.tiers.store import StoreError
 
 log = logging.getLogger(__name__)
@@ -45,26 +44,12 @@ END;
 _ITEM_ID = re.compile(r"(?P<kind>[a-z]+)_(?P<response>[0-9a-f]{32})\d+")
 
 
-class _Memory:
-    """Stands in for a `Database` where there is no folder."""
-
-    def __init__(self) -> None:
-        self._db = sqlite3.connect(":memory:", check_same_thread=False)
-        self._db.executescript(_TABLES)
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._db:
-            yield self._db
-
-
 class ResponseStore:
     """Each tenant has its own. Any thread may use it, but not the event loop's."""
 
     def __init__(self, folder: str | None, is_on: bool) -> None:
         self.is_on = is_on
-        self._database: Database | _Memory = _Memory()
+        self._database: Database | MemoryDatabase = MemoryDatabase(_TABLES)
         if folder and is_on:
             self._database = Database(Path(folder).expanduser(), "responses", _TABLES, FORMAT)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from reprise.errors import InvalidValue
+from reprise.json_settings import parse_object
 from reprise.validation import require_integer
 
 
@@ -18,6 +19,12 @@ class ServerSettings:
     """The certificate's private key."""
     served_model_name: tuple[str, ...] = ()
     """Names that clients may use for the model. Replies carry the first."""
+    pooling_models: tuple[str, ...] = ()
+    """Embedding models and rerankers to serve beside the main one, each as MODEL or NAME=MODEL."""
+    lora_modules: tuple[str, ...] = ()
+    """Adapters to serve, each as NAME=PATH. A request chooses one by its name, as its model."""
+    allow_runtime_lora_updating: bool = False
+    """Let every API key load and unload adapters, from any folder that the server can read."""
 
     api_key: tuple[str, ...] = field(default=(), repr=False)
     """Keys that clients must send, by default VLLM_API_KEY. Each has its own cache."""
@@ -57,3 +64,29 @@ class ServerSettings:
             raise InvalidValue("api_key is empty. Check where it comes from.", "api_key")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise InvalidValue("ssl_keyfile needs --ssl-certfile. Add that.", "ssl_keyfile")
+        _ = self.adapter_paths, self.pooling_paths
+
+    @property
+    def adapter_paths(self) -> list[tuple[str, str]]:
+        return [_named_path("lora_modules", entry) for entry in self.lora_modules]
+
+    @property
+    def pooling_paths(self) -> list[tuple[str, str]]:
+        named = (
+            entry if "=" in entry or entry[:1] == "{" else f"{entry}={entry}"
+            for entry in self.pooling_models
+        )
+        return [_named_path("pooling_models", entry) for entry in named]
+
+
+def _named_path(field: str, entry: str) -> tuple[str, str]:
+    """From NAME=PATH or, as vLLM also has it, a JSON object with a name and a path."""
+    name, _, path = entry.partition("=")
+    if entry.lstrip().startswith("{"):
+        named = parse_object(field, entry)
+        name, path = (str(named.get(key) or "") for key in ("name", "path"))
+    if not (name.strip() and path.strip()):
+        raise InvalidValue(
+            f"{field} needs entries of the form NAME=PATH, not {entry!r:.200}.", field
+        )
+    return name.strip(), path.strip()

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -86,6 +87,20 @@ class Database:
             with suppress(OSError):
                 self.path.unlink()
             raise StoreDamaged(f"{self.path} was damaged ({error}), and starts anew") from error
+
+
+class MemoryDatabase:
+    """Stands in for a `Database` where there is no folder."""
+
+    def __init__(self, tables: str) -> None:
+        self._db = sqlite3.connect(":memory:", check_same_thread=False)
+        self._db.executescript(f"PRAGMA page_size = {_PAGE_BYTES}; {tables}")
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._db:
+            yield self._db
 
 
 def create_private(path: Path) -> None:

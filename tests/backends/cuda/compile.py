@@ -32,6 +32,7 @@ from reprise.backends.base import (
     Stack,
 )
 from reprise.backends.cuda import device, tiles
+from reprise.backends.cuda.adapters import CudaAdapters
 from reprise.backends.cuda.backend import CudaBackend
 from reprise.backends.cuda.packing import Packer
 from reprise.backends.cuda.step import Tensor
@@ -76,7 +77,7 @@ FORMATS = {
     "FP8": partial(grouped, bits=8, coding="e4m3"),
 }
 USES = "split", "gated", "grouped"
-EVERY_CASE = ["pictures", *MODELS, *(f"{name} kv8" for name in MODELS)]
+EVERY_CASE = ["pictures", "adapters", *MODELS, *(f"{name} kv8" for name in MODELS)]
 EVERY_CASE += [f"{name} {use}" for name in FORMATS for use in USES]
 
 
@@ -131,6 +132,16 @@ def of_pictures():
         ops.angles(ones[:64], axes=np.zeros(64, np.int32))
 
     return bool, work
+
+
+def of_adapters():
+    runner = load("qwen3")
+    ops, every = runner._launcher, runner._step.all
+    ops.max_rows[every], adapters = 64, CudaAdapters(runner._device, 1024, [1024, 256, 256], 4, 16)
+    x, plus = (
+        Tensor(runner._device.empty(64, n, dtype=torch.float32), every) for n in (1024, 1536)
+    )
+    return bool, partial(ops.adapt, x, adapters, None, plus)
 
 
 def of_format(name, use):
@@ -208,11 +219,11 @@ def main(capability, *cases):
     loader.DummyCheckpoint = Unread
     tiles.Tuning.of_product = lambda _, name, rows, candidates: take(candidates)
     tiles.Tuning.of_attention = lambda _, *own: [take(tiles.attention_tiles(*own))] * 2
-    seen, tile = set(), None
+    seen, tile, others = set(), None, {"pictures": of_pictures, "adapters": of_adapters}
     for case in cases or EVERY_CASE:
         words, most = case.split(), 1
         of_case = of_model if words[0] in MODELS else of_format
-        is_wanted, work = of_pictures() if case == "pictures" else of_case(*words)
+        is_wanted, work = others[case]() if case in others else of_case(*words)
         for nth in count():
             work()
             if nth + 1 == most:

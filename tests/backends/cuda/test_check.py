@@ -171,3 +171,10 @@ def test_the_command_passes_each_kind_of_model(tmp_path, family, capsys, monkeyp
     assert "ok    the whole model, in chunks and in a batch" in report
     assert "WRONG" not in report
     assert "not used" not in report
+
+
+@pytest.mark.slow
+def test_adapters_are_checked_too(start, records):
+    start(enable_lora=True)
+    (report,) = records.glob("*.txt")
+    assert "adapt" in report.read_text()

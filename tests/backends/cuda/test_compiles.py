@@ -26,7 +26,7 @@ PRODUCTS = {80: "mma", 89: "mma", 90: "wgmma", 100: "tcgen05"}
 @pytest.mark.parametrize(("turn", "capability"), list(enumerate(SHARED_BYTES)))
 def test_every_kernel_compiles_and_fits_without_spilling(turn, capability):
     formats = ["BF16", *list(FORMATS)[1:][turn :: len(SHARED_BYTES)]]
-    cases = [*MODELS, "pictures", "qwen3 kv8", "gemma4_text kv8", "deepseek_v3 kv8"]
+    cases = [*MODELS, "pictures", "adapters", "qwen3 kv8", "gemma4_text kv8", "deepseek_v3 kv8"]
     cases += [f"{name} {USES[(turn + nth) % len(USES)]}" for nth, name in enumerate(formats)]
     lines = subprocess.check_output(
         [sys.executable, "-m", "tests.backends.cuda.compile", str(capability), *cases],

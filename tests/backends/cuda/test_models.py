@@ -7,10 +7,14 @@ import pytest
 
 from reprise import LLM
 from reprise.backends.cuda import step
+from tests.adapters import training
+from tests.adapters.training import of_peft, write_adapter
 from tests.models.gguf.files import rewritten
-from tests.models.oracle import errors
+from tests.models.oracle import errors, oracle
 from tests.models.quantizing import CHECKPOINTS
 from tests.pictures.drawing import asking, drawn
+from tests.pooling.models import write_decoder, write_roberta
+from tests.pooling.texts import RERANKER
 from tests.support import FAMILIES, answers, ask, greedy, tokens, write_model
 
 CUDA = {"device": "cuda", "dtype": "float32", "num_gpu_blocks_override": 60}
@@ -128,3 +132,36 @@ def test_pictures_match_the_cpu_and_keep_law_1(seeing, name):
     scores, expected = ([score.logprob for row in own for score in row.values()] for own in rows)
     assert scores == pytest.approx(expected, abs=1e-3)
     assert answers([chat(load(max_num_batched_tokens=3))]) == answers([ours])
+
+
+@pytest.mark.slow
+def test_adapters_match_peft_and_share_a_batch(tmp_path):
+    base = write_model(tmp_path / "base", "llama", **KINDS["llama"])
+    first, second = (write_adapter(tmp_path / str(n), base, n, r=3 + n) for n in range(2))
+    llm, prompt = LLM(base, enable_lora=True, max_loras=2, **CUDA), tokens(7)
+    assert (
+        np.abs(training.logprobs(llm, first, prompt) - of_peft(base, first, prompt)).mean() < 1e-4
+    )
+    each = [first, None, second]
+    together = llm.generate([prompt] * 3, greedy(2), use_tqdm=False, lora_request=each)
+    assert llm.reset_prefix_cache()
+    alone = [llm.generate([prompt], greedy(2), use_tqdm=False, lora_request=a)[0] for a in each]
+    assert answers(together) == answers(alone)
+    assert np.abs(logprobs(llm, prompt) - oracle(base, tuple(prompt))).mean() < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["encoder", "embedder", "classifier"])
+def test_pooling_matches_the_cpu_in_any_batch(tmp_path, small, kind):
+    is_encoder = kind == "encoder"
+    model = (
+        write_roberta(tmp_path, RERANKER) if is_encoder else write_decoder(tmp_path, small, kind)
+    )
+    options = CUDA | {"enable_prefix_caching": False, "chat_template": "{{ '' }}"}
+    gpu, cpu, texts = LLM(model, **options), LLM(model, **options | {"device": "cpu"}), ["a b", "c"]
+
+    def scores(llm, documents):
+        return [own.outputs.score for own in llm.score("d", documents, use_tqdm=False)]
+
+    assert scores(gpu, texts) == [scores(gpu, text)[0] for text in texts]
+    assert scores(gpu, texts) == pytest.approx(scores(cpu, texts), abs=1e-4)

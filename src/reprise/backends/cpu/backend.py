@@ -2,6 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
 
 from reprise.backends.base import (
     Activation,
@@ -14,6 +17,7 @@ from reprise.backends.base import (
     Tensor,
 )
 from reprise.backends.cpu import _native
+from reprise.backends.cpu.adapters import CpuAdapters
 from reprise.backends.cpu.machine import memory_bytes, usable_cores
 from reprise.backends.cpu.outliers import even_out
 from reprise.backends.cpu.packing import Matrix, Packer
@@ -32,6 +36,7 @@ KERNEL_VERSION = 1
 
 class CpuBackend:
     device_name = "cpu"
+    workspace_rows = CpuWorkspace.rows
     backlog_bytes = 128 << 20
 
     def __init__(self, config: EngineConfig, quantization: str | None = None) -> None:
@@ -43,7 +48,7 @@ class CpuBackend:
         precision = "float32" if config.is_float32 else "half"
         self.matrix_format = _native.MatrixFormat["int8" if config.quantizes_at_load else precision]
         self.kv_format = _native.KvFormat["int8" if config.has_8_bit_cache else precision]
-        self.device = _native.Device(self.instruction_set, self.threads)
+        self.device = _shared_device(self.instruction_set, self.threads, os.getpid())
         self._packer = Packer(self.device, self.matrix_format)
         self.weights = self._packer.memory
         self._quantization = quantization
@@ -75,6 +80,12 @@ class CpuBackend:
         self, members: Sequence[Stack], gate: Activation | None = None, norm: Norm | None = None
     ) -> list[Matrix]:
         return [self.matrix(*member, gate, norm) for member in members]
+
+    def adapters(self, inputs: int, widths: Sequence[int]) -> CpuAdapters:
+        config, dtype = self._config, np.float32 if self._config.is_float32 else np.float16
+        return CpuAdapters(
+            self.weights, inputs, widths, config.max_loras, config.max_lora_rank, dtype
+        )
 
     def layout(self, shape: CacheShape) -> Layout:
         return measure(self.device, self.kv_format, shape, self._config.block_size)
@@ -118,6 +129,12 @@ class CpuBackend:
         kv_format = _native.KvFormat["float32" if self._config.is_float32 else "half"]
         storage = Storage(self.device, kv_format, CacheShape((shape,)), blocks, block_size)
         return CpuWorkspace(self.device, storage, CacheShape((shape,)))
+
+
+@cache
+def _shared_device(instruction_set: str, threads: int, process: int) -> _native.Device:
+    """The models of a process take turns on one set of threads. A fork has none of its parent's."""
+    return _native.Device(instruction_set, threads)
 
 
 def _instruction_set() -> str:

@@ -17,6 +17,12 @@ def reserve(size: int) -> mmap.mmap:
     return region
 
 
+def aligned_floats(rows: int, width: int) -> NDArray[np.float32]:
+    """Unlike an arena's, this memory is freed with the array."""
+    memory = np.empty(rows * width + _ALIGNMENT // 4, np.float32)
+    return memory[-memory.ctypes.data % _ALIGNMENT // 4 :][: rows * width].reshape(rows, width)
+
+
 class Arena:
     """Hands out consecutive pieces of large regions, so that small matrices share huge pages."""
 

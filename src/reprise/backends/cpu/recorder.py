@@ -1,7 +1,7 @@
 """Recording a decoder's operations once, so that each step is a single native call."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +22,7 @@ from reprise.backends.base import (
     Scoring,
 )
 from reprise.backends.cpu import _native
+from reprise.backends.cpu.adapters import CpuAdapters
 from reprise.backends.cpu.memory import Arena
 from reprise.backends.cpu.packing import Matrix
 from reprise.backends.cpu.storage import Storage
@@ -123,6 +124,13 @@ class Recorder:
         return self._record(
             Tensor(sum(part.outputs for part in matrix.parts), x.logit_rows), emit, x, plus
         )
+
+    def adapt(self, x: Tensor, adapters: CpuAdapters, norm: Norm | None, plus: Tensor) -> Tensor:
+        def emit(out: Floats) -> None:
+            slots = adapters.parts, adapters.is_float32
+            self._program.adapt(*slots, x.buffer, *_parts(norm), plus.buffer, out, x.logit_rows)
+
+        return self._record(Tensor(plus.width, x.logit_rows), emit, x, plus)
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         parts = [part for matrix in matrices for part in matrix.parts]
@@ -259,13 +267,17 @@ class Recorder:
         selection = Tensor(x.width, logit_rows=True)
         return self._record(selection, lambda out: self._program.select(x.buffer, out), x)
 
-    def finish(self, buffers: Buffers) -> None:
-        """Give each tensor a buffer that no live tensor has, and hand the calls to the program."""
+    def finish(self, buffers: Buffers, results: Mapping[Tensor, Floats] = {}) -> None:
+        """Give each tensor a buffer that no live tensor has, and hand the calls to the program.
+
+        `results` has memory for the tensors that are to outlast the buffers' next use.
+        """
         last_use = {tensor: call for call in self._calls for tensor in call.inputs}
         made = {call.output for call in self._calls}  # The others come with their own buffers.
         for call in self._calls:
-            call.output.buffer = buffers.take(call.output.width)
-            call.emit(call.output.buffer)
+            output = call.output
+            output.buffer = results[output] if output in results else buffers.take(output.width)
+            call.emit(output.buffer)
             for tensor in call.inputs:
                 if last_use[tensor] is call and tensor in made:
                     buffers.give_back(tensor.buffer)

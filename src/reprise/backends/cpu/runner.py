@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from reprise.backends.base import Batch, Bytes, CacheShape, Draw, Export, Floats, Outcome
 from reprise.backends.cpu import _native
+from reprise.backends.cpu.memory import aligned_floats
 from reprise.backends.cpu.recorder import Buffers, Recorder, Tensor
 from reprise.backends.cpu.storage import Storage
 from reprise.cache.slots import Slot
@@ -78,17 +80,19 @@ class CpuWorkspace:
         for tensor, own in zip(tensors, inputs, strict=True):
             tensor.buffer = own
         output = stage(recorder := Recorder(program, self._storage, self._shape), *tensors)
-        recorder.finish(self._buffers)
+        result = aligned_floats(len(batch.tokens), output.width)
+        recorder.finish(self._buffers, {output: result})
         _run(program, batch)
-        self._buffers.give_back(output.buffer)
-        return output.buffer[: len(batch.tokens)].copy()
+        return result
 
 
 def _run(program: _native.Program, batch: Batch) -> None:
     lists = batch.tokens, batch.starts, batch.counts, batch.num_logits, batch.table_sizes
     plans = [number for plan in batch.state_plans for number in _flatten(plan)]
-    details = [batch.details.table()] if batch.details else []
-    program.run(*(np.asarray(ids, np.int32) for ids in (*lists, batch.tables, plans, *details)))
+    arrays: list[Any] = [np.asarray(ids, np.int32) for ids in (*lists, batch.tables, plans)]
+    arrays.append(batch.details.table() if batch.details else None)
+    arrays.append(np.asarray(batch.adapters, np.int32) if batch.adapters else None)
+    program.run(*arrays)
 
 
 def _flatten(plan: StatePlan) -> Iterator[int]:

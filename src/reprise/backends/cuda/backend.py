@@ -12,6 +12,7 @@ import triton
 from reprise.backends.base import Activation, Bytes, CacheShape, Floats, KvShape, Norm, Ops, Stack
 from reprise.backends.cpu.machine import memory_bytes
 from reprise.backends.cpu.memory import reserve
+from reprise.backends.cuda.adapters import CudaAdapters
 from reprise.backends.cuda.cache import Cache, measure
 from reprise.backends.cuda.check import prove
 from reprise.backends.cuda.check.records import Record
@@ -40,6 +41,7 @@ _NO_ROOM = (
 
 class CudaBackend:
     device_name = "cuda"
+    workspace_rows = CudaWorkspace.rows
     backlog_bytes = 2 << 30
 
     def __init__(self, config: EngineConfig, family: str, quantization: str | None) -> None:
@@ -58,11 +60,12 @@ class CudaBackend:
 
     @property
     def arithmetic(self) -> str:
-        """Another release of Triton may add up a row in another order."""
+        """Another release of Triton may add up a row in another order, as may other shapes."""
         kernels = f"cuda{KERNEL_VERSION}-{self.device.generation}-triton{triton.__version__}"
         bits, rounded = 8 * self.device.dtype.itemsize, "int8" * self._config.quantizes_at_load
         formats = f"{bits}bit", rounded, self._quantization, "kv8" * self._config.has_8_bit_cache
-        return "-".join((kernels, *filter(None, formats)))
+        adapted = f"lora{self._config.max_lora_rank}" * self._config.enable_lora
+        return "-".join(filter(None, (kernels, *formats, adapted)))
 
     def matrix(
         self,
@@ -80,6 +83,13 @@ class CudaBackend:
             matrix = self._packer.pack(members, gate)
         self._names.add(matrix.name)
         return matrix
+
+    def adapters(self, inputs: int, widths: Sequence[int]) -> CudaAdapters:
+        limits = self._config.max_loras, self._config.max_lora_rank
+        with _needing_room("The GPU has no room for the adapters. Lower --max-loras.", "max_loras"):
+            adapters = CudaAdapters(self.device, inputs, widths, *limits)
+        self._names |= {adapters.downs.name, adapters.ups.name}
+        return adapters
 
     def layout(self, shape: CacheShape) -> Layout:
         return measure(shape, self._config.block_size, self._kv_dtype)

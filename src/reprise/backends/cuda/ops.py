@@ -22,6 +22,7 @@ from reprise.backends.base import (
     Recurrence,
     Scoring,
 )
+from reprise.backends.cuda.adapters import CudaAdapters
 from reprise.backends.cuda.attention import Attention
 from reprise.backends.cuda.kernels import delta, encoder, experts, rows, store
 from reprise.backends.cuda.kernels.linear import Tile
@@ -100,6 +101,13 @@ class Launcher:
     ) -> Tensor:
         tile = self.products.tile(len(x.data), matrix)
         return self._multiply(self._narrowed(x, norm), matrix, tile, plus)
+
+    def adapt(self, x: Tensor, adapters: CudaAdapters, norm: Norm | None, plus: Tensor) -> Tensor:
+        downs, ups, slots = adapters.downs, adapters.ups, Tensor(x.rows.adapters[:, None], x.rows)
+        choices = self.products.group(slots, downs.parts[0].shape.members)
+        tile = self.products.tile(len(x.data), downs, ups)
+        inner = self._multiply(self._narrowed(x, norm), downs, tile, choices=choices)
+        return self._multiply(self._narrowed(inner), ups, tile, plus, choices)
 
     def linear_by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
         heads = matrices.parts[0].shape.members

@@ -39,6 +39,7 @@ class DeviceRows:
         self.positions = device.empty(limit, dtype=torch.int32)
         self.table_starts = device.empty(limit, dtype=torch.int32)
         self.ahead = device.empty(limit, dtype=torch.int32).zero_()  # To each one's horizon.
+        self.adapters = device.empty(limit, dtype=torch.int32).zero_()  # Each one's slot.
         self._looks_ahead = False
         self.splits = {
             group: DeviceTaskSplit(device, limit, ranges)
@@ -118,6 +119,9 @@ class Step:
         upload(runs(np.cumsum(counts) - num_logits, num_logits), self.logit_row_numbers)
         for group, table in tables.items():
             upload(table, self.tables[group])
+        if batch.adapters:
+            upload(np.repeat(batch.adapters, counts), self.all.adapters)
+            upload(np.repeat(batch.adapters, num_logits), self.with_logits.adapters)
         if batch.state_plans:
             self._load_plans(batch)
         self._load_details(batch.details, every[0].positions)

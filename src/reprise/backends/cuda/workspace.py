@@ -1,4 +1,4 @@
-"""Running an encoder on the GPU. Each product always has the same tile for so many rows."""
+"""Running an encoder on the GPU."""
 
 from collections.abc import Callable
 
@@ -7,9 +7,21 @@ import torch
 from reprise.backends.base import Batch, CacheShape, Floats, KvShape
 from reprise.backends.cuda.cache import Cache
 from reprise.backends.cuda.device import Device
+from reprise.backends.cuda.kernels import linear
 from reprise.backends.cuda.ops import Launcher
 from reprise.backends.cuda.step import Step, Tensor
-from reprise.backends.cuda.tiles import Tuning
+from reprise.backends.cuda.tiles import AttentionTiles, Tuning
+
+
+class _OneTile(Tuning):
+    """No check has compared an encoder's tiles, so a row gets the same ones in any batch."""
+
+    def of_product(self, name: str, rows: int, tiles: list[linear.Tile]) -> linear.Tile:
+        return super().of_product(name, CudaWorkspace.rows, tiles)
+
+    def of_attention(self, device: Device, group: KvShape, dtype: torch.dtype) -> AttentionTiles:
+        wide, _ = super().of_attention(device, group, dtype)
+        return AttentionTiles(wide, wide)
 
 
 class CudaWorkspace:
@@ -17,7 +29,7 @@ class CudaWorkspace:
 
     def __init__(self, device: Device, shape: KvShape, blocks: int, block_size: int) -> None:
         cache = Cache(device, CacheShape((shape,)), blocks, block_size, device.dtype)
-        self._step = Step(device, cache, Tuning(), self.rows, blocks)
+        self._step = Step(device, cache, _OneTile(), self.rows, blocks)
         self._device, self._launcher = device, Launcher(self._step)
         self._loaded: Batch | None = None
 

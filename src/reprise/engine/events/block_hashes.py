@@ -5,13 +5,20 @@ import pickle
 from array import array
 from collections.abc import Callable
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import cbor2
 from xxhash import xxh3_128_digest
 
 from reprise.cache.labels import Namespace
 from reprise.config import HashAlgorithm
+
+
+class Named(NamedTuple):
+    """What vLLM knows an adapter by."""
+
+    name: str
+    path: str
 
 
 class BlockHasher:
@@ -22,14 +29,23 @@ class BlockHasher:
         )
         self._origin = self._hash(os.environ.get("PYTHONHASHSEED", "vllm-none-hash"))
 
-    def first(self, tokens: "array[int]", namespace: Namespace) -> bytes:
+    def first(
+        self, tokens: "array[int]", namespace: Namespace, adapter: Named | None = None
+    ) -> bytes:
         """vLLM has no tenants. Ours is one more extra key, so that their blocks stay apart."""
         extras = ("cache_salt", namespace.salt), ("tenant", namespace.realm)
         given = tuple((name, value) for name, value in extras if value)
-        return self._hash((self._origin, tuple(tokens), given or None))
+        return self.next(self._origin, tokens, adapter, given)
 
-    def next(self, parent: bytes, tokens: "array[int]") -> bytes:
-        return self._hash((parent, tuple(tokens), None))
+    def next(
+        self,
+        parent: bytes,
+        tokens: "array[int]",
+        adapter: Named | None = None,
+        extras: tuple[object, ...] = (),
+    ) -> bytes:
+        extras = (("lora", *adapter), *extras) if adapter else extras
+        return self._hash((parent, tuple(tokens), extras or None))
 
     def _hash(self, value: Any) -> bytes:
         if self._cbor:

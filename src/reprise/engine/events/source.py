@@ -15,13 +15,13 @@ from reprise.cache.changes import BlockChange, Change
 from reprise.cache.labels import FIRST_PICTURE_ID, Namespace, ids_of, key_of, length_of, parent_of
 from reprise.config import EngineConfig
 from reprise.engine.branch import RequestState
-from reprise.engine.events.block_hashes import BlockHasher
+from reprise.engine.events.block_hashes import BlockHasher, Named
 from reprise.engine.events.publisher import Publisher
 from reprise.engine.observer import Observer
 from reprise.json_settings import KvEventsConfig
 
 Event = dict[str, Any]
-_Roots = dict[bytes, Namespace]
+_Roots = dict[bytes, tuple[Namespace, Named | None]]
 _MEDIUM = {"medium": "GPU", "group_idx": 0}  # vLLM says "GPU" for its main pool on a CPU too.
 
 
@@ -39,16 +39,17 @@ class EventSource(Observer):
         self._rank = rank
         self._block_size = config.block_size
         # A first block's hash includes its namespace, which cannot be read back from its label.
-        self._namespaces: dict[RequestState, tuple[bytes, Namespace]] = {}
+        self._namespaces: dict[RequestState, tuple[bytes, tuple[Namespace, Named | None]]] = {}
         self._finished: list[RequestState] = []  # Their last changes are yet to come.
-        # vLLM's hash of each cached block, by our key. Only the publisher's thread touches it.
+        # vLLM's hash of each cached block, by our key. Only the publisher's thread touches these.
         self._digests: dict[bytes, bytes] = {}
+        self._adapters: dict[bytes, Named] = {}
 
     def on_admit(self, state: RequestState, restored: Counter[str]) -> None:
-        namespace = state.request.options.namespace
-        # CBOR cannot encode half a surrogate pair.
-        salt = namespace.salt and namespace.salt.encode(errors="backslashreplace").decode()
-        self._namespaces[state] = state.request.chain.root, namespace._replace(salt=salt)
+        namespace, adapter = state.request.options.namespace, state.request.options.adapter
+        named = Named(adapter.name, _encodable(adapter.path)) if adapter else None
+        namespace = namespace._replace(salt=namespace.salt and _encodable(namespace.salt))
+        self._namespaces[state] = state.request.chain.root, (namespace, named)
 
     def on_finish(self, state: RequestState, reason: str) -> None:
         self._finished.append(state)
@@ -80,17 +81,19 @@ class EventSource(Observer):
         return msgspec.msgpack.encode([now, events, self._rank])
 
     def _removed(self, label: bytes) -> Event:
-        gone = self._wire_hash(self._digests.pop(key_of(label)))
+        gone = self._wire_hash(self._digests.pop(key := key_of(label)))
+        self._adapters.pop(key, None)
         return {"type": "BlockRemoved", "block_hashes": [gone], **_MEDIUM}
 
     def _stored(self, label: bytes, roots: _Roots) -> Event:
         key, tokens, extra_keys = key_of(label), ids_of(label), []
         # The hashes are of the ids, so pictures are told apart there too.
         if parent := self._digests.get(parent_of(label)):
-            self._digests[key] = self._hasher.next(parent, tokens)
+            adapter = self._adapters.get(parent_of(label))
+            self._digests[key] = self._hasher.next(parent, tokens, adapter)
         else:
-            namespace = roots[parent_of(label)]
-            self._digests[key] = self._hasher.first(tokens, namespace)
+            namespace, adapter = roots[parent_of(label)]
+            self._digests[key] = self._hasher.first(tokens, namespace, adapter)
             if namespace.salt:  # vLLM sends the salt itself here.
                 extra_keys.append(sha256(namespace.salt.encode()).hexdigest())
         if max(tokens) >= FIRST_PICTURE_ID:
@@ -98,6 +101,9 @@ class EventSource(Observer):
             tokens = array(
                 "I", (self._placeholder if id_ >= FIRST_PICTURE_ID else id_ for id_ in tokens)
             )
+        if adapter:
+            self._adapters[key] = adapter
+            extra_keys.insert(0, adapter.name)
         return {
             "type": "BlockStored",
             "block_hashes": [self._wire_hash(self._digests[key])],
@@ -105,7 +111,7 @@ class EventSource(Observer):
             "token_ids": tokens.tolist(),
             "block_size": self._block_size,
             "lora_id": None,
-            "lora_name": None,
+            "lora_name": adapter and adapter.name,
             "kv_cache_spec_kind": "full_attention",
             **_MEDIUM,
             **({"extra_keys": [extra_keys]} if extra_keys else {}),
@@ -113,3 +119,8 @@ class EventSource(Observer):
 
     def _wire_hash(self, digest: bytes) -> int | bytes:
         return int.from_bytes(digest[-8:]) if self._as_integers else digest
+
+
+def _encodable(text: str) -> str:
+    """CBOR cannot encode half a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()

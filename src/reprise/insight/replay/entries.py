@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     keeps_start: bool = False
     tenant: str = ""
     salt: str | None = None
+    adapter: str | None = None
     reads_cache: bool = True
     prompt_scores: int | None = None  # How many it wants for each token, if it wants any.
     kept: int | None = None  # How many of its tokens stayed cached, if not all.

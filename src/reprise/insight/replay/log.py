@@ -129,7 +129,7 @@ class _Caches:
             if limited := self._replayers.get(self._settings.blocks):
                 limited.pool.forget(limited.pool.labels(entry.tenant))
         realm = f"{self._resets[None]} {self._resets[entry.tenant]} {entry.tenant}"
-        return Namespace(realm, entry.salt).root
+        return Namespace(realm, entry.salt, entry.adapter).root
 
     def readable(self, entry: Entry, root: bytes, kept: int) -> int:
         """How far a request may hit. One for its prompt's scores needs those of an earlier one."""

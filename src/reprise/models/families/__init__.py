@@ -4,6 +4,7 @@ Each family is one function, one table of tensor names and an entry in its modul
 model_type. To add one that resembles another, add it to that one's module.
 """
 
+import re
 from typing import Any
 
 from reprise.backends.base import CacheShape, KvShape
@@ -16,6 +17,7 @@ _MODULES = llama, mistral, qwen, gemma, gpt_oss, granite, glm, deepseek
 FAMILIES: dict[str, Family] = {
     kind: family for module in _MODULES for kind, family in module.FAMILIES.items()
 }
+ENCODERS = "bert", "roberta", "xlm-roberta", "camembert"  # See pooling/bert.py.
 _WRAPPED = {wrapper: kind for kind, family in FAMILIES.items() for wrapper in family.wrappers}
 
 
@@ -29,11 +31,11 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
         names = None if "ForConditionalGeneration" in str(names) else names
     family = FAMILIES.get(kind)
     # A lookalike's config may name the class of the family that it looks like.
-    if family is None or (names and names not in _architectures(family)):
+    if family is None or (names and _as_generating(names) not in _architectures(family)):
         supported = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
         raise InvalidValue(
             f"the architecture {names or ''} of model_type {kind!r} is not supported. Use a model "
-            f"that generates text, of one of these families: {supported}."
+            f"of one of these families: {supported}. To embed or rerank, BERT and RoBERTa do too."
         )
     if config.get("rope_parameters") is None:  # Unlike other nulls, this one asks for the default.
         config = {name: value for name, value in config.items() if name != "rope_parameters"}
@@ -44,6 +46,14 @@ def text_config(config: dict[str, Any]) -> Any:
     """Qwen2.5-VL has its text model's options beside its own."""
     is_flat = config.get("model_type") == "qwen2_5_vl" and not config.get("text_config")
     return config if is_flat else config.get("text_config")
+
+
+def _as_generating(names: Any) -> Any:
+    """The same body may have been saved with another head, or with none."""
+    other_head = re.compile("(Model|ForSequenceClassification)$")
+    return (
+        [other_head.sub("ForCausalLM", str(own)) for own in names] if type(names) is list else names
+    )
 
 
 def _architectures(family: Family) -> list[list[str]]:

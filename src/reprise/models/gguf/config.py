@@ -28,6 +28,8 @@ def read_config(header: Header) -> Config:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": options.has("attn_output.bias"),
     }
+    if pooling := options.get("pooling_type"):
+        config["pooling_type"] = pooling
     if known:
         config |= {"rope_parameters": read_rope(options)} | known.read(options)
     return config

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from reprise.errors import InvalidValue, ModelError
+from reprise.files import Json
 from reprise.models.families import read_spec
 from reprise.models.gguf.architectures import ARCHITECTURES
 from reprise.models.gguf.blocks import DENSE, QUANTIZED
@@ -81,6 +82,9 @@ class GgufModel:
         sampling = {name: get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
         ends, suppressed = self._vocabulary.end_tokens, self._vocabulary.suppressed_tokens
         return sampling | {"eos_token_id": ends, "suppress_tokens": suppressed}
+
+    def side_file(self, name: str, kind: type[Json]) -> Json:
+        return kind()
 
     def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return self._vocabulary.tokenizer(chat_template)

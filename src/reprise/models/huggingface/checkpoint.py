@@ -35,13 +35,20 @@ def shard_paths(whole: Path) -> list[Path]:
 
 def text_tensors(files: list[Path]) -> dict[str, Tensor]:
     tensors = _tensors(files)
+    if "embed_tokens.weight" in tensors:  # A model that was saved without its head.
+        return {f"model.{name}": tensor for name, tensor in tensors.items()}
     if not any(map(_TEXT_PART.match, tensors)):
         return {name: own for name, own in tensors.items() if not name.startswith("visual.")}
     return {
-        _TEXT_PART.sub(lambda match: "" if match[1] else "model.", name): tensor
+        text_name(name): tensor
         for name, tensor in tensors.items()
         if _TEXT_PART.match(name) or name.startswith("lm_head.")
     }
+
+
+def text_name(name: str) -> str:
+    """As a model without a vision tower would have it."""
+    return _TEXT_PART.sub(lambda match: "" if match[1] else "model.", name)
 
 
 def tower_tensors(files: list[Path]) -> dict[str, Tensor]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from reprise.errors import InvalidValue, ModelError
-from reprise.files import read_json
-from reprise.models.families import read_spec
+from reprise.files import Json, read_json, read_json_of
+from reprise.models.families import ENCODERS, read_spec
 from reprise.models.huggingface.checkpoint import (
     SafetensorsCheckpoint,
     shard_paths,
@@ -53,6 +53,9 @@ class ModelFolder:
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.path / "generation_config.json", optional=True)
 
+    def side_file(self, name: str, kind: type[Json]) -> Json:
+        return read_json_of(kind, path) if (path := self.path / name).exists() else kind()
+
     def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return read_tokenizer(self.path, chat_template, self.prefers_tekken)
 
@@ -82,7 +85,8 @@ class ModelFolder:
 
     def weight_files(self) -> list[Path]:
         if self.download and not self.is_downloaded():
-            self.spec()  # A model that cannot run is refused before its gigabytes arrive.
+            if self.config().get("model_type") not in ENCODERS:
+                self.spec()  # A model that cannot run is refused before its gigabytes arrive.
             self.download()
         if not self.is_downloaded():
             self._refuse_adapter()
@@ -90,7 +94,7 @@ class ModelFolder:
 
     def checkpoint(self) -> SafetensorsCheckpoint:
         tensors = text_tensors(self.weight_files())
-        return SafetensorsCheckpoint(self.path, tensors, self._read_config()[1])
+        return SafetensorsCheckpoint(self.path, tensors, read_quantization(self.config()))
 
     def vision_config(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if not isinstance((config := self.config()).get("vision_config"), dict):
@@ -110,8 +114,8 @@ class ModelFolder:
         if adapter := read_json(self.path / ADAPTER, optional=True):
             base = adapter.get("base_model_name_or_path") or "another model"
             raise ModelError(
-                f"{self.name} is an adapter for {base}, and Reprise runs only whole models. Merge "
-                "it into that one with PEFT's merge_and_unload, and save the result."
+                f"{self.name} is an adapter for {base}. Serve that model, with --enable-lora and "
+                f"--lora-modules NAME={self.name}."
             )
 
     def _read_config(self) -> tuple[ModelSpec, Quantization | None]:

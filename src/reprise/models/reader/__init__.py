@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from reprise.backends.base import Backend, FeatureShape, Norm
+from reprise.backends.base import Backend, FeatureShape, Matrix, Norm
 from reprise.backends.weights import Weight
-from reprise.models.decoder import Body, Decoder, Head, Layer, PerLayerInput, Projection
+from reprise.models.adapters.sites import Sites
+from reprise.models.decoder import Body, Decoder, Head, Layer, PerLayerInput
 from reprise.models.reader.feed_forwards import FeedForwardReader
 from reprise.models.reader.mixers import MixerReader
 from reprise.models.reader.parts import PartReader
@@ -15,10 +17,13 @@ from reprise.models.source import Checkpoint
 from reprise.models.spec import LayerSpec, ModelSpec
 
 
-def read_decoder(spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> Decoder:
+def read_decoder(
+    spec: ModelSpec, checkpoint: Checkpoint, backend: Backend, sites: Sites | None = None
+) -> Decoder:
+    """With `sites`, it takes adapters, and adds to them each product that does."""
     if (newer := spec.newer_names) and f"{newer.layers}.0.{newer.router}.weight" in checkpoint:
         spec = replace(spec, names=newer)
-    decoder = _DecoderReader(spec, checkpoint, backend).read()
+    decoder = _DecoderReader(spec, checkpoint, backend, sites).read()
     drafting = range(len(spec.layers), len(spec.layers) + spec.draft_layers)
     checkpoint.ignore(*(f"{spec.names.layers}.{number}." for number in drafting))
     checkpoint.require_all_taken()
@@ -26,18 +31,14 @@ def read_decoder(spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> D
 
 
 class _DecoderReader(PartReader):
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> None:
-        super().__init__(spec, checkpoint, backend)
-        self._mixers = MixerReader(spec, checkpoint, backend)
-        self._feed_forwards = FeedForwardReader(spec, checkpoint, backend)
+    def __init__(self, *context: Any) -> None:
+        super().__init__(*context)
+        self._mixers, self._feed_forwards = MixerReader(*context), FeedForwardReader(*context)
 
     def read(self) -> Decoder:
         spec, names = self.spec, self.names
-        gain = self.norm(names.final_norm).gain * np.float32(spec.logit_scale)
-        final_norm = Norm(gain, spec.norm_epsilon)
-        embedding = head = self.matrix(names.embedding, spec.vocab_size)
-        if not spec.tied_embeddings or f"{names.head}.weight" in self.checkpoint:
-            head = self.matrix(names.head, spec.vocab_size, norm=final_norm)
+        embedding = self.matrix(names.embedding, spec.vocab_size)
+        head = self._head(embedding)
         body = Body(
             embedding=embedding,
             embedding_scale=spec.embedding_scale,
@@ -45,7 +46,17 @@ class _DecoderReader(PartReader):
             last_caching_layer=sum(not layer.shares_kv for layer in spec.layers) - 1,
             features=FeatureShape(self.hidden, 1 + spec.feed.deep_layers) if spec.feed else None,
         )
-        return Decoder(body, Head(final_norm, head, spec.logit_soft_cap))
+        return Decoder(body, head)
+
+    def _head(self, embedding: Matrix) -> Head:
+        spec, name, norm = self.spec, self.names.head, self.norm(self.names.final_norm)
+        if spec.output != "logits":
+            self.checkpoint.ignore(name)
+            return Head(norm, self.matrix("score", 1) if spec.output == "score" else None, 0)
+        norm = Norm(norm.gain * np.float32(spec.logit_scale), norm.epsilon)
+        is_tied = spec.tied_embeddings and f"{name}.weight" not in self.checkpoint
+        matrix = embedding if is_tied else self.matrix(name, spec.vocab_size, norm=norm)
+        return Head(norm, matrix, spec.logit_soft_cap)
 
     def _layer(self, number: int, layer: LayerSpec) -> Layer:
         names, at = self.names, f"{self.names.layers}.{number}."
@@ -61,14 +72,14 @@ class _DecoderReader(PartReader):
     def _per_layer_input(self, at: str, number: int) -> PerLayerInput:
         size, (tables, projections, norm) = self.spec.per_layer_input_size, self._per_layer_inputs
         start, stop = number * size, (number + 1) * size
-        output = self.output(f"{at}per_layer_projection", size)
+        post_norm = self.norm(f"{at}post_per_layer_input_norm")
         return PerLayerInput(
             table=self.backend.matrix([tables.columns(start, stop)]),
             size=size,
             projection=self.backend.matrix([projections.rows(slice(start, stop))]),
             norm=norm,
-            gate=self.matrix(f"{at}per_layer_input_gate", size),
-            output=Projection(output, self.norm(f"{at}post_per_layer_input_norm")),
+            gate=self.projection(self.part(f"{at}per_layer_input_gate", size)),
+            output=self.output(f"{at}per_layer_projection", size, post_norm=post_norm),
         )
 
     @cached_property

@@ -1,12 +1,13 @@
 """Reading the part of a layer that treats each position alone: an MLP, experts, or both."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from reprise.backends.base import ExpertWeights, Matrix, Norm
+from reprise.backends.base import ExpertWeights, Norm
 from reprise.backends.weights import dense
-from reprise.models.decoder import Experts, Mlp, Projection, Router
+from reprise.models.decoder import Experts, Gated, Mlp, Projection, Router
 from reprise.models.reader.parts import Part, PartReader
 from reprise.models.spec import ExpertSpec, LayerSpec
 
@@ -15,14 +16,15 @@ class FeedForwardReader(PartReader):
     def read(self, at: str, layer: LayerSpec) -> Iterator[Mlp | Experts]:
         names, norm = self.names, self.optional_norm(at, self.names.mlp_norm)
         if not layer.experts:
-            gate_up, down = self._mlp(f"{at}{names.mlp}.", layer.mlp_size, norm)
-            yield Mlp(norm, gate_up, Projection(down))
+            yield self._mlp(f"{at}{names.mlp}.", layer.mlp_size, norm)
             return
         if layer.mlp_size:
-            gate_up, down = self._mlp(f"{at}{names.shared_expert}.", layer.mlp_size, norm)
-            output = Projection(down, self.optional_norm(at, names.shared_expert_post_norm))
-            gate = names.shared_expert_gate
-            yield Mlp(norm, gate_up, output, self.matrix(at + gate, 1, norm=norm) if gate else None)
+            post_norm = self.optional_norm(at, names.shared_expert_post_norm)
+            shared = self._mlp(f"{at}{names.shared_expert}.", layer.mlp_size, norm, post_norm)
+            if gate := names.shared_expert_gate:
+                scaling = self.projection(self.part(at + gate, 1), norm=norm)
+                shared = replace(shared, output_gate=scaling)
+            yield shared
         experts_norm = self.optional_norm(at, names.experts_norm) or norm
         yield Experts(
             router=self._router(at, layer.experts, norm),
@@ -31,9 +33,16 @@ class FeedForwardReader(PartReader):
             post_norm=self.optional_norm(at, names.experts_post_norm),
         )
 
-    def _mlp(self, at: str, size: int, norm: Norm | None) -> tuple[Matrix, Matrix]:
-        gate_up = self.stack(*self._gate_up(at, size), gate=self.spec.activation, norm=norm)
-        return gate_up, self.stack(self._down(at, size))
+    def _mlp(self, at: str, size: int, norm: Norm | None, post_norm: Norm | None = None) -> Mlp:
+        gate_up = self._gated(self._gate_up(at, size), size, norm)
+        return Mlp(norm, gate_up, self.projection(self._down(at, size), post_norm=post_norm))
+
+    def _gated(self, parts: list[Part], size: int, norm: Norm | None) -> Projection | Gated:
+        if not self.sites:
+            return Projection(self.stack(*parts, gate=self.spec.activation, norm=norm))
+        halves = parts if len(parts) == 2 else parts[0].split(size, size)
+        gate, up = (self.projection(half, norm=norm) for half in halves)
+        return Gated(gate, up, self.spec.activation)
 
     def _gate_up(self, at: str, size: int) -> list[Part]:
         names, biased = self.names, self.spec.mlp_bias

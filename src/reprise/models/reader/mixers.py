@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from reprise.backends.base import DeltaShape, HeadNorms, KvLayer, Norm, Recurrence
 from reprise.backends.weights import dense
-from reprise.models.decoder import Attention, DeltaRule, LatentAttention, Projection, Rotary
+from reprise.models.decoder import Attention, DeltaRule, LatentAttention, Rotary
 from reprise.models.reader.parts import Part, PartReader
 from reprise.models.spec import AttentionSpec, LatentSpec, LayerSpec, Rotation
 
@@ -48,24 +48,27 @@ class MixerReader(PartReader):
 
         queries, *cached = self._qkv(at, spec, shares_kv)
         if spec.gated:  # Each head's query is followed by its gate.
-            gate = self.stack(
+            gate = self.projection(
                 queries.of_each_head(2 * dim, np.arange(dim, 2 * dim)), norm=input_norm
             )
         parts = [queries.of_each_head(dim * (1 + spec.gated), order)]
         parts += [cached[0].of_each_head(dim, order), cached[1]] if cached else []
         if spec.wide_norms:
             wide = norm(names.query_norm, spec.heads), norm(names.key_norm, spec.kv_heads), None
-            matrices = (self.stack(part, norm=input_norm) for part in parts)
-            qkv, norms = list(map(Projection, matrices, wide)), HeadNorms()
+            each, norms = zip(parts, wide, strict=False), HeadNorms()
+            qkv = [self.projection(part, norm=input_norm, post_norm=own) for part, own in each]
         else:
             plain = Norm(np.ones(dim, np.float32), self.spec.norm_epsilon)
-            qkv = [Projection(self.stack(*parts, norm=input_norm))]
+            qkv = [self.projection(*parts, norm=input_norm)]
             norms = HeadNorms(
                 query=norm(names.query_norm, factor=scoring.scale),
                 key=norm(names.key_norm) if cached else None,
                 value=plain if spec.value_norm else None,
             )
-        output = self.output(at + names.attention_output, spec.heads * dim, spec.output_bias)
+        output, post_norm = (
+            at + names.attention_output,
+            self.optional_norm(at, names.mixer_post_norm),
+        )
         return Attention(
             norm=input_norm,
             qkv=qkv,
@@ -76,7 +79,7 @@ class MixerReader(PartReader):
             scoring=scoring._replace(scale=1) if norms.query else scoring,
             sinks=self.floats(at + names.sinks, spec.heads) if names.sinks else None,
             gate=gate,
-            output=Projection(output, self.optional_norm(at, names.mixer_post_norm)),
+            output=self.output(output, spec.heads * dim, spec.output_bias, post_norm),
         )
 
     def _qkv(self, at: str, spec: AttentionSpec, shares_kv: bool) -> list[Part]:
@@ -105,24 +108,25 @@ class MixerReader(PartReader):
             return Norm(self.norm(own + name, width).gain, _LATENT_EPSILON)
 
         if spec.query_rank:
-            narrow = self.matrix(f"{own}q_a_proj", spec.query_rank, spec.bias, input_norm)
-            narrow_queries, query_norm = narrow, norm("q_a_layernorm", spec.query_rank)
+            narrow = self.part(f"{own}q_a_proj", spec.query_rank, biased=spec.bias)
+            narrow_queries = self.projection(narrow, norm=input_norm)
+            query_norm = norm("q_a_layernorm", spec.query_rank)
         name = "q_b_proj" if spec.query_rank else "q_proj"
         queries = self.part(own + name, heads * key_dim, spec.query_rank)
         keys = self.part(f"{own}kv_a_proj_with_mqa", rank + spec.turned_dim, biased=spec.bias)
         into_latent, out_of_latent = self._expansions(own, spec)
         return LatentAttention(
             norm=input_norm,
-            keys=self.stack(
+            keys=self.projection(
                 keys.rows(np.concatenate([np.arange(rank), rank + order])), norm=input_norm
             ),
             latent_norm=norm("kv_a_layernorm", rank),
             narrow_queries=narrow_queries,
             query_norm=query_norm,
-            still_queries=self.stack(
+            still_queries=self.projection(
                 queries.of_each_head(key_dim, np.arange(still)), norm=query_norm
             ),
-            turned_queries=self.stack(
+            turned_queries=self.projection(
                 queries.of_each_head(key_dim, still + order), norm=query_norm
             ),
             into_latent=self.stack_each([head] for head in into_latent),
@@ -131,7 +135,7 @@ class MixerReader(PartReader):
             kv_layer=kv_layer,
             # The kernels divide by the root of the latent's size, and not of the keys'.
             scoring=spec.scoring._replace(scale=spec.scoring.scale * math.sqrt(rank / key_dim)),
-            output=Projection(self.output(f"{own}o_proj", heads * spec.value_dim, spec.bias)),
+            output=self.output(f"{own}o_proj", heads * spec.value_dim, spec.bias),
         )
 
     def _expansions(self, at: str, spec: LatentSpec) -> tuple[list[Part], list[Part]]:
@@ -158,8 +162,8 @@ class MixerReader(PartReader):
             norm=Norm(gain, self.spec.norm_epsilon),
         )
         norm = self.optional_norm(at, self.names.mixer_norm)
-        inputs = self.stack(*self._delta_inputs(f"{name}.in_proj_", shape), norm=norm)
-        output = Projection(self.output(f"{name}.out_proj", shape.values))
+        inputs = self.projection(*self._delta_inputs(f"{name}.in_proj_", shape), norm=norm)
+        output = self.output(f"{name}.out_proj", shape.values)
         return DeltaRule(norm, inputs, index, recurrence, output)
 
     def _delta_inputs(self, at: str, shape: DeltaShape) -> list[Part]:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from reprise.backends.base import Activation, Backend, Floats, Matrices, Matrix, Norm, Stack
 from reprise.backends.weights import Rows, Weight
+from reprise.models.adapters.sites import Origin, Sites
+from reprise.models.decoder import Projection
 from reprise.models.source import Checkpoint
 from reprise.models.spec import ModelSpec, TensorNames
 
@@ -19,9 +21,12 @@ class Part(NamedTuple):
 
     weight: Weight
     bias: Floats | None = None
+    origin: Origin | None = None  # Only if there are adapters.
 
     def rows(self, chosen: Rows) -> "Part":
-        return Part(self.weight.rows(chosen), None if self.bias is None else self.bias[chosen])
+        origin = self.origin and self.origin._replace(rows=self.origin.rows[chosen])
+        bias = None if self.bias is None else self.bias[chosen]
+        return Part(self.weight.rows(chosen), bias, origin)
 
     def split(self, *sizes: int) -> Iterator["Part"]:
         return (self.rows(slice(*ends)) for ends in pairwise((0, *accumulate(sizes))))
@@ -40,6 +45,7 @@ class PartReader:
     spec: ModelSpec
     checkpoint: Checkpoint
     backend: Backend
+    sites: Sites | None  # None if it takes no adapters.
 
     @property
     def names(self) -> TensorNames:
@@ -61,13 +67,23 @@ class PartReader:
 
     def part(self, name: str, outputs: int, inputs: int = 0, *, biased: bool = False) -> Part:
         """By default, of one that reads the hidden state."""
-        weight = self.checkpoint.take(f"{name}.weight", outputs, inputs or self.hidden)
-        return Part(weight, self.floats(f"{name}.bias", outputs) if biased else None)
+        shape = outputs, inputs or self.hidden
+        weight = self.checkpoint.take(f"{name}.weight", *shape)
+        origin = Origin(name, shape, np.arange(outputs)) if self.sites else None
+        return Part(weight, self.floats(f"{name}.bias", outputs) if biased else None, origin)
 
     def stack(
         self, *parts: Part, gate: Activation | None = None, norm: Norm | None = None
     ) -> Matrix:
         return self.backend.matrix(*stacked(parts), gate, norm)
+
+    def projection(
+        self, *parts: Part, norm: Norm | None = None, post_norm: Norm | None = None
+    ) -> Projection:
+        """Unlike a bare matrix, it takes adapters."""
+        origins = [part.origin for part in parts if part.origin]
+        adapters = self.sites.add(origins) if self.sites else None
+        return Projection(self.stack(*parts, norm=norm), post_norm, adapters)
 
     def stack_each(
         self,
@@ -83,11 +99,14 @@ class PartReader:
         """One that reads the hidden state."""
         return self.stack(self.part(name, outputs, biased=biased), norm=norm)
 
-    def output(self, name: str, inputs: int, biased: bool = False) -> Matrix:
+    def output(
+        self, name: str, inputs: int, biased: bool = False, post_norm: Norm | None = None
+    ) -> Projection:
         """One that writes the hidden state."""
-        return self.stack(self.part(name, self.hidden, inputs, biased=biased))
+        part = self.part(name, self.hidden, inputs, biased=biased)
+        return self.projection(part, post_norm=post_norm)
 
 
 def stacked(parts: Sequence[Part]) -> Stack:
-    weights, biases = zip(*parts, strict=True)
+    weights, biases, _ = zip(*parts, strict=True)
     return Stack(weights, None if biases[0] is None else np.concatenate(biases))

@@ -13,8 +13,8 @@ from reprise.backends.base import Activation, Floats
 from reprise.errors import InvalidValue
 from reprise.models.families import text_config
 from reprise.models.families.config import MAX_HEAD_DIM, MAX_LAYERS, Config
+from reprise.models.reader.encoder import EncoderReader, EncoderSpec
 from reprise.models.spec import FeedSpec, ModelSpec
-from reprise.models.vision.reader import EncoderSpec, TowerReader
 from reprise.models.vision.tower import Grid, Tower
 from reprise.text.chat.pictures import PictureTags
 from reprise.validation import require_choice, require_number
@@ -71,7 +71,7 @@ class Vision(ABC):
         """What goes through the tower. The features of each follow those of the last."""
 
     @abstractmethod
-    def read_tower(self, reader: TowerReader) -> Tower: ...
+    def read_tower(self, reader: EncoderReader) -> Tower: ...
 
     def grid(self, size: Size) -> Grid:
         """How a picture's features are laid out, for a decoder with three axes."""

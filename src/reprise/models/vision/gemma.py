@@ -12,9 +12,9 @@ from reprise.backends.base import Floats, Norm
 from reprise.errors import InvalidValue
 from reprise.models.encoder import Normalize
 from reprise.models.families.config import Config
+from reprise.models.reader.encoder import EncoderReader, LayerNames
 from reprise.models.spec import FeedSpec, ModelSpec
 from reprise.models.vision.family import Pieces, Size, Vision, by_axis
-from reprise.models.vision.reader import LayerNames, TowerReader
 from reprise.models.vision.siglip import DEFAULTS, Siglip
 from reprise.models.vision.tower import Connector, Tower, averaged
 from reprise.text.chat.pictures import PictureTags
@@ -56,7 +56,7 @@ class Gemma3(Siglip):
     def views(self, image: Image.Image) -> list[Image.Image]:
         return [self.resized(image, (self.view_size, self.view_size))]
 
-    def read_tower(self, reader: TowerReader) -> Tower:
+    def read_tower(self, reader: EncoderReader) -> Tower:
         at, width = "multi_modal_projector", self.encoder.width
         norm = Norm(1 + reader.floats(f"{at}.mm_soft_emb_norm.weight", width), self.encoder.epsilon)
         weights = reader.floats(f"{at}.mm_input_projection_weight", width, self.text.hidden_size)
@@ -99,7 +99,7 @@ class Gemma4(Vision):
         (across, down), side = self._features(image.size), self.merge_size * self.patch_size
         return [self.resized(image, (across * side, down * side))]
 
-    def read_tower(self, reader: TowerReader) -> Tower:
+    def read_tower(self, reader: EncoderReader) -> Tower:
         at, width, size = "vision_tower", self.encoder.width, self.patch_size
         weights = reader.floats(f"{at}.patch_embedder.input_proj.weight", width, 3 * size**2)
         name = f"{at}.patch_embedder.position_embedding_table"

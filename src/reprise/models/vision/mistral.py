@@ -8,9 +8,9 @@ from PIL import Image
 
 from reprise.backends.base import Norm
 from reprise.models.encoder import Gelu, Normalize
+from reprise.models.reader.encoder import EncoderReader, LayerNames
 from reprise.models.spec import ModelSpec
 from reprise.models.vision.family import CLIP_COLOURS, Pieces, Size, Vision, by_axis
-from reprise.models.vision.reader import LayerNames, TowerReader
 from reprise.models.vision.tower import Connector, Tower, side_by_side
 from reprise.text.chat.pictures import PictureTags
 from reprise.validation import require_choice
@@ -59,7 +59,7 @@ class Mistral3(Vision):
         (across, down), side = self._features(image.size), self.merge_size * self.patch_size
         return [self.resized(image, (across * side, down * side))]
 
-    def read_tower(self, reader: TowerReader) -> Tower:
+    def read_tower(self, reader: EncoderReader) -> Tower:
         width, size, hidden = self.encoder.width, self.patch_size, self.text.hidden_size
         at, biased = "multi_modal_projector", self.config.flag("multimodal_projector_bias")
         norm = Norm(reader.floats(f"{at}.norm.weight", width), self.text.norm_epsilon)

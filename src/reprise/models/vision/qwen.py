@@ -10,9 +10,9 @@ from PIL import Image
 from reprise.backends.base import Floats
 from reprise.errors import InvalidValue
 from reprise.models.encoder import Gelu, Operation
+from reprise.models.reader.encoder import EncoderReader, LayerNames
 from reprise.models.spec import FeedSpec, ModelSpec
 from reprise.models.vision.family import CLIP_COLOURS, Pieces, Size, Vision, by_axis
-from reprise.models.vision.reader import LayerNames, TowerReader
 from reprise.models.vision.tower import Connector, Grid, Places, Tower, side_by_side
 from reprise.text.chat.pictures import PictureTags
 
@@ -62,7 +62,7 @@ class _Qwen(Vision):
             raise InvalidValue("mrope_section must be three integers.")
         return sections
 
-    def qwen(self, reader: TowerReader, biased: bool, **parts: Any) -> Tower:
+    def qwen(self, reader: EncoderReader, biased: bool, **parts: Any) -> Tower:
         at, width, size = "visual.patch_embed.proj", self.encoder.width, self.patch_size
         frames = self.tower.count("temporal_patch_size")  # A picture is the same in each.
         weights = reader.floats(f"{at}.weight", width, 3, frames, size, size).sum(2)
@@ -73,7 +73,7 @@ class _Qwen(Vision):
             embedding=reader.of_floats(weights, bias), frequencies=turning, **parts
         )
 
-    def merger(self, reader: TowerReader, first: str, second: str) -> list[Operation]:
+    def merger(self, reader: EncoderReader, first: str, second: str) -> list[Operation]:
         merged = self.encoder.width * self.merge_size**2
         inner = reader.linear(first, merged, merged, biased=True)
         return [inner, Gelu(exact=True), reader.linear(second, self.text.hidden_size, merged, True)]
@@ -92,7 +92,7 @@ class Qwen25(_Qwen):
             raise InvalidValue("mrope_section must add up to half of head_dim.")
         self.feed = FeedSpec(axes=tuple(np.repeat(range(3), sections).tolist()))
 
-    def read_tower(self, reader: TowerReader) -> Tower:
+    def read_tower(self, reader: EncoderReader) -> Tower:
         names = LayerNames(*_ATTENTION, "mlp.up_proj", "mlp.down_proj", "mlp.gate_proj")
         whole = self.tower.get("fullatt_block_indexes", (7, 15, 23, 31))
         after = self.merger(reader, "visual.merger.mlp.0", "visual.merger.mlp.2")
@@ -125,7 +125,7 @@ class Qwen3(_Qwen):
         axes = (pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(self._pairs))
         self.feed = FeedSpec(deep_layers=len(self._deep), axes=tuple(axes))
 
-    def read_tower(self, reader: TowerReader) -> Tower:
+    def read_tower(self, reader: EncoderReader) -> Tower:
         width, across = (
             self.encoder.width,
             math.isqrt(self.tower.count("num_position_embeddings", 2304)),

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reprise.models.reader.encoder import EncoderReader, LayerNames
 from reprise.models.spec import ModelSpec
 from reprise.models.vision.family import Vision
-from reprise.models.vision.reader import LayerNames, TowerReader
 from reprise.models.vision.tower import Connector, Tower
 
 _NAMES = LayerNames(
@@ -31,7 +31,7 @@ class Siglip(Vision):
         self.view_size = self.tower.count("image_size", least=self.patch_size, most=4096)
         self.patches_across = self.view_size // self.patch_size
 
-    def siglip(self, reader: TowerReader, connector: Connector) -> Tower:
+    def siglip(self, reader: EncoderReader, connector: Connector) -> Tower:
         width, size, across = self.encoder.width, self.patch_size, self.patches_across
         at = "vision_model.embeddings"
         weights = reader.floats(f"{at}.patch_embedding.weight", width, 3, size, size)

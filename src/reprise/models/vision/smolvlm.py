@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from reprise.errors import InvalidValue
+from reprise.models.reader.encoder import EncoderReader
 from reprise.models.spec import ModelSpec
 from reprise.models.vision.family import Pieces, Size
-from reprise.models.vision.reader import TowerReader
 from reprise.models.vision.siglip import DEFAULTS, Siglip
 from reprise.models.vision.tower import Connector, Tower, side_by_side
 from reprise.text.chat.pictures import PictureTags
@@ -57,7 +57,7 @@ class SmolVlm(Siglip):
         tiles = [image.crop((x, y, x + side, y + side)) for y, x in corners]
         return [*tiles, self.resized(image, (side, side))] if len(tiles) > 1 else tiles
 
-    def read_tower(self, reader: TowerReader) -> Tower:
+    def read_tower(self, reader: EncoderReader) -> Tower:
         name, inputs = "connector.modality_projection.proj", self.encoder.width * self.merge_size**2
         projection = reader.linear(name, self.text.hidden_size, inputs, biased=False)
         return self.siglip(reader, Connector([], side_by_side, [projection]))

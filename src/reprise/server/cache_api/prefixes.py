@@ -57,8 +57,8 @@ class PrefixBody(ChatFields, ModelBody):
             raise InvalidValue(
                 "Send either prompt, or some of messages, system and tools.", "prompt"
             )
-        namespace = Namespace(service.realm, self.cache_salt)
-        options = RequestOptions(tenant=service.tenant, namespace=namespace)
+        namespace, adapter = Namespace(service.realm, self.cache_salt), service.adapter(self.model)
+        options = RequestOptions(tenant=service.tenant, namespace=namespace, adapter=adapter)
         if prompt is None:
             opening = [{"role": "system", "content": system}] if system else []
             start = self.model_copy(update={"messages": opening + _as_chat(self.messages)})

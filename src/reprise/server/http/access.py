@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from reprise.server.http.errors import error_response
 from reprise.server.http.threads import current_share, thread_shares
-from reprise.server.service import Service
+from reprise.server.service import BaseService
 from reprise.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,10 @@ _UNQUEUED_PATHS = ("/reset_prefix_cache", "/dashboard/data")
 class AccessMiddleware:
     """Puts `tenant` and `enqueue` in `request.state`, and gives it its share of the threads."""
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: BaseService) -> None:
         self._app = app
         self._settings = settings = service.settings
-        self._client = service.client
+        self._load = service.load
         self._rejections = service.http_counts.rejections
         self._keys = tenants(settings)
         self._origins = allowed_origins(settings)
@@ -63,7 +63,7 @@ class AccessMiddleware:
             """Requests that came in beside this one may have brought many prompts each."""
             hold(parsed_bytes)
             if is_queued:
-                self._require_room(self._client.load[tenant])
+                self._require_room(self._load(tenant))
 
         async def receive_within_limit() -> Message:
             message = await receive()
@@ -86,7 +86,7 @@ class AccessMiddleware:
         elif scope["path"] not in OPEN_PATHS:
             tenant = self._authenticate(headers)
         if _is_queued(scope):  # One request may bring many prompts.
-            self._require_room(max(self._in_flight[tenant], self._client.load[tenant]))
+            self._require_room(max(self._in_flight[tenant], self._load(tenant)))
         return tenant
 
     def _require_room(self, queued: int) -> None:

@@ -174,7 +174,11 @@ async def _batches(pieces: Iterator[str]) -> AsyncIterator[str]:
         yield text
 
 
-async def _watch_for_disconnect(receive: Receive, stream: Stream) -> None:
+async def until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def _watch_for_disconnect(receive: Receive, stream: Stream) -> None:
+    await until_disconnect(receive)
     stream.disconnect()

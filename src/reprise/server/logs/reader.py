@@ -34,6 +34,7 @@ class OwnLine(BaseModel):
 
     reprise: LoggedSettings
     tenant: str
+    adapter: str | None = None
     resets: int
     prompt_tokens: int
     cached_tokens: int
@@ -159,6 +160,7 @@ class LogReader:
         self._run, self._resets[own.tenant] = own.reprise.run, own.resets
         return entry._replace(
             tenant=own.tenant,
+            adapter=own.adapter,
             kept=own.computed_tokens if entry.kept is None else entry.kept,
             replies=tuple(array("I", reply) for reply in own.output_token_ids),
             resume_points=tuple(own.resume_points),

@@ -19,7 +19,7 @@ _BODY_BYTES, _BYTES_PER_TOKEN = 64 << 10, 32
 
 
 class Line(NamedTuple):
-    root: bytes
+    root: bytes  # Of its realm and salt, whatever its adapter.
     time: float
     pickled: bytes  # Quicker to write than JSON, and its size in memory is known.
 
@@ -60,7 +60,8 @@ class RecentRequests(Observer):
         tokens = len(request.chain.tokens) + sum(len(own.token_ids) for own in state.branches)
         with suppress(OverflowError):
             pickle.dump(fields, file := _BoundedFile(_BODY_BYTES + _BYTES_PER_TOKEN * tokens))
-            line = Line(request.chain.root, fields["time"], file.getvalue())
+            root = request.options.namespace._replace(adapter=None).root
+            line = Line(root, fields["time"], file.getvalue())
             self.lines[request.options.tenant].add(line)
 
     def on_cache_cleared(self, tenant: str | None, wholly: bool) -> None:

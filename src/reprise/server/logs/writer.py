@@ -90,6 +90,8 @@ def request_fields(state: RequestState) -> dict[str, Any]:
         "prompt_tokens": len(request.chain.tokens),
         "cached_tokens": state.cached_tokens,
     }
+    if adapter := request.options.adapter:
+        fields["adapter"] = adapter.digest[:16]
     # A replay cannot derive the resume points of pins, warming and stored forks from the body.
     points = state.branches[0].sequence.resume_points
     high = (stop for stop in points if points[stop] is RetentionPriority.HIGH)

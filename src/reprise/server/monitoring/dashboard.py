@@ -88,14 +88,16 @@ class _Snapshot:
     def __init__(self, engine: Engine, service: EngineService, view: View) -> None:
         self._service, self._seconds, self._now = service, view.seconds, time.time()
         traffic = service.miss_tracker.traffic[service.tenant]
-        root, since = Namespace(service.realm, view.cache_salt).root, self._now - view.seconds
+        base, since = Namespace(service.realm, view.cache_salt), self._now - view.seconds
+        adapters = service.adapters.listed().values()
+        roots = {base.root, *(base._replace(adapter=own.digest).root for own in adapters)}
 
         def is_shown(item: Miss | Prefix) -> bool:
-            return item.root == root and item.time >= since
+            return item.root in roots and item.time >= since
 
         self._advice = Advice()
         if view.wants_advice and engine.tokenizer:
-            self._advice = service.advisor.advice(service.tenant, root, since)
+            self._advice = service.advisor.advice(service.tenant, base.root, since)
         self._ticks: list[tuple[int, Counts]] = traffic.ticks()
         self._misses = list(filter(is_shown, reversed(traffic.misses)))[:_ROWS]
         prefixes = filter(is_shown, traffic.prefixes.values())

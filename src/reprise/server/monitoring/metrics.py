@@ -216,8 +216,10 @@ class Metrics(Collector, Observer):
         }
         labels = {name: str(value) for name, value in settings.items()}
         yield _gauge("vllm:cache_config_info", "The cache's settings.", 1, labels)
-        adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
-        text = "Tells routers of no adapter."
+        running, waiting_for = (",".join(sorted(own)) for own in self._engine.adapter_names())
+        adapters = {"running_lora_adapters": running, "waiting_lora_adapters": waiting_for}
+        adapters["max_lora"] = str(config.max_loras * config.enable_lora)
+        text = "The adapters in use. Its value is the time."
         yield _gauge("vllm:lora_requests_info", text, time.time(), adapters)
 
     def _counter(self, name: str, text: str, total: int) -> Metric:

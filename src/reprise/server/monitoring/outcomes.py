@@ -27,6 +27,9 @@ class HttpCounts:
 
     responses: Counter[tuple[str, int]] = field(default_factory=Counter)  # By route and status.
     rejections: Counter[str] = field(default_factory=Counter)  # By the limit that was reached.
+    pooled: Counter[tuple[str, str]] = field(
+        default_factory=Counter
+    )  # Tokens, by model and source.
 
     def metrics(self, model_name: str) -> Iterator[Metric]:
         text, labels = "Requests that a queue's limit turned away.", ["model_name", "reason"]
@@ -40,6 +43,11 @@ class HttpCounts:
         for (route, status), count in list(self.responses.items()):
             responses.add_metric([model_name, route, str(status)], count)
         yield responses
+        text, labels = "Tokens of the texts that were embedded or scored.", ["model_name", "source"]
+        pooled = CounterMetricFamily("reprise:pooled_tokens", text, labels=labels)
+        for own, count in list(self.pooled.items()):
+            pooled.add_metric(own, count)
+        yield pooled
 
 
 class OutcomeMiddleware:

@@ -111,7 +111,7 @@ class ModelBody(Body, extra="allow"):
     noticed: ClassVar[tuple[str, ...]] = "verbosity", "web_search_options", "mcp_servers"
 
     def check(self, service: Service) -> None:
-        service.require_model(self.model)
+        service.adapter(self.model)
         for name, value in (self.model_extra or {}).items():
             if name in self.refused and value not in self.refused[name]:
                 raise InvalidValue(f"{name} is not supported. Leave it out.", name)
@@ -178,6 +178,7 @@ class GenerationBody(Sampling, ModelBody):
             retention=retention,
             tenant=service.tenant,
             namespace=Namespace(service.realm, self.cache_salt),
+            adapter=service.adapter(self.model),
             priority=self.priority,
             truncate=self.truncate_prompt_tokens,
             keeps_start=self.truncation_side == "right",

@@ -116,7 +116,7 @@ class MessageReply(Reply):
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": service.names[0],
+            "model": service.name_for(request),
         }
 
     def full_body(self) -> dict[str, Any]:

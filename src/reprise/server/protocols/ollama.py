@@ -25,10 +25,10 @@ from reprise.server.protocols.chat import ChatBody
 from reprise.server.protocols.completions import CompletionBody
 from reprise.server.protocols.scores import TokenSpelling
 from reprise.server.protocols.turn import Part, Turn
-from reprise.server.service import Service, ServiceDep
+from reprise.server.service import BaseService, BaseServiceDep, Service, ServiceDep
 from reprise.version import __version__
 
-router = json_router()
+router, listing_router = json_router(), json_router()
 _SAME = "temperature", "top_k", "top_p", "min_p", "seed", "stop"
 _OPTIONS = {name: name for name in (*_SAME, "presence_penalty", "frequency_penalty")}
 _OPTIONS |= {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
@@ -60,8 +60,7 @@ class OllamaBody(ModelBody):
     cache_salt: str | None = None
 
     def check(self, service: Service) -> None:
-        if self.model not in service.names:
-            self.model = self.model and self.model.removesuffix(":latest")
+        self.model = service.without_tag(self.model)
         super().check(service)
         for name, off in _LACKING.items():
             if self.options.get(name) not in (None, off):
@@ -76,7 +75,7 @@ class OllamaBody(ModelBody):
         if self.format:
             wanted = {"json_object": True} if self.format == "json" else {"json": self.format}
             fields["structured_outputs"] = wanted
-        return fields | {"cache_salt": self.cache_salt}
+        return fields | {"model": self.model, "cache_salt": self.cache_salt}
 
     def chat_request(
         self, service: Service, messages: list[Message], tools: list[Object]
@@ -170,7 +169,7 @@ def _answer(
         return reply(service, request, body.stream)
     # A request with nothing in it asks to load the model.
     done = {"done": True, "done_reason": "load"}
-    return Json(_head(service) | reply.said("", "", []) | done)
+    return Json(_head(body.model or service.names[0]) | reply.said("", "", []) | done)
 
 
 class ChatReply(Reply):
@@ -181,7 +180,7 @@ class ChatReply(Reply):
 
     def __init__(self, service: Service, request: Request, streamed: bool) -> None:
         super().__init__(service.client, [request], streamed)
-        self._service, self._pictures = service, request.pictures
+        self._model, self._pictures = service.name_for(request), request.pictures
         self._scored = partial(TokenSpelling(service.processor).scored, top=request.params.logprobs)
         self._turn = Turn(request.reply_format)
 
@@ -199,7 +198,7 @@ class ChatReply(Reply):
         calls = [self._call(part) for part in turn.calls if part.is_whole]
         said = self.said(turn.text("content"), turn.text("reasoning"), calls)
         return (
-            _head(self._service)
+            _head(self._model)
             | said
             | self._scores(output.token_ids, output.logprobs)
             | self._ending()
@@ -214,10 +213,10 @@ class ChatReply(Reply):
         scores = self._scores([delta.token], [delta.logprobs] if delta.logprobs else None)
         if texts["content"] or texts["reasoning"] or calls or scores:
             said = self.said(texts["content"], texts["reasoning"], calls)
-            yield _head(self._service) | said | scores | {"done": False}
+            yield _head(self._model) | said | scores | {"done": False}
 
     def end_events(self) -> Iterator[Event]:
-        yield _head(self._service) | self.said("", "", []) | self._ending()
+        yield _head(self._model) | self.said("", "", []) | self._ending()
 
     def _call(self, part: Part) -> Object:
         index = self._turn.calls.index(part)
@@ -256,26 +255,30 @@ class GenerateReply(ChatReply):
         return super()._ending() | {"context": context}
 
 
-@router.get("/api/version")
+@listing_router.get("/api/version")
 async def version() -> dict[str, str]:
     return {"version": __version__}
 
 
-@router.get("/api/tags")
-@router.get("/api/ps")
-async def list_models(service: ServiceDep) -> Object:
+@listing_router.get("/api/tags")
+@listing_router.get("/api/ps")
+def list_models(service: BaseServiceDep) -> Object:
     def entry(name: str) -> Object:
         digest = sha256(name.encode(errors="replace")).hexdigest()
         return {"name": name, "model": name, "digest": digest, "size": 0} | _about(service)
 
-    return {"models": list(map(entry, service.names))}
+    return {"models": [entry(card.name) for card in service.cards()]}
 
 
-@router.post("/api/show")
-async def show(http: HttpRequest, service: ServiceDep) -> Object:
-    parsed(OllamaBody, await http.json()).check(service)
+@listing_router.post("/api/show")
+async def show(http: HttpRequest, service: BaseServiceDep) -> Object:
+    name = service.without_tag(parsed(OllamaBody, await http.json()).model)
+    card = await in_thread(service.card, name or service.names[0])
+    info = {"general.architecture": "reprise", "reprise.context_length": card.max_model_len}
+    if not (card.task == "generate" and isinstance(service, Service)):
+        able = ["embedding"] * (card.task == "embed")
+        return _about(service) | {"template": "", "model_info": info, "capabilities": able}
     processor = service.processor
-    info = {"general.architecture": "reprise", "reprise.context_length": processor.max_model_len}
     thinks = ["thinking"] * bool(processor.renderer.reasoning_format)
     return _about(service) | {
         "template": processor.tokenizer.chat_template or "",
@@ -284,13 +287,13 @@ async def show(http: HttpRequest, service: ServiceDep) -> Object:
     }
 
 
-def _about(service: Service) -> Object:
+def _about(service: BaseService) -> Object:
     unknown = "parent_model", "format", "family", "parameter_size", "quantization_level"
     return {"modified_at": _iso(service.started), "details": dict.fromkeys(unknown, "")}
 
 
-def _head(service: Service) -> Object:
-    return {"model": service.names[0], "created_at": _iso(time.time())}
+def _head(model: str) -> Object:
+    return {"model": model, "created_at": _iso(time.time())}
 
 
 def _iso(seconds: float) -> str:

@@ -72,7 +72,7 @@ class OpenAIReply(Reply):
         self._head = {
             "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": service.names[0],
+            "model": service.name_for(requests[0]),
         }
 
     @abstractmethod

@@ -137,6 +137,15 @@ class Tokenizer:
                 break
         return count
 
+    def encode_end(self, text: str, limit: int, keeps_start: bool) -> list[int]:
+        """The first or the last tokens of a long text: more than `limit`, if it has so many."""
+        tokens: list[int] = []
+        for piece in encode_in_pieces(text, self._encode_piece):
+            tokens = tokens + piece if keeps_start else (tokens + piece)[-limit - 1 :]
+            if keeps_start and len(tokens) > limit:
+                break
+        return tokens[: limit + 1]
+
     def clipped(self, text: str, tokens: int, keeps_start: bool) -> str:
         """No more of the text than can matter to so many of its first, or its last, tokens."""
         chars = (tokens + _SPARE_TOKENS) * self._longest_token

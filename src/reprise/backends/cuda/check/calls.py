@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from reprise.backends.base import ExpertWeights, HeadNorms, KvLayer, Norm, Ops, Scoring
+from reprise.backends.cuda.adapters import CudaAdapters
 from reprise.backends.cuda.check.rig import Rig
 from reprise.backends.cuda.packing import Matrix
 from reprise.backends.cuda.products import name_of
@@ -46,8 +47,7 @@ class Call:
 
     @property
     def matrices(self) -> list[Matrix]:
-        each = (own if isinstance(own, ExpertWeights) else [own] for own in self.arguments)
-        return [matrix for some in each for matrix in some if isinstance(matrix, Matrix)]
+        return [matrix for own in self.arguments for matrix in _matrices(own)]
 
     @property
     def is_product(self) -> bool:
@@ -117,6 +117,17 @@ class _Recorder:
         return record
 
 
+def _matrices(value: object) -> tuple[Matrix, ...]:
+    match value:
+        case Matrix():
+            return (value,)
+        case ExpertWeights():
+            return value
+        case CudaAdapters():
+            return value.downs, value.ups
+    return ()
+
+
 def _tamed(value: object) -> object:
     match value:
         case Tensor():
@@ -142,6 +153,8 @@ def _kind(value: object) -> object:
             return tuple(map(_kind, value))
         case Matrix():
             return tuple((own.shape, own.format, _kind(own[2:])) for own in value.parts)
+        case CudaAdapters():
+            return _kind(_matrices(value))
         case torch.Tensor():
             return value.dtype
         case np.ndarray():

@@ -19,6 +19,7 @@ from reprise.backends.base import (
     Recurrence,
     Scoring,
 )
+from reprise.backends.cuda.adapters import CudaAdapters
 from reprise.backends.cuda.packing import Matrix, Packed
 from reprise.backends.cuda.step import Step, window_of
 from reprise.backends.weights import E4M3, FP4
@@ -51,6 +52,10 @@ class Reference:
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, plus: Tensor | None = None
     ) -> Tensor:
         return self.combine(_product(self._normed(x, norm), matrix, 0), plus=plus)
+
+    def adapt(self, x: Tensor, adapters: CudaAdapters, norm: Norm | None, plus: Tensor) -> Tensor:
+        """The sequence has the adapter in slot 1."""
+        return plus + _product(_product(self._normed(x, norm), adapters.downs, 1), adapters.ups, 1)
 
     def linear_by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
         heads = x.chunk(matrices.parts[0].shape.members, 1)

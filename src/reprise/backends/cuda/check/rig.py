@@ -53,6 +53,7 @@ class Rig:
                 for own, span in zip(owners, spans, strict=True)
                 if self._states
             ],
+            adapters=[1] * len(spans),
         )
 
     def load(self, *spans: range) -> None:

@@ -45,7 +45,7 @@ class RewrittenHistory(Detector):
 
     def examine(self, replay: LogReplay, number: int, entry: Entry) -> tuple[int | None, bool]:
         """Returns the request that this one continues, and whether it rewrote its turns."""
-        scope, turns = (entry.tenant, entry.salt), _turns(entry.messages)
+        scope, turns = (entry.tenant, entry.salt, entry.adapter), _turns(entry.messages)
         keys = [(message["role"], full_text(message)) for message in turns]
         answer = _last_answer(turns)
         previous, rewritten = self._by_turns.get(hash((scope, *keys[:answer]))), False

@@ -236,7 +236,7 @@ def _boilerplate(log: Spool, pairs: _Pairs, misses: int) -> set[str]:
 
 def _turn_keys(entry: Entry) -> Iterator[int]:
     """A hash of the conversation up to each of its messages, ignoring system prompts."""
-    key = hash((entry.tenant, entry.salt))
+    key = hash((entry.tenant, entry.salt, entry.adapter))
     for message in entry.messages:
         yield (key := hash((key, "" if message["role"] in SYSTEM_ROLES else full_text(message))))
 

@@ -44,7 +44,7 @@ class ResponseReply(Reply):
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.names[0],
+            "model": service.name_for(request),
             "store": body.store and service.responses.is_on,
             "text": body.text.model_dump(by_alias=True, exclude_unset=True),
             "temperature": request.params.temperature,

@@ -1,4 +1,4 @@
-"""Taking the parts of a vision tower from a checkpoint."""
+"""Taking the parts of an encoder, of pictures or of text, from a checkpoint."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -38,12 +38,14 @@ class EncoderSpec:
     activation: Activation
     centred: bool  # Whether its norms are layer norms, or RMS.
     biased: bool
+    has_exact_gelu: bool = False
+    norms_sums: bool = False  # As `Layer` has it.
     scale: float = 1
     clamped: bool = False  # Whether each product comes with bounds.
 
 
 @dataclass(frozen=True)
-class TowerReader:
+class EncoderReader:
     spec: EncoderSpec
     checkpoint: Checkpoint
     backend: Backend
@@ -93,18 +95,20 @@ class TowerReader:
             head_norms = HeadNorms(*(Norm(gain, spec.epsilon) for gain in gains))
         up: list[Operation] = [
             own := product(names.up, spec.mlp_size, spec.width),
-            Gelu(exact=False),
+            Gelu(spec.has_exact_gelu),
         ]
         if names.gate:
             up = [Gated(product(names.gate, spec.mlp_size, spec.width), own, spec.activation)]
         return Layer(
             attention_norm=self.norm(at + names.attention_norm),
+            mlp_norm=self.norm(at + names.mlp_norm),
+            norms_sums=spec.norms_sums,
             qkv=self._qkv([at + name for name in names.qkv], order),
             head_norms=head_norms,
             shape=KvShape(1, spec.kv_heads, dim, spec.heads // spec.kv_heads),
             scale=spec.scale,
             output=product(names.output, spec.width, spec.heads * dim, names.attention_post_norm),
-            up=[self.norm(at + names.mlp_norm), *up],
+            up=up,
             down=product(names.down, spec.width, spec.mlp_size, names.mlp_post_norm),
         )
 

@@ -1,0 +1,1 @@
+"""LoRA adapters: PEFT's files, and the products of a decoder that they change."""
