@@ -25,6 +25,7 @@ STEP = {
     "num_logits": [1, 2],
     "table_sizes": [1, 2],
     "tables": [2, 0, 1],
+    "adapters": [0, 1],
     "state_plans": [-1, 1, 3, 0, 1, 2, 16, 2, 17, 1],
 }
 
@@ -60,6 +61,9 @@ def calls(device):
     norm, head, angles = (floats(WIDTH), 1e-5), floats(DIM), floats(ROWS, DIM)
     mixture = [matrix(14, WIDTH, True)] * 2, [matrix(WIDTH, 7)] * 2, SILU
     scores, chosen, weights = floats(ROWS, 2), floats(ROWS, 1), floats(ROWS, 1)
+    slots = np.full(
+        (2, 64 + 16 * (WIDTH + 32) * 2), 0x11, np.uint8
+    )  # Their ranks are far too high.
     delta = floats(32), floats(2), floats(2), floats(5), 1e-5
     return {
         "embed": [matrix(9, WIDTH), out],
@@ -73,6 +77,7 @@ def calls(device):
         "store": [cache, 0, floats(ROWS, WIDTH + 2 * DIM), angles, head, head, 1e-5, out, head],
         "attend": [cache, 0, 9, x, out, False],
         "store_latent": [latents, 0, floats(ROWS, 2 * DIM), angles, head, 1e-5],
+        "adapt": [[(slots, WIDTH - 5), (slots, 5)], False, x, *norm, plus, out.copy(), True],
         "join": [[floats(ROWS, 5), floats(ROWS, WIDTH - 5)], out, False],
         "select": [x, out],
     }

@@ -217,7 +217,7 @@ def test_a_migration_keeps_the_text_before_a_picture_and_says_what_is_gone(load,
     chat(load(cache_dir=tmp_path), question)
     llm = load(cache_dir=tmp_path, dtype="float32")
     migrate(llm._processor, llm._engine, iter)
-    assert "4 blocks are gone, since they hold a picture" in caplog.text
+    assert "4 blocks are gone, since they come from a picture" in caplog.text
     assert chat(load(cache_dir=tmp_path, dtype="float32"), question)[0].num_cached_tokens == 32
 
 

@@ -161,7 +161,7 @@ def test_a_forgotten_prefix_is_pointed_out(server):
 
 def test_the_limit_of_tokenize_holds_for_characters_of_several_tokens(babbler, monkeypatch):
     processor, _ = load(str(babbler), EngineConfig(num_gpu_blocks_override=8))
-    service = SimpleNamespace(processor=processor, require_model=lambda _: None)
+    service = SimpleNamespace(processor=processor, adapter=lambda _: None)
     monkeypatch.setattr(tokenization, "MAX_TOKENS", 100)
     with pytest.raises(HTTPException, match="413"):
         tokenization.tokenize(tokenization.TokenizeBody(prompt="𓀀" * 30), service)

@@ -57,7 +57,11 @@ class GgufModel:
 
     def config(self) -> dict[str, Any]:
         with self._explaining_errors():
-            return overridden(dict(self._config), self.overrides)
+            try:
+                return overridden(dict(self._config), self.overrides)
+            except InvalidValue:
+                self._require_support()  # That is the likelier cause.
+                raise
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
         return replace(self, overrides=overrides)

@@ -81,7 +81,7 @@ def _by_kind(source: ModelSource, is_asked: bool) -> Recipe | None:
     if "ForSequenceClassification" in str(config.get("architectures")):
         if config.get("num_labels", len(config.get("id2label") or "01")) != 1:
             raise InvalidValue(
-                "it sorts texts into several classes. Use a reranker, which has one."
+                f"{config['architectures']} has several classes here. Use a reranker, which has one."
             )
         return scoring
     if is_encoder:
