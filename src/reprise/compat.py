@@ -37,7 +37,6 @@ LISTS |= {"ignore_patterns", "logits_processors"}
 # These are accepted only at the values that describe what Reprise does anyway.
 FIXED: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf", "mistral"),
-    "convert": ("auto", "none", "embed"),
     "cpu_offload_gb": ("0", "0.0"),
     "data_parallel_size": ("1",),
     "kv_offloading_backend": ("native",),
@@ -45,7 +44,6 @@ FIXED: dict[str, tuple[str, ...]] = {
     "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": ("1",),
     "response_role": ("assistant",),
-    "task": ("auto", "generate", "embed", "embedding", "score"),
     "tensor_parallel_size": ("1",),
     "tokenizer_revision": ("main",),
 }

@@ -12,7 +12,7 @@ from reprise.validation import (
 )
 
 if TYPE_CHECKING:
-    from reprise.json_settings import KvEventsConfig, SpeculativeConfig
+    from reprise.json_settings import KvEventsConfig, PoolerConfig, SpeculativeConfig
 
 _EightBitCache = Literal[
     "fp8",
@@ -88,6 +88,12 @@ class EngineConfig:
     """dummy makes random weights from config.json, to time a model without downloading it."""
     runner: Literal["auto", "generate", "pooling"] = "auto"
     """pooling embeds or scores texts with the model. auto goes by the model's files."""
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    """embed is --runner pooling. With the others, the model's files decide."""
+    task: Literal["auto", "generate", "embed", "embedding", "score"] = "auto"
+    """An older name for --convert."""
+    pooler_config: str | None = None
+    """In place of the model's files, as JSON: {"pooling_type": "CLS", "use_activation": true}."""
     device: Device = "auto"
     """auto is an NVIDIA GPU if there is one and the extra `cuda` is installed, or else the CPU."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
@@ -222,7 +228,7 @@ class EngineConfig:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         # Parse these now, so that a mistake is refused before the model downloads.
         _ = self.context_tokens, self.cache_bytes, self.speculation, self.processor_overrides
-        _ = self.pooling_cache_bytes
+        _ = self.pooling_cache_bytes, self.pooler
         _ = self.template_variables, self.sampling_overrides, self.kv_events, self.model_overrides
 
     def for_checkpoint(self, quant_method: str | None) -> Self:
@@ -269,6 +275,16 @@ class EngineConfig:
             raise InvalidValue("text_config in hf_overrides must be an object.", "hf_overrides")
         scaling = _json_object("rope_scaling", self.rope_scaling)
         return overrides | ({"rope_scaling": scaling} if scaling else {})
+
+    @property
+    def wants_pooling(self) -> bool:
+        return self.runner == "pooling" or self.convert == "embed" or "embed" in self.task
+
+    @property
+    def pooler(self) -> "PoolerConfig":
+        from reprise.json_settings import parse_pooler
+
+        return parse_pooler(self.pooler_config)
 
     @property
     def has_weights(self) -> bool:

@@ -32,6 +32,15 @@ class SpeculativeConfig(Struct, forbid_unknown_fields=True):
             raise ValueError("`prompt_lookup_min` is greater than `prompt_lookup_max`")
 
 
+class PoolerConfig(Struct, forbid_unknown_fields=True):
+    """vLLM's `pooler_config`. The model's files decide what it leaves out."""
+
+    pooling_type: Literal["CLS", "LAST", "MEAN"] | None = None
+    seq_pooling_type: Literal["CLS", "LAST", "MEAN"] | None = None  # The same.
+    use_activation: bool | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+
+
 class KvEventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
     """vLLM's `kv_events_config`, but on loopback by default."""
 
@@ -72,6 +81,10 @@ def parse_object(field: str, given: _JsonSetting) -> dict[str, Any]:
     except (ValueError, msgspec.ValidationError):
         message = f'{field} must be a JSON object, such as {{"name": "value"}}.'
         raise InvalidValue(message, field) from None
+
+
+def parse_pooler(given: _JsonSetting) -> PoolerConfig:
+    return _struct("pooler_config", given, PoolerConfig)
 
 
 def parse_speculation(given: _JsonSetting) -> SpeculativeConfig:

@@ -131,6 +131,7 @@ class LLM:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: None = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
@@ -138,6 +139,7 @@ class LLM:
         """A vector for each prompt. With `truncate_prompt_tokens=-1`, long ones are cut to fit."""
         if (info := self._pooling.info).task != "embed":
             raise InvalidValue("This model scores pairs, and makes no embeddings. Use score.")
+        check_vllm_options({"lora_request": lora_request})
         inputs = [_pooling_input(prompt, cache_salt) for prompt in _listed(prompts)]
         each = _per_prompt("pooling_params", pooling_params or PoolingParams(), len(inputs))
         for params in each:
@@ -161,20 +163,24 @@ class LLM:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         pooling_params: PoolingParams | None = None,
+        lora_request: None = None,
+        chat_template: None = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         instruction: str | None = None,
         cache_salt: str | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document fits one query, or its own. An embedding model gives cosines."""
-        info = self._pooling.info
-        inputs = info.inputs_for(pairs_of(queries, documents))
+        info, params = self._pooling.info, pooling_params or PoolingParams()
+        check_vllm_options({"lora_request": lora_request})
+        require_type("pooling_params", params, PoolingParams)
+        if chat_template is not None:
+            raise InvalidValue("Give chat_template to LLM, and not to score.", "chat_template")
         rules = _rules(truncate_prompt_tokens, tokenization_kwargs)._replace(
             instruction=instruction
         )
-        job = Job(inputs, rules, "", Namespace(salt=cache_salt), "documents")
-        activate = pooling_params.use_activation if pooling_params else None
-        results = info.scores(self._pool(job, use_tqdm), activate)
+        job = Job(pairs_of(queries, documents), rules, "", Namespace(salt=cache_salt), "documents")
+        results = info.scores(self._pool(job, use_tqdm), params.use_activation)
         return _outputs(results, (ScoringOutput(result.row.item()) for result in results))
 
     def get_tokenizer(self) -> Tokenizer:
@@ -268,10 +274,10 @@ class LLM:
         with self._lock, _progress(use_tqdm, len(job.inputs)) as progress:
             work, done = Work(self._pooling, job), 0
             for chunk in work.chunks():
-                work.finish(chunk, self._pooling.model.run(list(chunk.values()), job))
+                work.compute(chunk)
                 progress.update(len(chunk))
                 done += len(chunk)
-            progress.update(len(job.inputs) - done)
+            progress.update(max(0, len(job.inputs) - done))
         return work.results()
 
     def _run(
@@ -321,7 +327,8 @@ def _pooling_input(prompt: Prompt, salt: str | None) -> Input:
 def _rules(truncate: int | None, options: Mapping[str, Any] | None) -> Rules:
     """From transformers' words for it, or from vLLM's."""
     given = dict(options or {})
-    length, is_cut = given.pop("max_length", None), given.pop("truncation", None)
+    length = given.pop("max_length", None)
+    is_cut = given.pop("truncation", None) not in (None, False, "do_not_truncate")
     truncate = given.pop("truncate_prompt_tokens", (length or -1) if is_cut else truncate)
     keeps_start = given.pop("truncation_side", None) != "left"
     rules = Rules(truncate, keeps_start, bool(given.pop("add_special_tokens", True)))

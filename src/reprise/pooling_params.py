@@ -10,6 +10,8 @@ class PoolingParams:
     """Keep only so many of a vector's first numbers."""
     use_activation: bool | None = None
     """Whether vectors are normalized and scores are probabilities. By default, the model says."""
+    task: str | None = None
+    """No effect: the method that is called says."""
 
 
 @dataclass

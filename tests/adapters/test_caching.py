@@ -9,9 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from reprise import LLM, InvalidValue, LoRARequest
 from reprise.cache.labels import Namespace
-from reprise.engine.adapter_turns import AdapterTurns
 from reprise.engine.migration import migrate
-from reprise.engine.queue import MAX_OVERTAKES
 from tests.adapters.training import write_adapter
 from tests.support import answers, greedy, tokens, write_model
 
@@ -90,18 +88,6 @@ def test_an_adapters_blocks_outlast_a_restart_but_not_a_migration(tiny, adapters
     after = ask(load(tiny, cache_dir=tmp_path, dtype="float32"), prompts, each)
     assert [result.num_cached_tokens for result in after] == [0, 48]
     assert answers(after) == answers(ask(load(tiny, dtype="float32"), prompts, each))
-
-
-def test_a_busy_adapter_cannot_keep_another_waiting_for_ever():
-    turns = AdapterTurns(1)
-    turns.start("busy")
-    for _ in range(MAX_OVERTAKES):
-        assert (turns.admits("other"), turns.admits("busy")) == (False, True)
-        turns.start("busy")
-        turns.end("busy")
-    assert (turns.admits("busy"), turns.admits(None)) == (False, True)
-    turns.end("busy")
-    assert turns.admits("other")
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from reprise import LLM, PoolingParams
+from reprise.models.hub import locate
 from tests.pooling.models import write_roberta
 from tests.pooling.texts import EMBEDDER, LONG, PASSAGES, QUERY, RERANKER
+from tests.support import altered
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CUT = {"truncate_prompt_tokens": -1, "use_tqdm": False}
@@ -44,6 +46,39 @@ def test_real_embedders(model):
 def test_a_real_reranker():
     pairs = [(QUERY, text) for text in (*PASSAGES, LONG)] + [(LONG, LONG[7:]), (LONG, QUERY)]
     assert_same_scores(RERANKER, pairs, 0.05)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 16}}}),
+        ("tokenizer_config.json", {"do_lower_case": False}),
+        ("1_Pooling/config.json", {"include_prompt": False}),
+    ],
+)
+def test_an_embedders_rarer_settings(tmp_path, name, changes):
+    assert_same_vectors(altered(locate(EMBEDDER), tmp_path, name, **changes), [*PASSAGES, LONG])
+
+
+@slow
+def test_a_rerankers_default_prompt(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    prompted = CrossEncoder(RERANKER, prompts={"q": "Recipes for: "}, default_prompt_name="q")
+    prompted.save_pretrained(str(tmp_path), create_model_card=False)
+    assert_same_scores(tmp_path, [(QUERY, text) for text in PASSAGES], 0.05)
+
+
+def test_vllms_options_override_the_files(tmp_path, small):
+    def vector(model, **options):
+        return LLM(model, **options).embed(QUERY, **CUT)[0].outputs.embedding
+
+    name, first = "1_Pooling/config.json", {"pooling_mode": "cls"}
+    folder = altered(locate(EMBEDDER), tmp_path, name, **first)
+    assert vector(EMBEDDER, pooler_config={"pooling_type": "CLS"}) == vector(folder)
+    assert len(vector(EMBEDDER, pooler_config={"dimensions": 32})) == 32
+    assert len(vector(small, convert="embed", load_format="dummy", max_model_len=64)) == 576
 
 
 @slow

@@ -9,6 +9,8 @@ import pytest
 
 from reprise import LLM, InvalidValue, ModelError, SamplingParams
 from reprise.models.hub import locate
+from reprise.pooling.job import Job, Pair, Rules
+from reprise.pooling.pooler import Work
 from tests.pooling.texts import EMBEDDER, LONG, PASSAGES, QUERY
 from tests.support import altered
 
@@ -48,6 +50,16 @@ def test_indexing_again_costs_only_what_changed(embedder, tmp_path):
     assert not any(are_cached(embed(LLM(EMBEDDER, cache_dir=tmp_path, dtype="float32"), changed)))
     assert llm.reset_prefix_cache()
     assert not any(are_cached(embed(llm, changed)))
+
+
+def test_the_same_tokens_hit_under_any_rules_and_in_a_burst():
+    llm = LLM(EMBEDDER)
+    (first,) = embed(llm, "A short text.")
+    assert are_cached(embed(llm, ["a SHORT text.", first.prompt_token_ids], **CUT)) == [True] * 2
+    burst = [Work(llm._pooling, Job(["Something new."])) for _ in range(2)]
+    for work in burst:
+        work.compute(*work.chunks())
+    assert [work.results()[0].cached_tokens for work in burst] == [0, 5]
 
 
 def test_the_least_recently_used_results_go_first():
@@ -103,6 +115,13 @@ def test_a_long_text_is_refused_or_cut_as_asked(embedder, reranker, decoder):
     assert start.prompt_token_ids == whole[:9] + whole[-1:]
     assert end.prompt_token_ids == whole[:1] + whole[-255:]
     assert len(embed(embedder, " " * 300_000 + "word")[0].prompt_token_ids) == 3
+    assert embed(embedder, [whole], truncate_prompt_tokens=10)[0].outputs == start.outputs
+    assert len(embed(LLM(EMBEDDER, max_model_len=300), LONG, **CUT)[0].prompt_token_ids) == 300
+    with pytest.raises(InvalidValue, match=r"documents\[1\] has"):
+        embedder.score(QUERY, ["short", LONG], use_tqdm=False)
+    limits = Rules(query_tokens=2, document_tokens=8)
+    query, document = embedder._pooling.encoder.encode([Pair(LONG, LONG)], limits, "documents")
+    assert (query.tokens, document.tokens) == (whole[:3] + whole[-1:], start.prompt_token_ids)
     judge = LLM(decoder("judge"))
     for llm, limit in (reranker, 512), (judge, 400):
         with pytest.raises(InvalidValue, match=f"length is {limit} tokens"):
@@ -119,6 +138,7 @@ def test_each_model_says_what_it_cannot_do(embedder, reranker, small_llm):
         (lambda: reranker.embed("text"), "makes no embeddings"),
         (lambda: small_llm.embed("text"), "only generates text"),
         (lambda: reranker.score(["a", "b"], ["a", "b", "c"]), "2 queries for 3 documents"),
+        (lambda: reranker.score("a", {"prompt": "b"}), "must be strings"),
         (lambda: embedder.embed([[9906, 1917]]), "check_embedding_ctx_length"),
         (lambda: embedder.embed("text", truncate_prompt_tokens=1), "needs 2 even without"),
     ]:
@@ -132,7 +152,8 @@ def test_each_model_says_what_it_cannot_do(embedder, reranker, small_llm):
         ("config.json", {"position_embedding_type": "alibi"}, "position_embedding_type"),
         ("config.json", {"hidden_act": "relu"}, "hidden_act"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode"),
-        ("1_Pooling/config.json", {"include_prompt": False}, "include_prompt"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"stride": 1}}}, "stride"),
+        ("sentence_bert_config.json", {"max_seq_length": float("inf")}, "max_seq_length"),
         ("sentence_bert_config.json", {"max_seq_length": "long"}, "max_seq_length"),
         ("modules.json", None, "the module Dense"),
     ],

@@ -1,40 +1,77 @@
 """Which sequences may start, when only so many adapters can run at once."""
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
 
 from reprise.engine.queue import MAX_OVERTAKES
+from reprise.engine.sequence import Sequence
 
 
 class AdapterTurns:
     """An adapter keeps its turn while any of its sequences runs. The base model needs none.
 
-    While another waits, only so many more may join one, so that every turn comes to an end.
+    A sequence that may not start is parked here, so that it holds up no queue. A free turn goes to
+    the adapter that has waited longest. While one waits, only so many more sequences may join each
+    running one, so that every turn comes to an end.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._running: Counter[str] = Counter()
-        self._joined: Counter[str] | None = None  # Since an adapter began to wait, if one does.
+        self._holders: dict[str, set[Sequence]] = {}  # They run, or have been called to.
+        self._parked: dict[str, dict[Sequence, None]] = {}
+        self._joined: Counter[str] = Counter()  # While another adapter waited.
 
-    def admits(self, adapter: str | None) -> bool:
-        if adapter is None:
+    @property
+    def are_taken(self) -> bool:
+        return len(self._holders) >= self._capacity
+
+    @property
+    def num_parked(self) -> int:
+        return sum(map(len, list(self._parked.values())))
+
+    def parked(self) -> Iterator[Sequence]:
+        return chain(*self._parked.values())
+
+    def is_parked(self, sequence: Sequence) -> bool:
+        return sequence in self._parked.get(sequence.adapter or "", ())
+
+    def admits(self, sequence: Sequence) -> bool:
+        if (adapter := sequence.adapter) is None:
             return True
-        if adapter in self._running:
-            return not self._joined or self._joined[adapter] < MAX_OVERTAKES
-        has_room = len(self._running) < self._capacity
-        if not has_room and self._joined is None:
-            self._joined = Counter()
-        return has_room
+        if adapter not in self._holders:
+            return not self.are_taken
+        return sequence in self._holders[adapter] or self._joined[adapter] < MAX_OVERTAKES
 
-    def start(self, adapter: str | None) -> None:
-        if adapter is None:
-            return
-        if adapter not in self._running:
-            self._joined = None
-        elif self._joined is not None:
-            self._joined[adapter] += 1
-        self._running[adapter] += 1
+    def park(self, sequence: Sequence) -> None:
+        assert sequence.adapter
+        self._parked.setdefault(sequence.adapter, {})[sequence] = None
 
-    def end(self, adapter: str | None) -> None:
-        if adapter is not None and (others := self._running.pop(adapter) - 1):
-            self._running[adapter] = others
+    def start(self, sequence: Sequence) -> None:
+        if adapter := sequence.adapter:
+            self._holders.setdefault(adapter, set()).add(sequence)
+            self._joined[adapter] += self._next_in_line() is not None
+
+    def leave(self, sequence: Sequence) -> list[Sequence]:
+        """It no longer runs or waits. Returns the parked sequences that go back to their queues."""
+        if (adapter := sequence.adapter) is None:
+            return []
+        self._parked.get(adapter, {}).pop(sequence, None)
+        self._holders.get(adapter, set()).discard(sequence)
+        if not self._parked.get(adapter):
+            self._parked.pop(adapter, None)
+        if not self._holders.get(adapter):
+            self._holders.pop(adapter, None)
+            del self._joined[adapter]
+        called: list[Sequence] = []
+        if not self.are_taken and (waiting := self._next_in_line()):
+            called += self._parked.pop(waiting)
+            self._holders[waiting] = {called[0]}
+        if not self._next_in_line():
+            called += self.parked()
+            self._parked.clear()
+            self._joined.clear()
+        return called
+
+    def _next_in_line(self) -> str | None:
+        return next((adapter for adapter in self._parked if adapter not in self._holders), None)

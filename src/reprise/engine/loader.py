@@ -21,6 +21,7 @@ from reprise.models.adapters.reader import AdapterReader
 from reprise.models.adapters.sites import Sites
 from reprise.models.digest import file_stamp, model_digest
 from reprise.models.dummy import DummyCheckpoint
+from reprise.models.families import ENCODERS
 from reprise.models.families.rope import USES_LONG_FACTOR
 from reprise.models.generation import read_generation_defaults
 from reprise.models.hub import open_model
@@ -182,7 +183,8 @@ def open_source(model: str, config: EngineConfig) -> ModelSource:
     if overrides := config.model_overrides:
         source = source.with_overrides(overrides)
     # As an override, this is part of the model's identity, like everything that changes its keys.
-    if config.context_tokens and 0 < source.spec().short_context < config.context_tokens:
+    wanted = 0 if str(source.config().get("model_type")) in ENCODERS else config.context_tokens
+    if wanted and 0 < source.spec().short_context < wanted:
         source = source.with_overrides(overrides | {USES_LONG_FACTOR: True})
     return source
 

@@ -90,14 +90,14 @@ class Scheduler:
     @property
     def num_waiting(self) -> int:
         # Metrics ask from another thread, so the dict is copied in one step.
-        return sum(map(len, list(self._waiting.values())))
+        return sum(map(len, list(self._waiting.values()))) + self._turns.num_parked
 
     def add(self, sequence: Sequence, *, sibling: Sequence | None = None) -> None:
         """Queue a sequence, at the back or, for a branch, in its sibling's place."""
         self.paused.discard(sequence)
         self._blocked = False
         sequence.arrival = sibling.arrival if sibling else next(self._arrivals)
-        self._waiting.setdefault(sequence.tenant, new_queue()).add(sequence)
+        self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence, finished or not. What it has computed stays cached."""
@@ -106,10 +106,13 @@ class Scheduler:
         elif sequence in self.paused:
             self.paused.remove(sequence)
         else:
-            self._waiting[sequence.tenant].remove(sequence)
+            if not self._turns.is_parked(sequence):
+                self._waiting[sequence.tenant].remove(sequence)
+            self._queue(*self._turns.leave(sequence))
         self._blocked = False
 
     def plan(self) -> Plan:
+        self._park()
         self._even_out_tenants()
         self._append_blocks()
         # A sequence with one pending token always runs, so no prefill holds up a stream.
@@ -142,7 +145,7 @@ class Scheduler:
         sequence has stopped by then, its span is not committed, so it must be able to rewind.
         """
         spans = [span for span in spans if span.sequence in self.running]
-        if len(spans) < len(self.running) or (self.num_waiting and not self._blocked):
+        if len(spans) < len(self.running) or (any(self._waiting.values()) and not self._blocked):
             return Plan()
         if any(span.stop != len(span.sequence.chain.tokens) for span in spans):
             return Plan()
@@ -207,7 +210,22 @@ class Scheduler:
         self.paused.add(sequence)
 
     def _all_sequences(self) -> Iterator[Sequence]:
-        return itertools.chain(self.running, self.paused, *self._waiting.values())
+        waiting = *self._waiting.values(), self._turns.parked()
+        return itertools.chain(self.running, self.paused, *waiting)
+
+    def _queue(self, *sequences: Sequence) -> None:
+        for sequence in sequences:
+            self._waiting.setdefault(sequence.tenant, new_queue()).add(sequence)
+
+    def _park(self) -> None:
+        """Clear the front of each queue of the sequences that must wait for their adapter."""
+        for queue in self._waiting.values() if self._turns.are_taken else ():
+            place = 0
+            while place < min(len(queue), LOOKAHEAD):
+                if self._turns.admits(queue[place]):
+                    place += 1
+                else:
+                    self._turns.park(queue.pop(place))
 
     def _append_blocks(self) -> None:
         """Find a block for each sequence whose newest token needs one, preempting if need be."""
@@ -232,7 +250,7 @@ class Scheduler:
             return False
         head = self._waiting[tenant][0]
         hit = self.pool.match(head.chain, head.reusable)
-        return self._turns.admits(head.adapter) and not head.awaits_lookup(hit.tokens)
+        return self._turns.admits(head) and not head.awaits_lookup(hit.tokens)
 
     def _lightest_waiting(self) -> str:
         """Of the tenants that have sequences waiting, the one that runs fewest."""
@@ -274,7 +292,7 @@ class Scheduler:
         if not queue or not self._may_admit(tenant, planning, reserve):
             return
         for sequence in candidates(queue, lambda s: self.pool.cached_blocks(s.chain, s.reusable)):
-            if not self._turns.admits(sequence.adapter):
+            if not self._turns.admits(sequence):
                 continue
             hit = self.pool.match(sequence.chain, sequence.reusable)
             if self._awaits_prefill(sequence, hit) or sequence.awaits_lookup(hit.tokens):
@@ -335,7 +353,7 @@ class Scheduler:
             planning.admitted.append(sequence)
         self.running[sequence] = None
         self._running_by_tenant[sequence.tenant] += 1
-        self._turns.start(sequence.adapter)
+        self._turns.start(sequence)
         self._prefilling.append(sequence)
 
     def _add_drafts(self, spans: list[Span], budget: int) -> None:
@@ -356,7 +374,7 @@ class Scheduler:
         sequence.preemptions += 1
         self._preempted.append(sequence)
         sequence.times_overtaken = MAX_OVERTAKES
-        self._waiting.setdefault(sequence.tenant, new_queue()).add(sequence)
+        self._queue(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         stop = sequence.computed
@@ -366,4 +384,4 @@ class Scheduler:
         del self.running[sequence]
         sequence.fetching = False
         self._running_by_tenant[sequence.tenant] -= 1
-        self._turns.end(sequence.adapter)
+        self._queue(*self._turns.leave(sequence))

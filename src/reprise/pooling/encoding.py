@@ -1,10 +1,13 @@
 """Turning a text, or a pair of texts, into the tokens that a pooling model expects."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
+from typing import NamedTuple
+
+from tokenizers.normalizers import BertNormalizer
 
 from reprise.errors import ContextOverflow, InvalidValue
 from reprise.models.pooling.bert import Encoded
@@ -21,6 +24,15 @@ _TOO_LONG = (
 )
 _CUT_TOO_FAR = "Only {} tokens are allowed, but {} needs {} even without its text."
 _LANGCHAIN = "If they come from LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
+
+_GROUP = 64  # So many inputs are tokenized at once,
+_SHORT = 16  # if they have at most so many characters for each token of the model's length.
+
+
+class _Text(NamedTuple):
+    text: str
+    most: int = 0  # It is first cut to so many tokens, unless that is 0.
+    is_document: bool = False
 
 
 class Frame:
@@ -50,6 +62,9 @@ class InputEncoder:
     def __init__(self, tokenizer: Tokenizer, recipe: Recipe, limit: int, vocab_size: int) -> None:
         self.tokenizer, self.limit = tokenizer, limit
         self._recipe, self._vocab_size = recipe, vocab_size
+        normalizer = tokenizer.backend_tokenizer.normalizer
+        if isinstance(normalizer, BertNormalizer) and recipe.is_uncased is not None:
+            normalizer.lowercase = recipe.is_uncased  # As in transformers, the config decides.
         self._frame = Frame(tokenizer, 2 if recipe.task == "score" and recipe.is_encoder else 1)
         if recipe.task == "score" and not recipe.is_encoder and not self._has_template:
             log.warning(
@@ -65,46 +80,79 @@ class InputEncoder:
         if self.tokenizer.count(rules.instruction or "", self.limit) > self.limit:
             raise InvalidValue("instruction is longer than the model's context.", "instruction")
 
-    def encode(self, inputs: dict[int, Input], rules: Rules, field: str) -> list[Encoded]:
-        """The inputs are by their places in the request, which an error names."""
-        prepared = {text: self._prepared(text) for text in set(_texts_of(inputs.values()))}
-        short = [text for text, own in prepared.items() if len(own) <= PIECE_CHARS]
-        tokens = self.tokenizer([prepared[text] for text in short], False).input_ids
-        texts: dict[str, list[int]] = dict(zip(short, tokens, strict=True))
-        for text in prepared.keys() - short:
-            texts[text] = self.tokenizer.encode_end(prepared[text], self.limit, rules.keeps_start)
-        return [self._encode(own, texts, rules, f"{field}[{at}]") for at, own in inputs.items()]
-
-    def _prepared(self, text: str) -> str:
-        if self._recipe.task == "embed":
-            text = self._recipe.prompt + text
-        return text.lower() if self._recipe.lowercases else text
-
-    def _encode(self, own: Input, texts: dict[str, list[int]], rules: Rules, at: str) -> Encoded:
-        room = self.limit if rules.truncate in (None, -1) else rules.truncate or 0
-        if isinstance(own, list):
-            self._check_ids(own, rules, at)
-            encoded = Encoded(_cut(own, room, rules) if rules.truncate else own)
-        elif isinstance(own, Pair) and not self._recipe.is_encoder:
-            encoded = self._in_template(own, texts, rules, room)
-        else:
-            parts = self._parts(own, texts, rules)
-            size = self._frame.size if rules.add_special_tokens else 0
-            parts = _fitted(parts, room - size, rules) if rules.truncate else parts
-            encoded = self._frame.around(parts) if size else Encoded(sum(parts, []))  # noqa: RUF017
-        if not encoded.tokens:
-            raise InvalidValue(f"{at} is empty. Send at least one token.", at.partition("[")[0])
-        if (count := len(encoded.tokens)) > room:
-            message = (_CUT_TOO_FAR if rules.truncate else _TOO_LONG).format(room, at, count)
-            raise ContextOverflow(message, at.partition("[")[0], (count, room))
-        require_token_ids(at, encoded.tokens, self._vocab_size)
+    def encode(self, inputs: Sequence[Input], rules: Rules, field: str) -> list[Encoded]:
+        """One for each input, but two for a pair if the model embeds. An error names `field`."""
+        known: dict[_Text, list[int]] = {}
+        encoded = []
+        for start in range(0, len(inputs), _GROUP):
+            group = dict(enumerate(inputs[start : start + _GROUP], start))
+            texts = {at: self._texts(own, rules) for at, own in group.items()}
+            known |= self._tokenized(set(chain(*texts.values())) - known.keys(), rules)
+            for at, own in group.items():
+                name, parts = f"{field}[{at}]", {text: known[text] for text in texts[at]}
+                if isinstance(own, list):
+                    encoded.append(self._from_ids(own, rules, name))
+                elif isinstance(own, str) or self._recipe.task == "score":
+                    encoded.append(self._from_texts(parts, rules, name))
+                else:
+                    for text, called in zip(parts, ("query", name), strict=True):
+                        encoded.append(self._from_texts({text: parts[text]}, rules, called))
         return encoded
 
-    def _parts(self, own: str | Pair, texts: dict[str, list[int]], rules: Rules) -> list[list[int]]:
+    def _texts(self, own: Input, rules: Rules) -> list[_Text]:
+        if isinstance(own, list):
+            return []
         if isinstance(own, str):
-            return [texts[own]]
-        limits = rules.query_tokens, rules.document_tokens
-        return [texts[text][: most or None] for text, most in zip(own, limits, strict=True)]
+            return [_Text(self._recipe.prompt + own)]
+        # A decoder that scores has the prompt in its template, an encoder before the query.
+        prompt, embeds = self._recipe.prompt, self._recipe.task == "embed"
+        query = (prompt if embeds or self._recipe.is_encoder else "") + own.query
+        document = (prompt if embeds else "") + own.document
+        return [_Text(query, rules.query_tokens), _Text(document, rules.document_tokens, True)]
+
+    def _tokenized(self, texts: set[_Text], rules: Rules) -> dict[_Text, list[int]]:
+        """Of a long text, only the end that can matter is kept."""
+        cased = {own: own.text.lower() if self._recipe.lowercases else own.text for own in texts}
+        short = [own for own in texts if len(own.text) <= min(_SHORT * self.limit, PIECE_CHARS)]
+        whole = self.tokenizer([cased[own] for own in short], False).input_ids
+        tokens: dict[_Text, list[int]] = dict(zip(short, whole, strict=True))
+        for own in texts.difference(short):
+            most, keeps_start = max(own.most, self.limit), bool(own.most) or rules.keeps_start
+            tokens[own] = self.tokenizer.encode_end(cased[own], most, keeps_start)
+        return {text: own[: text.most or None] for text, own in tokens.items()}
+
+    def _room(self, rules: Rules) -> int:
+        return self.limit if rules.truncate in (None, -1) else rules.truncate or 0
+
+    def _from_texts(self, texts: dict[_Text, list[int]], rules: Rules, at: str) -> Encoded:
+        if len(texts) == 2 and not self._recipe.is_encoder:
+            return self._checked(self._in_template(texts, rules), rules, at)
+        parts, size = [*texts.values()], self._frame.size if rules.add_special_tokens else 0
+        if rules.truncate:
+            parts = _fitted(parts, self._room(rules) - size, rules)
+        encoded = self._frame.around(parts) if size else Encoded([*chain(*parts)])
+        return self._checked(encoded, rules, at)
+
+    def _from_ids(self, tokens: list[int], rules: Rules, at: str) -> Encoded:
+        self._check_ids(tokens, rules, at)
+        if rules.truncate and len(tokens) > self._room(rules):
+            opening, closing = self._frame.gaps[0], self._frame.gaps[-1]
+            inner = tokens[len(opening) : len(tokens) - len(closing)]
+            if [*opening, *inner, *closing] == tokens:
+                framed = rules._replace(add_special_tokens=True)
+                return self._from_texts({_Text(""): inner}, framed, at)
+            tokens = _cut(tokens, self._room(rules), rules)
+        return self._checked(Encoded(tokens), rules, at)
+
+    def _checked(self, encoded: Encoded, rules: Rules, at: str) -> Encoded:
+        if not encoded.tokens:
+            raise InvalidValue(f"{at} is empty. Send at least one token.", at.partition("[")[0])
+        if (count := len(encoded.tokens)) > (room := self._room(rules)):
+            message = (_CUT_TOO_FAR if rules.truncate else _TOO_LONG).format(room, at, count)
+            raise ContextOverflow(message, at.partition("[")[0], (count, room))
+        if max(encoded.tokens) >= self._vocab_size or min(encoded.tokens) < 0:
+            require_token_ids(at, encoded.tokens, self._vocab_size)
+        return encoded
 
     def _check_ids(self, tokens: list[int], rules: Rules, at: str) -> None:
         """Ids from another model's tokenizer would give a vector that means nothing."""
@@ -118,18 +166,16 @@ class InputEncoder:
                 "input",
             )
 
-    def _in_template(
-        self, pair: Pair, texts: dict[str, list[int]], rules: Rules, room: int
-    ) -> Encoded:
+    def _in_template(self, texts: dict[_Text, list[int]], rules: Rules) -> Encoded:
         """A text's tokens depend on what is around it, so cut texts are tokenized again."""
-        parts = self._parts(pair, texts, rules)
+        parts, room = [*texts.values()], self._room(rules)
         spare = room + (not rules.truncate)  # Any more would be refused all the same.
         while True:
             kept = [
-                text
-                if len(part) == len(texts[text]) <= self.limit
+                own.text
+                if len(part) == len(texts[own]) < (own.most or self.limit + 1)
                 else self.tokenizer.excerpt(part)
-                for text, part in zip(pair, _fitted(parts, spare, rules), strict=True)
+                for own, part in zip(texts, _fitted(parts, spare, rules), strict=True)
             ]
             if self._has_template:
                 tokens = self.tokenizer.encode(self._render(Pair(*kept), rules.instruction), False)
@@ -152,11 +198,6 @@ class InputEncoder:
             probe, source = Pair("<1st>", "<2nd>"), self.tokenizer.chat_template or ""
             return "document" in source and all(text in self._render(probe, None) for text in probe)
         return False
-
-
-def _texts_of(inputs: Iterable[Input]) -> Iterator[str]:
-    for own in inputs:
-        yield from own if isinstance(own, Pair) else [own] if isinstance(own, str) else []
 
 
 def _cut(tokens: list[int], count: int, rules: Rules) -> list[int]:

@@ -1,6 +1,6 @@
 """What is asked of a pooling model, and what it answers. Both can go to another process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,25 +54,23 @@ class PoolerInfo(NamedTuple):
     max_model_len: int
     width: int
     has_activation: bool  # Whether its vectors are normalized, or its scores probabilities.
+    dimensions: int | None = None  # Unless a request says.
 
     def check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None:
             require_integer("dimensions", dimensions, 1, self.width)
 
     def vector(self, result: Result, dimensions: int | None, normalize: bool | None) -> Floats:
-        row = result.row[:dimensions]
+        row = result.row[: dimensions or self.dimensions]
         return (
             _normalized(row) if (self.has_activation if normalize is None else normalize) else row
         )
 
-    def inputs_for(self, pairs: Sequence[Pair]) -> list[Input]:
-        """A model that embeds scores a pair by the cosine of its two vectors."""
-        return [*pairs] if self.task == "score" else [text for pair in pairs for text in pair]
-
     def scores(self, results: Sequence[Result], activate: bool | None) -> list[Result]:
-        """One for each pair, from those of `inputs_for`. Its row is the score."""
+        """One for each pair, whose row is the score. A model that embeds has given two for each."""
         if self.task == "embed":
-            return list(map(_cosine, results[::2], results[1::2]))
+            cut = [own._replace(row=own.row[: self.dimensions]) for own in results]
+            return list(map(_cosine, cut[::2], cut[1::2]))
         if not self.has_activation or activate is False:
             return list(results)
         return [own._replace(row=np.exp(-np.logaddexp(0, -own.row))) for own in results]
@@ -80,7 +78,9 @@ class PoolerInfo(NamedTuple):
 
 def pairs_of(queries: str | Sequence[str], documents: str | Sequence[str]) -> list[Pair]:
     """One query with each document, or each with its own."""
-    firsts, seconds = ([own] if isinstance(own, str) else own for own in (queries, documents))
+    firsts, seconds = (
+        [own] if isinstance(own, str | Mapping) else own for own in (queries, documents)
+    )
     if not all(isinstance(text, str) for text in (*firsts, *seconds)):
         raise InvalidValue("Queries and documents must be strings.", "documents")
     if len(firsts) not in (1, len(seconds)):

@@ -76,17 +76,15 @@ def _load_pooler(
         model, encoder, width, arithmetic = _load_decoder(source, recipe, config, rank, share)
     has_activation = recipe.normalizes or recipe.by_sigmoid
     width = width * len(recipe.poolings) or 1
-    info = PoolerInfo(recipe.task, encoder.limit, width, has_activation)
+    info = PoolerInfo(recipe.task, encoder.limit, width, has_activation, recipe.dimensions)
     log.info("%s can %s texts of up to %d tokens.", source.name, recipe.task, encoder.limit)
     if not config.enable_prefix_caching:
         return Pooler(info, model, encoder, None, b"")
     store, identity = ResultStore(folder, config.pooling_cache_bytes), sha256()
     if folder:  # Other models share it, and this one's files may have changed since.
-        files, tokenizer = source.weight_files() if config.has_weights else [], encoder.tokenizer
+        files = source.weight_files() if config.has_weights else []
         weights = model_digest(source.config(), files, Path(folder).expanduser())
-        rules = astuple(recipe), encoder.limit, tokenizer.chat_template
-        identity.update(ascii((weights, arithmetic, rules)).encode())
-        identity.update(tokenizer.backend_tokenizer.to_str().encode())
+        identity.update(ascii((weights, arithmetic, astuple(recipe))).encode())
     return Pooler(info, model, encoder, store, identity.digest())
 
 

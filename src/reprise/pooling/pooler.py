@@ -1,8 +1,8 @@
 """A pooling model with its cache of results. Callers drive it a chunk at a time."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from reprise.engine.request import Request, RequestOptions
 from reprise.errors import GenerationError
 from reprise.models.pooling.bert import BLOCK_SIZE, Bert, Encoded
 from reprise.pooling.encoding import InputEncoder
-from reprise.pooling.job import Input, Job, Pair, PoolerInfo, Result
+from reprise.pooling.job import Job, PoolerInfo, Result
 from reprise.pooling.store import ResultStore
 from reprise.sampling_params import SamplingParams
 
@@ -73,38 +73,40 @@ class Pooler:
     model: EncoderModel | DecoderModel
     encoder: InputEncoder
     store: ResultStore | None
-    identity: bytes  # Of all that decides a result, besides the job.
+    identity: bytes  # Of all that decides a result, besides the tokens.
 
 
 class Work:
-    """A job's progress. What is stored is looked up by its text, so it is not even tokenized."""
+    """A job's progress. What is stored is looked up by its tokens, however they came about."""
 
     def __init__(self, pooler: Pooler, job: Job) -> None:
         """Raises InvalidValue if any input cannot run."""
         check_salt(job.namespace.salt)
         pooler.encoder.check(job.rules)
-        self._store, self._realm = pooler.store, job.namespace.realm
-        self._chunk_tokens = pooler.model.chunk_tokens
-        self._keys = _keys(job, pooler.identity)
-        places = {key: at for at, key in reversed(list(enumerate(self._keys)))}
-        self._known = self._store.find(list(places)) if self._store else {}
-        missing = {key: places[key] for key in self._keys if key not in self._known}
-        inputs = {at: job.inputs[at] for at in missing.values()}
-        encoded = pooler.encoder.encode(inputs, job.rules, job.field)
-        self._missing = dict(zip(missing, encoded, strict=True))
+        self._model, self._store, self._job = pooler.model, pooler.store, job
+        encoded = pooler.encoder.encode(job.inputs, job.rules, job.field)
+        scope = sha256(pooler.identity + job.namespace.root).digest()
+        self._keys = [_key(scope, text) for text in encoded]
+        self._known: dict[bytes, Result] = {}
+        self._missing = self._without_stored(dict(zip(self._keys, encoded, strict=True)))
 
     def chunks(self) -> Iterator[Chunk]:
         chunk: Chunk = {}
         tokens = 0
         for key, text in self._missing.items():
             size = -(-len(text.tokens) // BLOCK_SIZE) * BLOCK_SIZE
-            if chunk and tokens + size > self._chunk_tokens:
+            if chunk and tokens + size > self._model.chunk_tokens:
                 yield chunk
                 chunk, tokens = {}, 0
             chunk[key] = text
             tokens += size
         if chunk:
             yield chunk
+
+    def compute(self, chunk: Chunk) -> None:
+        """For a caller that has the model to itself. Another job may have done some meanwhile."""
+        if chunk := self._without_stored(chunk):
+            self.finish(chunk, self._model.run(list(chunk.values()), self._job))
 
     def finish(self, chunk: Chunk, results: Sequence[Result]) -> None:
         """They are stored at once, so a job that is broken off has not run in vain."""
@@ -113,7 +115,8 @@ class Work:
         computed = dict(zip(chunk, results, strict=True))
         self._known |= computed
         if self._store:
-            self._store.save(self._realm, computed)
+            rows = {key: result.row for key, result in computed.items()}
+            self._store.save(self._job.namespace.realm, rows)
 
     def results(self) -> list[Result]:
         """An input that repeats an earlier one of the job counts as cached."""
@@ -124,17 +127,11 @@ class Work:
                 self._known[key] = result._replace(cached_tokens=len(result.tokens))
         return results
 
+    def _without_stored(self, texts: Chunk) -> Chunk:
+        for key, row in (self._store.find(list(texts)) if self._store else {}).items():
+            self._known[key] = Result(texts[key].tokens, row, len(texts[key].tokens))
+        return {key: text for key, text in texts.items() if key not in self._known}
 
-def _keys(job: Job, identity: bytes) -> list[bytes]:
-    scope = sha256(identity + job.namespace.root + ascii(tuple(job.rules)).encode()).digest()
 
-    @cache  # One query may go with a thousand documents.
-    def of_text(text: str) -> bytes:
-        return sha256(text.encode(errors="surrogatepass")).digest()
-
-    def of(own: Input) -> bytes:
-        if isinstance(own, Pair):
-            return b"pair" + of_text(own.query) + of_text(own.document)
-        return b"text" + of_text(own) if isinstance(own, str) else b"ids" + str(own).encode()
-
-    return [sha256(scope + of(own)).digest() for own in job.inputs]
+def _key(scope: bytes, text: Encoded) -> bytes:
+    return sha256(scope + array("I", [text.second or 0, *text.tokens]).tobytes()).digest()

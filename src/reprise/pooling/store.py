@@ -3,7 +3,6 @@
 import logging
 import sqlite3
 import time
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_digest
 
-from reprise.pooling.job import Result
+from reprise.backends.base import Floats
 from reprise.tiers.database import Database, MemoryDatabase, shrink
 from reprise.tiers.store import StoreError
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 _ROW_BYTES = 200  # What SQLite takes for a row and its indexes, besides the result.
 _KEYS_AT_ONCE = 500
-# `sealed` is a checksum of the key and the rest, a count of tokens, the tokens and the float32s.
+# `sealed` is a checksum of the key and the result, and then the result in float32.
 _TABLES = f"""
 CREATE TABLE IF NOT EXISTS results (key BLOB UNIQUE, realm TEXT, used REAL, sealed BLOB);
 CREATE INDEX IF NOT EXISTS eviction ON results (realm, used);
@@ -47,23 +46,23 @@ class ResultStore:
         if folder:
             self._database = Database(Path(folder).expanduser(), "vectors", _TABLES, FORMAT)
 
-    def find(self, keys: Sequence[bytes]) -> dict[bytes, Result]:
-        found: dict[bytes, Result] = {}
+    def find(self, keys: Sequence[bytes]) -> dict[bytes, Floats]:
+        found: dict[bytes, Floats] = {}
         for start in range(0, len(keys), _KEYS_AT_ONCE):
             some = keys[start : start + _KEYS_AT_ONCE]
             among = f"key IN ({','.join('?' * len(some))})"
             with self._tolerating(), self._database.transaction(write=True) as db:
                 rows = db.execute(f"SELECT key, sealed FROM results WHERE {among}", some).fetchall()
                 for key, sealed in rows:
-                    if result := _opened(key, sealed):
-                        found[key] = result
+                    if (row := _opened(key, sealed)) is not None:
+                        found[key] = row
                     else:
                         self.errors += 1
                         db.execute("DELETE FROM results WHERE key = ?", (key,))
                 db.execute(f"UPDATE results SET used = ? WHERE {among}", (time.time(), *some))
         return found
 
-    def save(self, realm: str, results: Mapping[bytes, Result]) -> None:
+    def save(self, realm: str, results: Mapping[bytes, Floats]) -> None:
         rows = [(key, realm, time.time(), _sealed(key, own)) for key, own in results.items()]
         with self._tolerating(), self._database.transaction(write=True) as db:
             db.executemany("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", rows)
@@ -96,14 +95,11 @@ class ResultStore:
                 log.warning("Stored vectors cannot be used, so they are computed again: %s", error)
 
 
-def _sealed(key: bytes, result: Result) -> bytes:
-    data = array("I", [len(result.tokens), *result.tokens]).tobytes() + result.row.tobytes()
-    return xxh3_64_digest(key + data) + data
+def _sealed(key: bytes, row: Floats) -> bytes:
+    return xxh3_64_digest(key + row.tobytes()) + row.tobytes()
 
 
-def _opened(key: bytes, sealed: object) -> Result | None:
+def _opened(key: bytes, sealed: object) -> Floats | None:
     if not isinstance(sealed, bytes) or sealed[:8] != xxh3_64_digest(key + sealed[8:]):
         return None
-    end = 12 + 4 * array("I", sealed[8:12])[0]
-    tokens = array("I", sealed[12:end])
-    return Result(tokens, np.frombuffer(sealed, np.float32, offset=end), len(tokens))
+    return np.frombuffer(sealed, np.float32, offset=8)

@@ -9,9 +9,8 @@ from functools import partial
 from typing import Protocol
 
 from reprise.engine.engine import Engine
-from reprise.models.pooling.bert import Encoded
 from reprise.pooling.job import Job, PoolerInfo, Result
-from reprise.pooling.pooler import DecoderModel, Pooler, Work
+from reprise.pooling.pooler import Chunk, DecoderModel, Pooler, Work
 from reprise.server.async_engine import AsyncEngine, succeeded
 from reprise.server.http.threads import in_thread
 from reprise.server.stream import Stream
@@ -60,7 +59,11 @@ class AsyncPooler:
     async def run(self, job: Job) -> list[Result]:
         work = await in_thread(Work, self._pooler, job)
         for chunk in work.chunks():
-            await in_thread(work.finish, chunk, await self._compute(list(chunk.values()), job))
+            if isinstance(model := self._pooler.model, DecoderModel):
+                await in_thread(work.finish, chunk, await self._decode(model, chunk, job))
+                continue
+            async with self._turns[job.tenant]:  # So each tenant has one chunk in the queue.
+                await asyncio.wrap_future(self._thread.submit(work.compute, chunk))
         return work.results()
 
     async def forget(self, owner: str | None, force: bool) -> bool:
@@ -69,13 +72,9 @@ class AsyncPooler:
         has_reset = not own or await succeeded(await own.call(owner or "", reset))
         return has_reset and (not store or await in_thread(store.forget, owner))
 
-    async def _compute(self, texts: list[Encoded], job: Job) -> list[Result]:
-        model = self._pooler.model
-        if not isinstance(model, DecoderModel):
-            async with self._turns[job.tenant]:  # So each tenant has one chunk in the queue.
-                return await asyncio.wrap_future(self._thread.submit(model.run, texts, job))
+    async def _decode(self, model: DecoderModel, chunk: Chunk, job: Job) -> list[Result]:
         assert self._client
-        requests, deltas = await in_thread(model.requests, texts, job), []
+        requests, deltas = await in_thread(model.requests, list(chunk.values()), job), []
         with self._client.open(stream := Stream(requests)):
             while stream.is_open:
                 deltas += await stream.take()

@@ -91,11 +91,11 @@ class BaseService:
         return self._find(name, self.cards())
 
     def without_tag(self, name: str | None) -> str | None:
-        """Ollama's clients may add :latest to a name."""
-        is_known = (
-            name in self.names or name in self.poolers or name in dict(self.settings.adapter_paths)
-        )
-        return name if is_known or not name else name.removesuffix(":latest")
+        """Ollama's clients may add :latest to a name. Not for the event loop, like `cards`."""
+        if not name or not name.endswith(":latest"):
+            return name
+        is_known = name in self.names or any(card.name == name for card in self.cards())
+        return name if is_known else name.removesuffix(":latest")
 
     def pooler_name(self, name: str | None, task: Task) -> str:
         """That of the model which a request means. An embedding model can score too."""
@@ -109,8 +109,9 @@ class BaseService:
                 "model",
             )
         if name and name not in able:
-            main = [ModelCard(own, self.model, "generate", 0) for own in self.names]
-            raise self._find(name, cards + main, able[0]).misuse(f"Set model to {able[0]}.")
+            others = *self.names, *dict(self.settings.adapter_paths)
+            cards += [ModelCard(own, self.model, "generate", 0) for own in others]
+            raise self._find(name, cards, able[0]).misuse(f"Set model to {able[0]}.")
         return name or able[0]
 
     def _pooler_cards(self) -> list[ModelCard]:

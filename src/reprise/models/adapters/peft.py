@@ -69,8 +69,9 @@ def read_modules(
 
 def _check_options(config: Mapping[str, Any]) -> None:
     for name, value in config.items():
-        is_known = name in _SCALING or name in _HARMLESS.split() or value in _CHOICES.get(name, ())
-        if value and not is_known:
+        if not value or name in _SCALING or name in _HARMLESS.split():
+            continue
+        if value not in _CHOICES.get(name, ()):
             raise InvalidValue(f"{name:.100} = {value!r:.100} is not supported. {_MERGE}")
 
 

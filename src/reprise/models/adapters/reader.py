@@ -70,7 +70,8 @@ class AdapterReader:
 
     def locate(self, path: str) -> Path:
         """Its folder on this machine."""
-        if os.path.isdir(folder := os.path.expanduser(path)) and path:
+        folder = path if "\0" in path else os.path.expanduser(path)
+        if os.path.isdir(folder):
             return Path(folder)
         if os.path.lexists(folder) or path.count("/") != 1 or path.startswith((".", "/", "~")):
             raise ModelError(f"{path!r:.200} is not a folder. Give the one that holds {ADAPTER}.")

@@ -9,6 +9,7 @@ import numpy as np
 from reprise.backends.base import Floats
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue, ModelError
+from reprise.json_settings import PoolerConfig
 from reprise.models.families import ENCODERS
 from reprise.models.source import ModelSource
 from reprise.models.spec import Output
@@ -24,7 +25,9 @@ POOLINGS: dict[str, Callable[[Floats], Floats]] = {
     "weightedmean": lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1, dtype="f")),
     "lasttoken": lambda rows: rows[-1],
 }
-_OLDER_FLAGS = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
+# Older files have a flag for each: pooling_mode_ and its name, with these endings.
+_FLAG_ENDINGS = {"cls": "_token", "max": "_tokens", "mean": "_tokens", "weightedmean": "_tokens"}
+_VLLM_POOLINGS = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean"}
 _GGUF_LAST = 3  # llama.cpp's number for the pooling of that name.
 
 
@@ -38,7 +41,9 @@ class Recipe:
     # For a model that scores by answering: its token for yes and, if it counts, the one for no.
     answers: tuple[int | str, ...] = ()
     max_tokens: int | None = None
-    lowercases: bool = False
+    dimensions: int | None = None  # A vector is cut to so many.
+    lowercases: bool = False  # Before the tokenizer sees a text.
+    is_uncased: bool | None = None  # Whether BERT's tokenizer itself does so, if its config says.
     prompt: str = ""  # What stands before each text, unless a request has its own instruction.
 
     @property
@@ -56,8 +61,8 @@ def read_recipe(source: ModelSource, config: EngineConfig) -> Recipe | None:
     if config.runner == "generate":
         return None
     try:
-        recipe = _by_kind(source, config.runner == "pooling")
-        return recipe and _with_input_rules(recipe, source)
+        recipe = _by_kind(source, config.wants_pooling)
+        return recipe and _with_overrides(_with_input_rules(recipe, source), config.pooler)
     except InvalidValue as error:
         raise ModelError(f"Cannot run the model of {source.path}: {error}") from error
 
@@ -67,8 +72,6 @@ def _by_kind(source: ModelSource, is_asked: bool) -> Recipe | None:
     is_encoder = str(config.get("model_type")) in ENCODERS
     if (pooling := modules.get("Pooling")) is not None:
         poolings = _poolings(pooling, is_encoder)
-        if not pooling.get("include_prompt", True):
-            raise InvalidValue("include_prompt = false is not supported.")
         return Recipe(
             task="embed",
             is_encoder=is_encoder,
@@ -80,9 +83,8 @@ def _by_kind(source: ModelSource, is_asked: bool) -> Recipe | None:
         return replace(scoring, answers=answers)
     if "ForSequenceClassification" in str(config.get("architectures")):
         if config.get("num_labels", len(config.get("id2label") or "01")) != 1:
-            raise InvalidValue(
-                f"{config['architectures']} has several classes here. Use a reranker, which has one."
-            )
+            name = config["architectures"]
+            raise InvalidValue(f"{name} has several classes here. Use a reranker, which has one.")
         return scoring
     if is_encoder:
         return Recipe(task="embed", is_encoder=True, poolings=("mean",))
@@ -110,8 +112,8 @@ def _modules(source: ModelSource) -> dict[str, dict[str, Any]]:
 
 
 def _poolings(options: Mapping[str, Any], is_encoder: bool) -> tuple[str, ...]:
-    flags = zip(POOLINGS, _OLDER_FLAGS.split(), strict=True)
-    older = [name for name, flag in flags if options.get(f"pooling_mode_{flag}")]
+    flags = {name: f"pooling_mode_{name}{_FLAG_ENDINGS.get(name, '')}" for name in POOLINGS}
+    older = [name for name, flag in flags.items() if options.get(flag)]
     given = options.get("pooling_mode") or older or "mean"
     poolings = tuple(given) if isinstance(given, list) else (given,)
     for pooling in poolings:  # A hit leaves a decoder's earlier rows uncomputed.
@@ -144,12 +146,48 @@ def _with_input_rules(recipe: Recipe, source: ModelSource) -> Recipe:
         source.side_file(f"{name}.json", dict)
         for name in ("sentence_bert_config", "config_sentence_transformers", "tokenizer_config")
     )
-    max_tokens = own.get("max_seq_length") or tokenizer.get("model_max_length")
-    if max_tokens is not None:
-        max_tokens = int(max_tokens) if isinstance(max_tokens, float) else max_tokens
-        require_integer("max_seq_length", max_tokens, 1)
     prompts = model.get("prompts") or {}
     require_type("prompts", prompts, dict, "an object")
     prompt = str(prompts.get(str(model.get("default_prompt_name"))) or "")
-    lowercases = bool(own.get("do_lower_case"))
-    return replace(recipe, max_tokens=max_tokens, lowercases=lowercases, prompt=prompt)
+    if prompt and not _modules(source).get("Pooling", {}).get("include_prompt", True):
+        raise InvalidValue("include_prompt = false is not supported.")
+    if (dimensions := model.get("truncate_dim")) is not None:
+        require_integer("truncate_dim", dimensions, 1)
+    is_uncased = tokenizer.get("do_lower_case")
+    return replace(
+        recipe,
+        max_tokens=_max_tokens(own, tokenizer),
+        dimensions=dimensions if recipe.task == "embed" else None,
+        lowercases=bool(own.get("do_lower_case")),
+        is_uncased=None if is_uncased is None else bool(is_uncased),
+        prompt=prompt,
+    )
+
+
+def _max_tokens(own: Mapping[str, Any], tokenizer: Mapping[str, Any]) -> int | None:
+    given = own.get("processing_kwargs") or {}
+    require_type("processing_kwargs", given, dict, "an object")
+    options: dict[str, Any] = {}
+    for kind in "common", "text":
+        require_type(f"processing_kwargs.{kind}", given.get(kind, {}), dict, "an object")
+        options |= given.get(kind, {})
+    for name in sorted(options.keys() - {"max_length", "padding", "padding_side", "truncation"}):
+        raise InvalidValue(f"{name:.50} in processing_kwargs is not supported.")
+    most = options.get("max_length") or own.get("max_seq_length")
+    if (most := most or tokenizer.get("model_max_length")) is None:
+        return None
+    most = int(most) if isinstance(most, float) and most.is_integer() else most
+    require_integer("max_seq_length", most, 1)
+    return int(most)
+
+
+def _with_overrides(recipe: Recipe, given: PoolerConfig) -> Recipe:
+    if (is_on := given.use_activation) is not None:
+        embeds = recipe.task == "embed"
+        recipe = replace(recipe, normalizes=is_on and embeds, by_sigmoid=is_on and not embeds)
+    if recipe.task != "embed":
+        return recipe
+    if name := given.pooling_type or given.seq_pooling_type:
+        poolings = _poolings({"pooling_mode": _VLLM_POOLINGS[name]}, recipe.is_encoder)
+        recipe = replace(recipe, poolings=poolings)
+    return replace(recipe, dimensions=given.dimensions or recipe.dimensions)

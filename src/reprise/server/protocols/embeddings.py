@@ -84,7 +84,8 @@ class OllamaEmbed(_VectorsBody):
         return Rules(-1 if self.truncate else None)
 
     def call(self, service: BaseService, http: Request) -> PoolingCall:
-        self.model = service.without_tag(self.model)
+        if self.model and self.model not in service.poolers:
+            self.model = self.model.removesuffix(":latest")
         return PoolingCall(self, "embed", service, http)
 
 

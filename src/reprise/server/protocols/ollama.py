@@ -272,7 +272,7 @@ def list_models(service: BaseServiceDep) -> Object:
 
 @listing_router.post("/api/show")
 async def show(http: HttpRequest, service: BaseServiceDep) -> Object:
-    name = service.without_tag(parsed(OllamaBody, await http.json()).model)
+    name = await in_thread(service.without_tag, parsed(OllamaBody, await http.json()).model)
     card = await in_thread(service.card, name or service.names[0])
     info = {"general.architecture": "reprise", "reprise.context_length": card.max_model_len}
     if not (card.task == "generate" and isinstance(service, Service)):

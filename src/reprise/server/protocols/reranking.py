@@ -48,7 +48,7 @@ class _PairsBody(PoolingBody):
         require_few(
             [self.documents] if isinstance(self.documents, str) else self.documents, "documents"
         )
-        inputs = call.info.inputs_for(pairs_of(self.queries, self.documents))
+        inputs = pairs_of(self.queries, self.documents)
         return call.info.scores(await call.run(inputs, "documents"), self.use_activation)
 
 
