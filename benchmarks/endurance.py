@@ -41,7 +41,7 @@ def run(folder, clients, requests, port):
     """The megabytes after each burst, and how many answers have changed."""
     command = *write_tiny_model(folder), "--api-key", *KEYS, "--disable-uvicorn-access-log"
     known = [words(rng, rng.randrange(20, 200)) for _ in range(KNOWN)]
-    with launch(*command, "--no-enable-prefix-caching") as reference:
+    with launch(*command, "--no-enable-prefix-caching", "--no-speculation") as reference:
         answers = clients.map(partial(answer, reference.url), known)
         expected = dict(zip(known, answers, strict=True))
     tiers = "--cache-dir", str(folder / "cache"), "--cache-dir-size", "100M"

@@ -6,9 +6,15 @@ Each figure is the median over the rounds of the option's speed over the baselin
 """
 
 import argparse
+import colorsys
+import fnmatch
+import heapq
+import inspect
 import random
+import shutil
 import statistics
 import tempfile
+import textwrap
 import time
 from functools import cache
 from itertools import cycle
@@ -22,20 +28,17 @@ from reprise.engine.request import RequestOptions
 from reprise.insight.live.tracker import MissTracker
 
 ENGINES = {
-    "plain": {},
+    "drafting": {"speculation": True},
     "uncached": {"enable_prefix_caching": False},
-    "speculating": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}},
     "int8": {"quantization": "int8"},
     "adapted": {"enable_lora": True, "max_loras": 4},
 }
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+SEEDED = SAMPLED | {"seed": 0}
 TOPICS = ["a lighthouse", "bread", "the moon", "a chess game", "an old bicycle", "rain", "bees"]
-NOTICE = (
-    "The library will close at six on Friday so that the reading room can be painted. Books that "
-    "are due on that day may be returned on Monday without a fine. The children's story hour moves "
-    "to the town hall, where it begins at ten as usual. We thank the volunteers who carried four "
-    "thousand volumes down to the cellar, and we hope that they will help to carry them up again."
-)
+FORMS = ["a story", "an essay", "a letter"]
+FUNCTIONS = [colorsys.rgb_to_hls, colorsys.hsv_to_rgb, textwrap.dedent, statistics.mode]
+FUNCTIONS += [fnmatch.translate, heapq._siftup, shutil.copyfile]
 
 
 def chat(text):
@@ -52,15 +55,25 @@ def shared(rng):
 
 
 def streams(rng):
-    return [chat(f"Write a story about {rng.choice(TOPICS)}.") for _ in range(16)], 48
+    tasks = [f"Write {form} about {topic}." for form in FORMS for topic in TOPICS]
+    return [chat(task) for task in rng.sample(tasks, 16)], 48
 
 
 def story(rng):
     return [chat(f"Write a story about {rng.choice(TOPICS)}.")], 96
 
 
-def quotation(rng):
-    return [chat(f"Repeat this notice word for word.\n\n{NOTICE}") + NOTICE[:11]], 72
+def edit(rng):
+    """Source code from Python's own library, with one name to change throughout."""
+    code = inspect.getsource(function := rng.choice(FUNCTIONS))
+    old, new = next(iter(inspect.signature(function).parameters)), rng.choice(["item", "given"])
+    task = f"```python\n{code}```\nRename `{old}` to `{new}`, and write out the whole function."
+    return [chat(task) + "```python\n" + code.replace(old, new).partition("\n")[0]], 160
+
+
+def repeated(rng):
+    """Each engine has answered it once before. See `compare`."""
+    return story(rng)
 
 
 def document(rng):
@@ -74,8 +87,10 @@ COMPARISONS = {
     "caching-shared": (shared, False, ("plain", {}), ("uncached", {})),
     "explaining": (unrelated, False, ("explaining", {}), ("plain", {})),
     "sampling": (streams, True, ("plain", SAMPLED), ("plain-2", {})),
-    "speculation-quoting": (quotation, True, ("speculating", {}), ("plain", {})),
-    "speculation-story": (story, True, ("speculating", {}), ("plain", {})),
+    "drafts-edit": (edit, True, ("drafting", {}), ("plain", {})),
+    "drafts-repeated": (repeated, True, ("drafting", {}), ("plain", {})),
+    "drafts-story": (story, True, ("drafting", SEEDED), ("plain", SEEDED)),
+    "drafts-streams": (streams, True, ("drafting", SEEDED), ("plain", SEEDED)),
     "adapters-streams": (streams, True, ("adapted", {}), ("plain", {})),
     "adapters-prefill": (document, False, ("adapted", {}), ("plain", {})),
     "int8-prefill": (document, False, ("int8", {}), ("plain", {})),
@@ -85,7 +100,7 @@ COMPARISONS = {
 
 @cache
 def load(model, engine):
-    llm = LLM(model, **ENGINES.get(engine, {}))
+    llm = LLM(model, **{"speculation": False} | ENGINES.get(engine, {}))
     if engine == "explaining":  # A server always has this observer.
         llm._engine.observers.append(MissTracker(llm._engine))
     return llm
@@ -110,6 +125,8 @@ def compare(model, rng, workload, decoding, *sides):
         llm = load(model, name)
         llm.reset_prefix_cache()
         params = SamplingParams(**{"temperature": 0} | sampling, max_tokens=length, ignore_eos=True)
+        if workload is repeated:
+            llm.generate(prompts, params, use_tqdm=False)
         batches[llm._engine] = [
             llm._processor.request(prompt, params, options)
             for prompt, options in zip(prompts, cycle(options_in_turn(llm)))

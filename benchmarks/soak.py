@@ -35,9 +35,8 @@ from reprise.config import parse_size
 
 CLIENTS, BURST = 8, 40
 COMMON = ("--max-model-len", "768", "--scheduling-policy", "priority", "--api-key", *KEYS)
-REFERENCE = ("--no-enable-prefix-caching", "--max-num-seqs", "1")
+REFERENCE = ("--no-enable-prefix-caching", "--no-speculation", "--max-num-seqs", "1")
 SMALL_POOL = ("--num-gpu-blocks-override", "64", "--max-num-batched-tokens", "96")
-SPECULATION = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}')
 VOLATILE = {"id", "item_id", "call_id", "created", "created_at"}
 VOLATILE |= {"cached_tokens", "created_cache_tokens", "cache_write_tokens"}
 ANTHROPIC_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -187,7 +186,7 @@ class Soak:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._store_settings = probe.getsockname()[1], 2 * tier_bytes + 2**21
         self._log = stack.enter_context(open(folder / "log", "ab+"))  # noqa: SIM115
-        self._command = [model, *COMMON, *SMALL_POOL, *SPECULATION, "--request-log", self._log.name]
+        self._command = [model, *COMMON, *SMALL_POOL, "--request-log", self._log.name]
         self._command += ["--cache-dir", str(folder / "cache"), "--cache-dir-size", str(tier_bytes)]
         self._command += ["--cache-url", f"valkey://127.0.0.1:{self._store_settings[0]}", *flags]
         self._reference = stack.enter_context(launch(model, *COMMON, *REFERENCE, *flags)).url
@@ -238,8 +237,7 @@ class Soak:
     def _stop(self):
         self._server.close()
         for name, key in EXERCISED.items():
-            if key in self.run.metrics or name != "accepted drafts":  # A recurrent model has none.
-                self.counts[name] += int(self.run.metrics[key])
+            self.counts[name] += int(self.run.metrics[key])
         if "Traceback" in (stderr := "".join(self.run.server.log)):
             self.faults.insert(0, stderr)
 

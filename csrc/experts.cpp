@@ -90,11 +90,13 @@ void GroupedProduct::run(ThreadPool& pool, const Kernels& kernels, const Mixture
       choices.push_back({i / op.count, exists ? op.weights[i] : NAN});
     }
   }
-  if (op.residual) {
-    std::copy_n(op.residual, rows * width, op.out);
-  } else {
-    std::fill_n(op.out, rows * width, 0.0f);
-  }
+  pool.for_each_row(rows, 16, [&](int row) {
+    if (op.residual) {
+      std::copy_n(op.residual + row * width, width, op.out + row * width);
+    } else {
+      std::fill_n(op.out + row * width, width, 0.0f);
+    }
+  });
 
   for (size_t number = 0; number < op.experts.size(); ++number) {
     const auto& [gate_up, down, up] = op.experts[number];
@@ -107,13 +109,8 @@ void GroupedProduct::run(ThreadPool& pool, const Kernels& kernels, const Mixture
       std::byte* scratch = at_least(scratch_, matrix.kernels->scratch_bytes(matrix, count));
       matrix.kernels->linear(pool, {matrix, norm, in, nullptr, out, scratch, op.activation}, count);
     };
-    constexpr int kTaskRows = 8;
     const auto for_each_choice = [&](const auto& body) {
-      pool.run((count + kTaskRows - 1) / kTaskRows, [&](int task) {
-        for (int i = task * kTaskRows; i < std::min(count, (task + 1) * kTaskRows); ++i) {
-          body(choices[i], outer + i * width);
-        }
-      });
+      pool.for_each_row(count, 8, [&](int i) { body(choices[i], outer + i * width); });
     };
     for_each_choice(
         [&](Choice choice, float* x) { std::copy_n(op.in + choice.row * width, width, x); });

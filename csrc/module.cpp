@@ -58,6 +58,13 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("block_bytes", &Device::block_bytes, "format"_a, "block_size"_a, "layers"_a, "heads"_a,
            "head_dim"_a, "turned_dim"_a = 0)
+      .def_prop_rw(
+          "rehearsal", [](Device& device) { return device.pool.rehearsal; },
+          [](Device& device, decltype(ThreadPool::rehearsal) jobs) {
+            const std::lock_guard lock(device.busy);
+            device.pool.rehearsal = jobs;
+          },
+          nb::for_setter(nb::arg().none()))
       .def("spin", &Device::spin, nb::call_guard<nb::gil_scoped_release>())
       .def("read", &Device::read, nb::call_guard<nb::gil_scoped_release>());
 

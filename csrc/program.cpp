@@ -12,12 +12,7 @@ namespace {
 // Calls `body(row)` for each row, a few rows to a task.
 template <class Body>
 void for_each_row(ThreadPool& pool, int rows, const Body& body) {
-  constexpr int kTaskRows = 16;
-  pool.run((rows + kTaskRows - 1) / kTaskRows, [&](int task) {
-    for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
-      body(size_t(row));
-    }
-  });
+  pool.for_each_row(rows, 16, [&](int row) { body(size_t(row)); });
 }
 
 bool all_below(std::span<const int32_t> ids, int limit) {

@@ -1,5 +1,6 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace reprise {
@@ -7,6 +8,8 @@ namespace {
 
 // Long enough to bridge the gap between two kernels; after it a worker sleeps.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
+// A worker steals from only so many, or each job would move every share's line to every core.
+constexpr int kNeighbours = 8;
 
 // Waits a moment, and lets any other thread that wants this core have it.
 void relax() {
@@ -42,7 +45,25 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+std::byte* ThreadPool::scratch(size_t bytes) {
+  scratch_.resize(std::max(scratch_.size(), bytes / sizeof(Line) + 1));
+  return scratch_[0].bytes;
+}
+
+// Up to four rows take about as long as handing some of them over.
+int ThreadPool::rows_in_task(int rows, int most) const {
+  return rows <= 4 ? 4 : std::clamp((rows + threads() - 1) / threads(), 2, most);
+}
+
+void ThreadPool::rehearse(int count, const void* task, Call call) {
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < count; ++i) call(task, i);
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  rehearsal->emplace_back(count, taken.count());
+}
+
 void ThreadPool::dispatch(int count, const void* task, Call call) {
+  if (rehearsal) return rehearse(count, task, call);
   if (count == 1) return call(task, 0);
   task_ = task;
   call_ = call;
@@ -59,7 +80,9 @@ void ThreadPool::dispatch(int count, const void* task, Call call) {
 
 void ThreadPool::work(int thread) {
   int done = 0;
-  for (int step = 0; step < threads(); ++step) {
+  // The caller looks at every share, so that none is left to a worker that sleeps.
+  const int shares = thread ? std::min(threads(), 1 + kNeighbours) : threads();
+  for (int step = 0; step < shares; ++step) {
     std::atomic<Range>& unclaimed = shares_[(thread + step) % threads()].unclaimed;
     const bool own = step == 0;
     for (Range range = unclaimed; range.begin < range.end;) {

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace reprise {
@@ -24,6 +27,22 @@ class ThreadPool {
     dispatch(count, &task, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); });
   }
 
+  // Calls `body(row)` for every row, with at most `most` of them to a task.
+  template <class Body>
+  void for_each_row(int rows, int most, const Body& body) {
+    const int size = rows_in_task(rows, most);
+    run((rows + size - 1) / size, [&](int task) {
+      for (int row = task * size; row < rows && row < (task + 1) * size; ++row) body(row);
+    });
+  }
+
+  // Memory that a kernel's jobs share, aligned to 64 bytes. It lasts until the next call.
+  std::byte* scratch(size_t bytes);
+
+  // While this is set, the caller runs each job alone and notes its tasks and their seconds. That
+  // shows how a step would divide among more threads than the machine has cores.
+  std::optional<std::vector<std::pair<int, double>>> rehearsal;
+
  private:
   using Call = void (*)(const void*, int);
 
@@ -33,7 +52,12 @@ class ThreadPool {
   struct alignas(64) Share {
     std::atomic<Range> unclaimed;
   };
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
 
+  int rows_in_task(int rows, int most) const;
+  void rehearse(int count, const void* task, Call call);
   void dispatch(int count, const void* task, Call call);
   void work(int thread);
   void serve(int thread);
@@ -41,6 +65,7 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
+  std::vector<Line> scratch_;
   // Read only by a thread that holds an unfinished task, so never while the next job is set up.
   const void* task_ = nullptr;
   Call call_ = nullptr;

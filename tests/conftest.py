@@ -14,6 +14,7 @@ from playwright.sync_api import sync_playwright
 from reprise import LLM
 from reprise.backends.cpu import _native
 from reprise.engine import device
+from reprise.engine.speculation.prices import RowPrices
 from reprise.models.hub import locate
 from tests.support import HARMONY_TAGS, SMALL, TAGS, with_special_tokens, write_model
 from tests.tiers.valkey_server import Valkey
@@ -141,6 +142,12 @@ def instruction_set(request, monkeypatch):
     monkeypatch.setenv("REPRISE_CPU_THREADS", "2")
     monkeypatch.setenv("REPRISE_CPU_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """What is drafted then depends on no timing."""
+    monkeypatch.setattr(RowPrices, "of", lambda self, sequences: 0.01)
 
 
 @pytest.fixture

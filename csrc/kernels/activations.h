@@ -65,12 +65,7 @@ inline void combine_row(const Combine& op, size_t row) {
 }
 
 inline void combine(ThreadPool& pool, const Combine& op, int rows) {
-  constexpr int kTaskRows = 8;
-  pool.run(ceil_div(rows, kTaskRows), [&](int task) {
-    for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {
-      combine_row(op, row);
-    }
-  });
+  pool.for_each_row(rows, 8, [&](int row) { combine_row(op, row); });
 }
 
 }  // namespace reprise::REPRISE_ISA

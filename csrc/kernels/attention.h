@@ -25,6 +25,7 @@ struct Query {
   float latent_share, turned_share;  // Of the scale, for the two parts of a latent query.
   int32_t correction;
   const int32_t* table;
+  size_t number;    // Among the step's queries, over all its rows and heads.
   int first, last;  // The positions that it sees.
 };
 
@@ -37,14 +38,38 @@ struct Weights {
   float decay;  // What the earlier chunks' sums shrink by.
 };
 
+// With too few queries to keep all threads busy, they share out the chunks too. The first pass
+// scores them. The second then knows each one's running peak, and sums its values. The last adds
+// those sums up in the order and the arithmetic of one whole pass, and so gives the same bits.
+enum class Pass { kWhole, kScores, kValues, kTotals };
+
+// What those passes hand on, for each query and chunk.
+struct Pieces {
+  struct Piece {
+    Floats scores[kChunk / kLanes], total;
+    float peak, scale, decay;
+    Floats* sums() { return reinterpret_cast<Floats*>(this + 1); }
+  };
+
+  Piece& at(size_t query, int base) const {
+    return *reinterpret_cast<Piece*>(memory + (query * chunks + base / kChunk - first) * stride);
+  }
+
+  std::byte* memory;
+  size_t stride;
+  int first, chunks;
+};
+
 // The attention of some queries that share a KV head.
 template <class Format, bool Latent>
 class HeadAttention {
  public:
-  HeadAttention(const Attention& op, int head) : op_(op), pages_(op.cache), head_(head) {}
+  HeadAttention(const Attention& op, int head, Pass pass = Pass::kWhole, Pieces pieces = {})
+      : op_(op), pages_(op.cache), head_(head), pass_(pass), pieces_(pieces) {}
 
-  // The head's queries are numbered token by token.
-  REPRISE_NOINLINE void run(const Position* positions, int first, int count) const {
+  // The head's queries are numbered token by token. It takes the keys from `from` up to `to`.
+  REPRISE_NOINLINE void run(const Position* positions, int first, int count, int from = 0,
+                            int to = INT32_MAX) const {
     const int group = op_.query_heads / op_.cache.heads, dim = op_.cache.head_dim;
     const auto number = [&](int i) {
       return size_t(i / group) * op_.query_heads + head_ * group + i % group;
@@ -57,21 +82,12 @@ class HeadAttention {
       start(queries[i], number(first + i), positions[(first + i) / group]);
       begin = min(begin, queries[i].first / kChunk * kChunk);
       end = max(end, queries[i].last + 1);
+      if (pass_ == Pass::kValues) resume(queries[i], from);
+      if (pass_ == Pass::kTotals) add_up(queries[i]);
     }
-    // Each visit waits until the next is known, so that it can fetch that one's pages meanwhile.
-    Visit visit{};
-    for (int base = begin; base < end; base += kChunk) {
-      for (int i = 0, j; i < count; i = j) {
-        j = i + 1;
-        if (!sees(queries[i], base)) continue;
-        while (j < count && sees(queries[j], base) && share(queries[j - 1], queries[j], base)) ++j;
-        const Visit next = plan(queries + i, j - i, base);
-        attend(visit, next.chunk);
-        visit = next;
-      }
-    }
-    attend(visit, visit.chunk);
-    for (int i = 0; i < count; ++i) finish(queries[i], op_.out + number(first + i) * dim);
+    if (pass_ != Pass::kTotals) walk(queries, count, max(begin, from), min(end, to));
+    if (pass_ == Pass::kScores || pass_ == Pass::kValues) return;
+    for (int i = 0; i < count; ++i) finish(queries[i], op_.out + queries[i].number * dim);
   }
 
  private:
@@ -95,6 +111,39 @@ class HeadAttention {
     Ints keys[kChunk / kLanes], values[kChunkPages][kMaxHeadDim / kLanes];
   };
 
+  void walk(Query<Format>* queries, int count, int begin, int end) const {
+    // Each visit waits until the next is known, so that it can fetch that one's pages meanwhile.
+    Visit visit{};
+    for (int base = begin; base < end; base += kChunk) {
+      for (int i = 0, j; i < count; i = j) {
+        j = i + 1;
+        if (!sees(queries[i], base)) continue;
+        while (j < count && sees(queries[j], base) && share(queries[j - 1], queries[j], base)) ++j;
+        const Visit next = plan(queries + i, j - i, base);
+        attend(visit, next.chunk);
+        visit = next;
+      }
+    }
+    attend(visit, visit.chunk);
+  }
+
+  // Sets the running peak to what it would be after the chunks before `base`.
+  void resume(Query<Format>& query, int base) const {
+    for (int own = query.first / kChunk * kChunk; own < min(base, query.last + 1); own += kChunk) {
+      query.peak = max(query.peak, pieces_.at(query.number, own).peak);
+    }
+  }
+
+  void add_up(Query<Format>& query) const {
+    for (int base = query.first / kChunk * kChunk; base <= query.last; base += kChunk) {
+      Pieces::Piece& piece = pieces_.at(query.number, base);
+      query.total = fma(query.total, splat(piece.decay), piece.total);
+      for (int v = 0; v < pages_.dim / kLanes; ++v) {
+        query.out[v] = fma(piece.sums()[v], splat(piece.scale), query.out[v] * piece.decay);
+      }
+    }
+  }
+
   // Narrows `size` floats, with zeros after them up to `padded`. Returns their scale.
   static float narrow_query(const float* in, int size, int padded, typename Format::Value* to) {
     float x[kMaxHeadDim];
@@ -105,7 +154,6 @@ class HeadAttention {
     return scale;
   }
 
-  // `number` counts the step's queries, over all its rows and heads.
   void start(Query<Format>& query, size_t number, Position position) const {
     const Scoring& scoring = op_.scoring;
     const int dim = op_.cache.head_dim, turned_dim = op_.cache.turned_dim;
@@ -127,6 +175,7 @@ class HeadAttention {
     query.total = Floats{scoring.sinks ? 1.0f : 0.0f};
     std::memset(query.out, 0, pages_.dim * sizeof(float));
     query.table = position.table;
+    query.number = number;
     query.first = max(0, position.position - op_.window + 1);
     query.last = scoring.two_way ? position.horizon : position.position;
   }
@@ -228,10 +277,26 @@ class HeadAttention {
       Query<Format>* queries = visit.queries + row;
       Scores scores[rows];
       Weights<Format> weights[rows];
-      score<rows, Winograd>(queries, visit.chunk, pages, corrections.keys, scores, prefetch_more());
-      if constexpr (Latent) add_turned_scores<rows>(queries, visit.chunk, pages, scores);
-      if (op_.scoring.cap) cap(queries, rows, pages * kPageVectors, scores);
-      softmax<rows>(queries, visit.chunk, visit.base, pages * kPageVectors, scores, weights);
+      if (pass_ == Pass::kValues) {
+        take_scores(queries, rows, visit.base, scores);
+      } else {
+        const Ints* terms = corrections.keys;
+        score<rows, Winograd>(queries, visit.chunk, pages, terms, scores, prefetch_more());
+        if constexpr (Latent) add_turned_scores<rows>(queries, visit.chunk, pages, scores);
+        if (op_.scoring.cap) cap(queries, rows, pages * kPageVectors, scores);
+        mask(queries, rows, visit.base, pages * kPageVectors, scores);
+      }
+      if (pass_ == Pass::kScores) {
+        return keep_scores(queries, rows, visit.base, pages * kPageVectors, scores);
+      }
+      softmax<rows>(queries, visit.chunk, pages * kPageVectors, scores, weights);
+      for (int r = 0; pass_ == Pass::kValues && r < rows; ++r) {
+        Pieces::Piece& piece = pieces_.at(queries[r].number, visit.base);
+        piece.total = queries[r].total;
+        piece.decay = weights[r].decay;
+        piece.scale = weights[r].scale;
+        weights[r].scale = 1;
+      }
       if constexpr (Winograd > 0) {
         for (auto& own : weights)
           own.correction = row_correction<Format>(own.values, pages * kPageTokens);
@@ -244,7 +309,31 @@ class HeadAttention {
               add_values<rows, width, Winograd>(queries, weights, values, pages, terms, v, ahead);
         });
       }
+      for (int r = 0; pass_ == Pass::kValues && r < rows; ++r) {
+        Floats* sums = pieces_.at(queries[r].number, visit.base).sums();
+        std::memcpy(sums, queries[r].out, pages_.dim * sizeof(float));
+      }
     });
+  }
+
+  REPRISE_NOINLINE void keep_scores(const Query<Format>* queries, int rows, int base, int vectors,
+                                    const Scores* scores) const {
+    for (int r = 0; r < rows; ++r) {
+      Pieces::Piece& piece = pieces_.at(queries[r].number, base);
+      Floats peak = scores[r][0];
+      for (int v = 0; v < vectors; ++v) peak = max(peak, piece.scores[v] = scores[r][v]);
+      piece.peak = max_of(peak) * queries[r].scale;
+    }
+  }
+
+  // The queries' sums start from zero, so that they end as those of this chunk alone.
+  REPRISE_NOINLINE void take_scores(Query<Format>* queries, int rows, int base,
+                                    Scores* scores) const {
+    for (int r = 0; r < rows; ++r) {
+      std::memcpy(scores[r], pieces_.at(queries[r].number, base).scores, sizeof(Scores));
+      std::memset(queries[r].out, 0, pages_.dim * sizeof(float));
+      queries[r].total = Floats{};
+    }
   }
 
   // Where the v-th vector of a chunk's keys starts, and its scales at `offset` in their page.
@@ -303,11 +392,8 @@ class HeadAttention {
     }
   }
 
-  // Turns scores into weights, and moves each query's running softmax on.
-  template <int Rows>
-  REPRISE_NOINLINE void softmax(Query<Format>* queries, const Chunk& chunk, int base, int vectors,
-                                Scores* scores, Weights<Format>* weights) const {
-    for (int r = 0; r < Rows; ++r) {
+  static void mask(const Query<Format>* queries, int rows, int base, int vectors, Scores* scores) {
+    for (int r = 0; r < rows; ++r) {
       const int first = queries[r].first, last = queries[r].last;
       if (first <= base && last >= base + kChunk - 1) continue;
       for (int v = 0; v < vectors; ++v) {
@@ -315,6 +401,12 @@ class HeadAttention {
         scores[r][v] = (positions >= first) & (positions <= last) ? scores[r][v] : splat(-INFINITY);
       }
     }
+  }
+
+  // Turns scores into weights, and moves each query's running softmax on.
+  template <int Rows>
+  REPRISE_NOINLINE void softmax(Query<Format>* queries, const Chunk& chunk, int vectors,
+                                Scores* scores, Weights<Format>* weights) const {
     Floats peaks[Rows], totals[Rows] = {}, lengths[Rows] = {};
     REPRISE_UNROLL
     for (int r = 0; r < Rows; ++r) peaks[r] = scores[r][0];
@@ -387,7 +479,41 @@ class HeadAttention {
   const Attention op_;
   const Pages<Format> pages_;
   const int head_;
+  const Pass pass_;
+  const Pieces pieces_;
 };
+
+// Shares out the chunks of a few queries, in three passes. False if there are too few or too many.
+template <class Format>
+bool attend_in_pieces(ThreadPool& pool, const Attention& op, const Position* positions, int rows) {
+  constexpr int kMinChunks = 2;  // In a task.
+  constexpr size_t kMaxBytes = 64 << 20;
+  int begin = INT32_MAX, end = 0;
+  for (int row = 0; row < rows; ++row) {
+    begin = min(begin, max(0, positions[row].position - op.window + 1));
+    end = max(end, positions[row].horizon + 1);
+  }
+  const int first = begin / kChunk, chunks = ceil_div(end, kChunk) - first, heads = op.cache.heads;
+  const size_t stride = sizeof(Pieces::Piece) + Pages<Format>(op.cache).dim * sizeof(float);
+  const size_t bytes = stride * chunks * rows * op.query_heads;
+  if (chunks < 2 * kMinChunks || bytes > kMaxBytes) return false;
+
+  const Pieces pieces{pool.scratch(bytes), stride, first, chunks};
+  const int each = max(kMinChunks, ceil_div(chunks, ceil_div(2 * pool.threads(), heads)));
+  const int parts = ceil_div(chunks, each), queries = rows * (op.query_heads / heads);
+  for (const Pass pass : {Pass::kScores, Pass::kValues}) {
+    pool.run(heads * parts, [&](int task) {
+      const int from = (first + task % parts * each) * kChunk;
+      HeadAttention<Format, false>(op, task / parts, pass, pieces)
+          .run(positions, 0, queries, from, from + each * kChunk);
+    });
+  }
+  pool.run(heads * queries, [&](int task) {
+    HeadAttention<Format, false>(op, task / queries, Pass::kTotals, pieces)
+        .run(positions, task % queries, 1);
+  });
+  return true;
+}
 
 template <class Format>
 void attend(ThreadPool& pool, const Attention& op, const Position* positions, int rows) {
@@ -398,6 +524,8 @@ void attend(ThreadPool& pool, const Attention& op, const Position* positions, in
   const int wanted = ceil_div(queries, ceil_div((is_latent ? 1 : 4) * pool.threads(), heads));
   const int size = min(kMaxQueries, round_up(wanted, is_latent ? 1 : kTileRows));
   const int tasks = ceil_div(queries, size);
+  const bool has_few = !is_latent && queries <= kMaxQueries && 2 * heads * tasks <= pool.threads();
+  if (has_few && attend_in_pieces<Format>(pool, op, positions, rows)) return;
   pool.run(heads * tasks, [&](int task) {
     const int first = task % tasks * size, count = min(size, queries - first);
     if (is_latent) return HeadAttention<Format, true>(op, 0).run(positions, first, count);

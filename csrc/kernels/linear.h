@@ -17,12 +17,11 @@ constexpr int kBandBytes = 384 << 10, kMinBand = 8 * kTileRows, kMaxBand = 32 * 
 template <class Narrow, class Multiply>
 void split_product(ThreadPool& pool, const PanelGrid& panels, int rows, size_t operand_bytes,
                    const Narrow& narrow, const Multiply& multiply) {
-  constexpr int kTaskRows = 4;
-  pool.run(ceil_div(rows, kTaskRows), [&](int task) {
-    for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) narrow(row);
-  });
+  pool.for_each_row(rows, 4, narrow);
   const int fitting = kBandBytes / (operand_bytes * panels.segments);
-  const int bands = ceil_div(rows, max(kMinBand, min(kMaxBand, fitting)));
+  // A narrow matrix on many threads needs more bands than the cache does.
+  const int busy = min(ceil_div(4 * pool.threads(), panels.count), rows / (2 * kTileRows));
+  const int bands = max(busy, ceil_div(rows, max(kMinBand, min(kMaxBand, fitting))));
   const int band = round_up(ceil_div(rows, bands), kTileRows);
   pool.run(ceil_div(rows, band) * panels.count, [&](int task) {
     const int first = task / panels.count * band;

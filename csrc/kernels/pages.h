@@ -126,30 +126,25 @@ void store_latent(const Pages<Format>& pages, const Store& op, size_t row, Posit
 
 template <class Format>
 void store_tokens(ThreadPool& pool, const Store& op, const Position* positions, int rows) {
-  constexpr int kTaskRows = 8;
   const Pages<Format> pages(op.cache);
   const int dim = op.cache.head_dim, heads = op.cache.heads;
-  pool.run(ceil_div(rows, kTaskRows), [&](int task) {
-    float key[kMaxHeadDim], value[kMaxHeadDim] = {};
-    for (int row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {
-      if (pages.is_latent) {
-        store_latent(pages, op, row, positions[row]);
-        continue;
-      }
-      const float* in = op.qkv + size_t(row) * (op.query_heads + 2 * heads) * dim;
-      const float* angles = op.angles + size_t(row) * dim;
-      float* query = op.queries + size_t(row) * op.query_heads * dim;
-      for (int head = 0; head < op.query_heads; ++head, in += dim, query += dim) {
-        read_rotated(in, dim, op.query_norm, angles, query);
-      }
-      const auto [table, position, horizon] = positions[row];
-      for (int head = 0; head < heads; ++head, in += dim) {
-        read_rotated(in, dim, op.key_norm, angles, key);
-        for (int i = dim; i < pages.dim; ++i) key[i] = 0;
-        Normed(in + heads * dim, dim, op.value_norm).read(0, round_up(dim, kLanes), value);
-        std::byte* page = pages.find(table, position, op.layer, head);
-        write_token(pages, page, position % kPageTokens, key, value);
-      }
+  pool.for_each_row(rows, 8, [&](int row) {
+    if (pages.is_latent) return store_latent(pages, op, row, positions[row]);
+    float key[kMaxHeadDim], value[kMaxHeadDim];
+    for (int i = dim; i < pages.dim; ++i) value[i] = 0;
+    const float* in = op.qkv + size_t(row) * (op.query_heads + 2 * heads) * dim;
+    const float* angles = op.angles + size_t(row) * dim;
+    float* query = op.queries + size_t(row) * op.query_heads * dim;
+    for (int head = 0; head < op.query_heads; ++head, in += dim, query += dim) {
+      read_rotated(in, dim, op.query_norm, angles, query);
+    }
+    const auto [table, position, horizon] = positions[row];
+    for (int head = 0; head < heads; ++head, in += dim) {
+      read_rotated(in, dim, op.key_norm, angles, key);
+      for (int i = dim; i < pages.dim; ++i) key[i] = 0;
+      Normed(in + heads * dim, dim, op.value_norm).read(0, round_up(dim, kLanes), value);
+      std::byte* page = pages.find(table, position, op.layer, head);
+      write_token(pages, page, position % kPageTokens, key, value);
     }
   });
 }

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 from reprise.errors import InvalidValue
 from reprise.validation import (
@@ -12,7 +12,7 @@ from reprise.validation import (
 )
 
 if TYPE_CHECKING:
-    from reprise.json_settings import KvEventsConfig, PoolerConfig, SpeculativeConfig
+    from reprise.json_settings import KvEventsConfig, PoolerConfig
 
 _EightBitCache = Literal[
     "fp8",
@@ -64,6 +64,11 @@ def parse_size(field: str, size: int | str | None) -> int | None:
     raise InvalidValue(
         f"{field} must be a positive count such as 4096, 32k or 2G, not {size!r}.", field
     )
+
+
+class DraftLimits(NamedTuple):
+    num_speculative_tokens: int = 31  # With the token before them, 32 rows.
+    prompt_lookup_min: int = 2  # The shortest match that is followed.
 
 
 def _json_object(field: str, given: str | None) -> dict[str, Any]:
@@ -187,8 +192,10 @@ class EngineConfig:
     """Most tokens in one step: 512 on a CPU, 2048 on a GPU. Fewer keep streams smoother."""
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     """With priority, requests with a lower priority value go first."""
+    speculation: bool = True
+    """Guess tokens from the cache, the prompt and earlier answers. It changes no answer."""
     speculative_config: str | None = None
-    """Guess tokens from the prompt: {"method": "ngram", "num_speculative_tokens": 4}."""
+    """Limits on those guesses: {"num_speculative_tokens": 4}. By default they size themselves."""
 
     def __post_init__(self) -> None:
         require_declared_choices(self)
@@ -227,8 +234,8 @@ class EngineConfig:
         if self.gpu_memory_utilization is not None:
             require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         # Parse these now, so that a mistake is refused before the model downloads.
-        _ = self.context_tokens, self.cache_bytes, self.speculation, self.processor_overrides
-        _ = self.pooling_cache_bytes, self.pooler
+        _ = self.context_tokens, self.cache_bytes, self.drafting, self.processor_overrides
+        _ = self.pooling_cache_bytes, self.pooler_config is None or self.pooler
         _ = self.template_variables, self.sampling_overrides, self.kv_events, self.model_overrides
 
     def for_checkpoint(self, quant_method: str | None) -> Self:
@@ -303,12 +310,16 @@ class EngineConfig:
         return self.dtype in ("float32", "float")
 
     @property
-    def speculation(self) -> "SpeculativeConfig | None":
-        if self.speculative_config is None:
-            return None
-        from reprise.json_settings import parse_speculation
+    def drafting(self) -> DraftLimits | None:
+        limits = DraftLimits()
+        if self.speculative_config is not None:
+            from reprise.json_settings import parse_speculation
 
-        return parse_speculation(self.speculative_config)
+            given = parse_speculation(self.speculative_config)
+            most = given.num_speculative_tokens or limits.num_speculative_tokens
+            shortest = min(limits.prompt_lookup_min, given.prompt_lookup_max or 32)
+            limits = DraftLimits(most, given.prompt_lookup_min or shortest)
+        return limits if self.speculation else None
 
     @property
     def kv_events(self) -> "KvEventsConfig | None":

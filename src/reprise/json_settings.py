@@ -17,18 +17,16 @@ _S = TypeVar("_S", bound=Struct)
 
 
 class SpeculativeConfig(Struct, forbid_unknown_fields=True):
-    """vLLM's `speculative_config`. Drafts come from n-gram lookup, never from a second model."""
+    """vLLM's `speculative_config`. Drafts come from known text, never from a second model."""
 
-    method: Literal["ngram", "[ngram]"] = "ngram"
+    method: Literal["ngram", "[ngram]", "suffix"] = "ngram"
     model: Literal["ngram", "[ngram]"] = "ngram"
-    num_speculative_tokens: _DraftLength = 4
-    prompt_lookup_min: _DraftLength = 0  # If one of these two is left out, it fits the other.
-    prompt_lookup_max: _DraftLength = 0
+    num_speculative_tokens: _DraftLength | None = None
+    prompt_lookup_min: _DraftLength | None = None
+    prompt_lookup_max: _DraftLength | None = None  # A longer match is followed all the same.
 
     def __post_init__(self) -> None:
-        self.prompt_lookup_max = self.prompt_lookup_max or max(5, self.prompt_lookup_min)
-        self.prompt_lookup_min = self.prompt_lookup_min or min(2, self.prompt_lookup_max)
-        if self.prompt_lookup_min > self.prompt_lookup_max:
+        if self.prompt_lookup_max and (self.prompt_lookup_min or 0) > self.prompt_lookup_max:
             raise ValueError("`prompt_lookup_min` is greater than `prompt_lookup_max`")
 
 

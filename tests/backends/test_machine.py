@@ -3,7 +3,7 @@ import os
 import pytest
 
 from reprise import LLM, InvalidValue
-from reprise.backends.cpu.machine import memory_bytes, usable_cores
+from reprise.backends.cpu.machine import cores_by_node, memory_bytes, usable_cores
 
 MB = 2**20
 
@@ -14,6 +14,17 @@ def system(root, membership, files):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
     return root
+
+
+def test_hardware_threads_count_as_one_core_and_nodes_stay_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(7), raising=False)
+    for cpu in range(8):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        (folder / f"node{cpu % 2}").mkdir(parents=True)
+        (folder / "topology").mkdir()
+        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert cores_by_node(tmp_path) == {0: [[0, 4], [2, 6]], 1: [[1, 5], [3]]}
+    assert usable_cores(tmp_path) == 4
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,8 @@ def read_file(tmp_path):
         ("m --api-key=a b", "api_key", ("a", "b")),
         ("""m --api-key '["a"]'""", "api_key", ('["a"]',)),
         ("""m --allowed-origins '["a", "b"]'""", "allowed_origins", ("a", "b")),
-        ("m -sc.method ngram -sc.prompt_lookup_max=1", "speculation.prompt_lookup_min", 1),
-        ("m -sc.prompt_lookup_min 7", "speculation.prompt_lookup_max", 7),
+        ("m -sc.method ngram -sc.prompt_lookup_max=1", "drafting.prompt_lookup_min", 1),
+        ("m -sc.prompt_lookup_min 7", "drafting.prompt_lookup_min", 7),
         ("m --default-chat-template-kwargs.a-b.c=x", "template_variables", {"a-b.c": "x"}),
         ("--disable-access-log-for-endpoints /health m", "port", 8000),
         ("m --disable-access-log-for-endpoints=/health", "port", 8000),
@@ -108,7 +108,7 @@ def test_a_switch_means_what_its_value_says(name):
 
 def test_the_library_checks_choices_and_takes_numpy_integers():
     config = EngineConfig(speculative_config={"num_speculative_tokens": np.int64(3)})
-    assert config.speculation.num_speculative_tokens == 3
+    assert config.drafting.num_speculative_tokens == 3
     for name in ("dtype", "quantization", "sort_tools"):
         with pytest.raises(InvalidValue, match=f"{name} cannot be 'x'. Use one of"):
             EngineConfig(**{name: "x"})
@@ -131,7 +131,7 @@ def test_harmless_flags_get_one_notice(caplog):
         "--tokenizer team/model -cc {} --cuda-graph-sizes 1 2 --no-disable-sliding-window"
     )
     assert (model, server.port, server.api_key) == ("team/model", 9, ("-a", "b", "c"))
-    assert (engine.tool_call_parser, engine.speculation.num_speculative_tokens) == ("hermes", 3)
+    assert (engine.tool_call_parser, engine.drafting.num_speculative_tokens) == ("hermes", 3)
     (notice,) = caplog.messages
     assert "--trust-remote-code, --enforce-eager, --tensor-parallel-size, --swap-space" in notice
 
@@ -143,7 +143,6 @@ def test_harmless_flags_get_one_notice(caplog):
         "--logprobs-mode raw_logits",
         "--enable-tower-connector-lora",
         "--default-mm-loras {}",
-        "--pooler-config {}",
         "--prot 80",
     ],
 )
@@ -187,7 +186,7 @@ def test_the_line_overrides_a_config_file(tmp_path, saved):
     model, server, engine = read(f"--config {tmp_path}/c.yaml --port 10")
     assert (model, server.port, server.served_model_name) == ("team/model", 10, ("a", "7"))
     assert (engine.enable_prefix_caching, engine.context_tokens) == (False, 4000)
-    assert engine.speculation.num_speculative_tokens == 2
+    assert engine.drafting.num_speculative_tokens == 2
     assert read(f"other --config {tmp_path}/c.yaml")[0] == "other"
 
 

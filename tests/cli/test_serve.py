@@ -46,9 +46,9 @@ def test_caching_off(tiny):
 def test_speculation_has_vllms_counters(tiny):
     config = '{"method": "ngram", "num_speculative_tokens": 4}'
     with serving(tiny, "--speculative-config", config) as server:
-        server.complete([7] * 9, allowed_token_ids=[7], max_tokens=12)
+        server.complete([7] * 9, allowed_token_ids=[7], max_tokens=6)
         names = ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
-        assert [server.metric(f"spec_decode_num_{name}_total") for name in names] == [2, 8, 8, 8]
+        assert [server.metric(f"spec_decode_num_{name}_total") for name in names] == [1, 4, 4, 4]
 
 
 @pytest.mark.parametrize(

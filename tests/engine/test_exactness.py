@@ -39,6 +39,26 @@ def load(request, instruction_set):
     return partial(LLM, **PRECISIONS[request.param], num_gpu_blocks_override=256)
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("gpt_oss", {"kv_cache_dtype": "fp8"}),
+        pytest.param("llama", {"dtype": "float32"}, marks=pytest.mark.slow),
+        pytest.param("gemma2", {"hf_overrides": {"sliding_window": 600}}, marks=pytest.mark.slow),
+    ],
+)
+def test_threads_that_share_out_one_querys_keys_change_nothing(
+    tiny_family, family, options, instruction_set, monkeypatch
+):
+    prompts = [tokens(900), tokens(900)[:700] + tokens(9), tokens(20, 1)]
+    expected = answers(ask(LLM(tiny_family(family), **options), prompts, greedy(3)))
+    monkeypatch.setenv("REPRISE_CPU_THREADS", "16")
+    llm = LLM(tiny_family(family), **options)
+    assert answers(one_by_one(llm, prompts, [greedy(3)] * 3)) == expected
+    assert answers(ask(llm, prompts, greedy(3))) == expected
+
+
 @pytest.fixture
 def expected(load, tiny):
     return answers(one_by_one(load(tiny, enable_prefix_caching=False)))

@@ -15,7 +15,7 @@ either = pytest.mark.parametrize("family", [RECURRENT, WINDOWED])
 
 @cache
 def uncached(folder):
-    return LLM(folder, enable_prefix_caching=False)
+    return LLM(folder, enable_prefix_caching=False, speculation=False)
 
 
 class Checked:
@@ -146,14 +146,13 @@ def test_a_buffer_of_the_budgets_size_passes_between_the_groups(start, family):
         assert model.reused([*prompt, 7], length=1) == [length]
 
 
-def test_speculation_is_off_with_a_notice_where_state_cannot_rewind(start, caplog):
-    guessing = {"method": "ngram", "num_speculative_tokens": 4}
-    for family, is_on in ((WINDOWED, True), (RECURRENT, False)):
-        model = start(family, speculative_config=guessing)
-        model.reused(tokens(99), length=60)
-        model.reused(tokens(99), length=60)
-        assert any(model.llm._engine.draft_counts.accepted) == is_on
-        assert ("Speculation is off" in caplog.text) != is_on
+@either
+def test_an_answer_that_is_drafted_from_the_cache_is_cached_whole(start, family, cheap_drafts):
+    model, prompt = start(family), tokens(99)
+    for length in 60, 80:
+        model.reused(prompt, length=length)
+    assert sum(model.llm._engine.draft_counts.accepted) > 50
+    assert model.reused([*prompt, *model.last.outputs[0].token_ids, 7]) == [99 + 79]
 
 
 def test_a_pool_with_no_room_for_states_says_so(babbler_family, caplog):

@@ -93,15 +93,17 @@ def test_answers_and_counts_are_those_of_one_step_at_a_time(tiny_family, seed):
     assert any(ahead)
 
 
-@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "prompt_lookup_min": 1}])
-def test_a_grammar_and_its_overruled_tokens_change_nothing(babbler, drafts):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_grammar_and_its_overruled_tokens_change_nothing(babbler, drafts, cheap_drafts):
     """A space is overruled by the token that it merges into, which voids the step behind it."""
     wanted = StructuredOutputsParams(regex="(( true| false){2},( 1| yes)){6}")
     params = [greedy(60, structured_outputs=wanted, ignore_eos=False, frequency_penalty=0.5)]
     params += [greedy(30, logit_bias={216: 30}, structured_outputs=wanted), greedy(30)]
-    llm, prompts = LLM(babbler, speculative_config=drafts), [tokens(9, n) for n in range(3)]
+    llm, prompts = LLM(babbler, speculation=drafts), [tokens(9, n) for n in range(3)]
     ahead = draw_as_a_gpu_does(llm._engine.runner)
-    assert answers(ask(llm, prompts, params)) == answers(ask(LLM(babbler), prompts, params))
+    assert answers(ask(llm, prompts, params)) == answers(
+        ask(LLM(babbler, speculation=False), prompts, params)
+    )
     assert llm._engine.draft_counts.drafts if drafts else 1 < ahead.count(False) < len(ahead) / 2
 
 
@@ -111,8 +113,8 @@ def test_chosen_tokens_are_scored_without_logprobs(tiny):
     assert answers(ask(llm, [tokens(9)], params)) == answers(ask(LLM(tiny), [tokens(9)], params))
 
 
-@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "prompt_lookup_min": 1}])
-def test_a_thinking_budget_changes_nothing(babbler, drafts):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_thinking_budget_changes_nothing(babbler, drafts, cheap_drafts):
     def said(llm):
         params = greedy(16, n=2, thinking_token_budget=4, presence_penalty=-2)
         thinking = ReplyFormat(THINK_TAGS, starts_in_reasoning=True)
@@ -121,6 +123,6 @@ def test_a_thinking_budget_changes_nothing(babbler, drafts):
         assert "</think>" in result.outputs[1].text
         return answers([result])
 
-    llm = LLM(babbler, speculative_config=drafts)
+    llm = LLM(babbler, speculation=drafts)
     draw_as_a_gpu_does(llm._engine.runner)
-    assert said(llm) == said(LLM(babbler))
+    assert said(llm) == said(LLM(babbler, speculation=False))

@@ -118,7 +118,8 @@ class Traffic(RuleBasedStateMachine):
             assert sum(span.stop - span.start for span in spans) <= self.budget
             for sequence in before - set(self.rig.lengths):
                 if sequence.writes_cache:
-                    self.finished.add((sequence.chain.root, *sequence.chain.tokens[:-1]))
+                    computed = sequence.chain.tokens[: sequence.computed]
+                    self.finished.add((sequence.chain.root, *computed))
 
     @precondition(lambda self: self.rig.lengths)
     @rule(data=st.data())

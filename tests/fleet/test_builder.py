@@ -164,7 +164,7 @@ def test_args_are_spelled_as_flags():
     }
     _, engine, server, fleet = read_serve_args(args | {"routing": "round-robin"})
     assert (engine.block_size, server.api_key, fleet.routing) == (32, ("7",), "round-robin")
-    assert engine.speculation.num_speculative_tokens == 3
+    assert engine.drafting.num_speculative_tokens == 3
 
 
 @pytest.mark.parametrize("bad", [{"model": None}, {"routing": "x"}, {"replicas": 0}, {"blok": 1}])

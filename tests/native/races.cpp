@@ -22,7 +22,7 @@ bool runs_each_task_once(reprise::ThreadPool& pool, int count) {
 int main() {
   std::mt19937 draw;
   for (int life = 0; life < 80; ++life) {
-    reprise::ThreadPool pool(1 + life % 8);
+    reprise::ThreadPool pool(1 + life % 12);
     // Callers take turns, as the threads that load a model and step it do.
     for (int caller = 0; caller < life % 5; ++caller) {
       bool right = true;

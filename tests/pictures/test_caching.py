@@ -76,7 +76,7 @@ def test_every_arrangement(seeing, name, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "gemma3"])
-def test_decoded_and_drafted_positions_equal_prefilled_ones(seeing, name):
+def test_decoded_and_drafted_positions_equal_prefilled_ones(seeing, name, cheap_drafts):
     llm = LLM(seeing(name), speculative_config={"method": "ngram", "prompt_lookup_min": 1})
     (result,) = chat(llm, CHATS[:1], [greedy(30, allowed_token_ids=[40, 41, 42])])
     (decoded,), prompt = (

@@ -145,10 +145,9 @@ def test_constraints_that_contradict_each_other(server):
     assert (response.status_code, "rules out every token" in response.text) == (400, True)
 
 
-@pytest.mark.parametrize("drafts", [0, 4])
+@pytest.mark.parametrize("drafts", ["--no-speculation", "--speculation"])
 def test_the_tokens_before_a_failure_are_sent_and_counted(babbler, drafts):
-    config = json.dumps({"method": "ngram", "num_speculative_tokens": drafts})
-    with serving(babbler, *["--speculative-config", config] * bool(drafts)) as server:
+    with serving(babbler, drafts) as server:
         for _ in range(5):
             assert text_before_failing(server) == "aaaa"
         assert server.metric("generation_tokens_total") == 20

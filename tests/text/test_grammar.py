@@ -53,7 +53,7 @@ def test_forced_text_that_spells_a_special_token_stays_text(llm, text):
         assert (output.text, output.finish_reason) == (answer, "stop")
 
 
-def test_speculation_changes_nothing(llm, babbler):
+def test_speculation_changes_nothing(llm, babbler, cheap_drafts):
     wanted = params({"regex": "(ab|cd|ef){40}"}, logprobs=1)
     speculating = LLM(babbler, speculative_config={"method": "ngram", "prompt_lookup_min": 1})
     assert answers(ask(speculating, "ab", wanted)) == answers(ask(llm, "ab", wanted))

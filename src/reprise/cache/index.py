@@ -1,11 +1,12 @@
 """Finding blocks by what they hold."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from sortedcontainers import SortedList
 
-from reprise.cache.labels import common_length, parent_of
+from reprise.cache.labels import common_length, ids_of, key_of, length_of, parent_of
 
 
 class PrefixIndex:
@@ -62,6 +63,17 @@ class PrefixIndex:
             if label.startswith(other):
                 shorter = self._blocks[other]
         return None, shorter
+
+    def continuation(self, label: bytes, most: int) -> "array[int]":
+        """About so many ids that follow the label's in some cached chain, if any goes on."""
+        ids, known = array("I"), length_of(label)
+        while len(ids) < most:
+            longer = (own for own in self._neighbours(label + b"\0") if own.startswith(label))
+            if not (found := max(longer, key=len, default=None)):
+                break
+            ids += ids_of(found)[known:]
+            label, known = key_of(found), 0
+        return ids
 
     def add(self, run: Sequence[int], labels: Sequence[bytes]) -> None:
         """Each block is the child of the one before. The first must have no `relatives`."""

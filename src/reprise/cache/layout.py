@@ -29,7 +29,7 @@ class Layout:
 
     @property
     def can_rewind(self) -> bool:
-        """Whether computed tokens can be taken back, as rejected drafts must be."""
+        """Whether computed tokens can be taken back, without a state that was saved for that."""
         return not self.state
 
     @property

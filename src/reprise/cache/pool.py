@@ -165,6 +165,27 @@ class BlockPool:
             for sequence, start, stop, _ in spans:
                 group.plan(sequence, start, stop)
 
+    def prepare_draft(self, sequence: BaseSequence) -> bool:
+        """Whether the next span may go past the sequence's tokens. If so, it can be rewound."""
+        return not self._states or self._states.keep_way_back(sequence)
+
+    def rewind(self, sequence: BaseSequence, position: int) -> int:
+        """The planned span is void from here on. Returns how far the sequence is then computed."""
+        return self._states.rewind(sequence) if self._states else position
+
+    def room_instead_of(self, old: Chain, new: Chain, hit: Hit) -> int:
+        """How many of a new chain's tokens fit, if nothing is evicted but the end of an old one."""
+        size, own = new.block_size, sum(group.sequence_bytes for group in self._groups)
+        wanted = (len(new.tokens) // size + 1 - len(hit.blocks)) * self._whole_bytes + own
+        spare = self._match_blocks(old, len(old.tokens) - 1)
+        for block in (
+            spare.partial_block,
+            *spare.blocks[: new.common(old, len(new.tokens)) // size : -1],
+        ):
+            if self.free_bytes < wanted and block in self._leaves and block != hit.partial_block:
+                self._evict([block])
+        return (len(hit.blocks) + (self.free_bytes - own) // self._whole_bytes) * size - 1
+
     def advance(self, sequence: BaseSequence, restored: bool = False) -> None:
         """Follow a sequence's `computed`, once the blocks up to there are published."""
         for group in self._groups:

@@ -1,6 +1,7 @@
 """Recurrent layers. Their state cannot be wound back, so a hit must end at a saved one."""
 
 import itertools
+from bisect import insort
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from reprise.cache.slots import Slot
 
 if TYPE_CHECKING:
     from reprise.cache.pool import BlockPool
+
+_ROOMY = 8  # States. A pool with room for so many more may evict something for a draft.
 
 
 class StatePlan(NamedTuple):
@@ -42,6 +45,7 @@ class _Running:
     span: range = range(0)  # The last that was planned. Its own state is at the end of that.
     # The checkpoints that this span will write, by position.
     planned: dict[int, tuple[int, RetentionPriority]] = field(default_factory=dict)
+    way_back: tuple[int, int] | None = None  # Where a draft starts, and the state from before it.
     last_in_reply: int = 0  # The position of its latest checkpoint after the prompt.
 
 
@@ -81,14 +85,35 @@ class StateGroup(LayerGroup):
         running = self._running[sequence]
         running.span = range(start, stop)
         for position, priority in sorted(self._wanted(sequence, start, stop).items()):
-            is_new = position and self._at(sequence.chain, position) is None
+            is_drafted = position > len(sequence.chain.tokens)
+            is_new = is_drafted or (position and self._at(sequence.chain, position) is None)
             if is_new and self._pool.available_bytes >= self.entry_bytes:
                 running.planned[position] = self._new_state(), priority
+
+    def keep_way_back(self, sequence: BaseSequence) -> bool:
+        """Find room to save the state before a draft, unless that would cost much of the cache."""
+        pool, size = self._pool, self.entry_bytes
+        if has_room := pool.free_bytes >= size or pool.available_bytes >= _ROOMY * size:
+            self._running[sequence].way_back = len(sequence.chain.tokens), self._new_state()
+        return has_room
+
+    def rewind(self, sequence: BaseSequence) -> int:
+        """Go back to before the draft. Its right tokens are then computed once more."""
+        running = self._running[sequence]
+        assert running.way_back
+        position, state = running.way_back
+        running.way_back, running.state = (position, running.state), state
+        running.span = range(running.span.start, position)
+        for later in [own for own in running.planned if own > position]:
+            self._let_go(running.planned.pop(later)[0])
+        return position
 
     def state_plan(self, sequence: BaseSequence) -> StatePlan:
         running = self._running[sequence]
         source = running.state if running.resumed_from is None else running.resumed_from
         saves = [(position, state) for position, (state, _) in running.planned.items()]
+        if running.way_back:
+            insort(saves, running.way_back)
         saves.append((running.span.stop, running.state))
         return StatePlan(
             self._slot(source).number if running.span.start else None,
@@ -105,7 +130,7 @@ class StateGroup(LayerGroup):
 
     def advance(self, sequence: BaseSequence, restored: bool) -> None:
         running, stop = self._running[sequence], sequence.computed
-        self._release_source(running)
+        self._release_spares(running)
         if restored:  # The tier's state went into the sequence's own, so save it in the pool too.
             running.span, sequence.kept_points[stop] = range(stop), RetentionPriority.HIGH
         # A checkpoint is of use only if its tokens can be found, even in a block that is not full.
@@ -122,7 +147,7 @@ class StateGroup(LayerGroup):
 
     def finish(self, sequence: BaseSequence) -> None:
         running = self._running.pop(sequence)
-        self._release_source(running)
+        self._release_spares(running)
         # A span that failed has moved the state past what counts as computed.
         if sequence.computed == running.span.stop > 0:
             self._save(running.state, sequence, sequence.computed, RetentionPriority.HIGH)
@@ -175,7 +200,8 @@ class StateGroup(LayerGroup):
         if not sequence.writes_cache:
             return {}
         if start > prompt_length:  # The tiers get the end of the reply's last whole block.
-            return {stop: medium} if self._tiered and not stop % size else {}
+            end = stop - stop % size
+            return {end: medium} if self._tiered and end > start else {}
         if self._tiered:
             high = (point for point, priority in points.items() if priority > medium)
             points = {point - point % size: medium for point in high} | points
@@ -198,10 +224,13 @@ class StateGroup(LayerGroup):
             self._by_name[name], self._checkpoints[state] = state, _Checkpoint(name, priority)
             self._count(parent_of(name), +1)
 
-    def _release_source(self, running: _Running) -> None:
+    def _release_spares(self, running: _Running) -> None:
+        """The states that it has held for one span alone."""
         if running.resumed_from is not None:
             self._let_go(running.resumed_from)
-        running.resumed_from = None
+        if running.way_back:
+            self._let_go(running.way_back[1])
+        running.resumed_from = running.way_back = None
 
     def _let_go(self, state: int) -> None:
         checkpoint = self._checkpoints.get(state)

@@ -4,7 +4,6 @@ import time
 from collections import abc
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 from reprise.backends.base import Drawn
 from reprise.cache.sequence import RetentionPriority
@@ -13,7 +12,6 @@ from reprise.engine.request import Request
 from reprise.engine.sampling import Row, Sampler, top_logprobs
 from reprise.engine.scheduler import MAX_LOGIT_ROWS
 from reprise.engine.sequence import Sequence
-from reprise.engine.speculation import Drafter
 from reprise.errors import GenerationError
 from reprise.outputs import Logprob, Scores
 from reprise.text.parsing.reasoning import reasoning_tracker
@@ -21,9 +19,6 @@ from reprise.text.tokenizing.detokenizer import Detokenizer
 from reprise.text.tokenizing.stops import StopScanner
 from reprise.text.tokenizing.tokenizer import Tokenizer
 from reprise.tiers.tier import TierLookup
-
-if TYPE_CHECKING:
-    from reprise.json_settings import SpeculativeConfig
 
 
 class Branch:
@@ -35,7 +30,7 @@ class Branch:
         index: int,
         tokenizer: Tokenizer | None,
         caching: bool,
-        speculation: "SpeculativeConfig | None",
+        can_rewind: bool,
     ) -> None:
         params, prompt = request.params, request.chain.tokens
         scores_prompt = index == 0 and params.prompt_logprobs is not None
@@ -60,7 +55,8 @@ class Branch:
         self._tier_blocks = 0
         self.sampler = Sampler(request, index, self.token_ids)
         self._prior_tokens = request.prior_tokens[index] if request.prior_tokens else ()
-        self._drafter = Drafter(speculation) if speculation else None
+        self._can_rewind = can_rewind
+        self._withheld: Delta | None = None
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
         if tokenizer and (params.detokenize or request.reply_format.reasoning):
@@ -71,6 +67,11 @@ class Branch:
         self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output)
         self._stop_reason: int | str | None = None
         self._check_budget()
+        wants_logits = params.logprobs is not None or params.logprob_token_ids
+        wants_logits = wants_logits or request.options.outputs is not None
+        may_overrule = request.grammar or self._budget is not None or self._prior_tokens
+        self._is_simple = not (wants_logits or may_overrule)
+        self._has_stops = bool(params.stop or params.stop_token_ids)
 
     @property
     def is_replaying(self) -> bool:
@@ -78,9 +79,11 @@ class Branch:
         return len(self.token_ids) < len(self._prior_tokens)
 
     @property
-    def can_run_ahead(self) -> bool:
-        """Whether a second step can be launched before the token of the first is known."""
-        return not (self._drafter or self.is_replaying)
+    def room_for_draft(self) -> int:
+        """How many tokens may be guessed for its next step."""
+        if not self.token_ids or self.is_replaying or self._withheld:
+            return 0
+        return self.request.max_tokens - len(self.token_ids) - 1
 
     @property
     def is_at_last_token(self) -> bool:
@@ -110,6 +113,10 @@ class Branch:
         """
         deltas: list[Delta] = []
         tokens, draft = self.sequence.chain.tokens, iter(self.sequence.draft)
+        if self._withheld and len(rows):
+            tokens.append(self._withheld.token)
+            self.finish_reason = self._withheld.finish_reason
+            return [self._withheld]
         try:
             for row, logits in enumerate(rows):
                 if (following := position + row + 1) < len(tokens):
@@ -123,41 +130,53 @@ class Branch:
                     break
         except GenerationError as error:
             return [*deltas, Delta(self.request.id, self.index, error=error)]
-        if (self._drafter or self._prior_tokens) and deltas and not self.finish_reason:
-            self.sequence.draft = self._next_draft()
+        if self.finish_reason and 1 < len(deltas) < len(rows) and not self._can_rewind:
+            # Its state goes back to before the draft. One more step gets the whole answer cached.
+            self._withheld, self.finish_reason = deltas.pop(), None
+            tokens.pop()
+        if deltas and (self.sequence.draft or self._prior_tokens):
+            self.sequence.draft = self._prior_draft()
         return deltas
+
+    def takes(self, token: int, is_drawn: bool) -> bool:
+        """Whether a row's best token, or the one that the runner drew, is all that it needs.
+
+        In the usual step it is, and then `append` does what `advance` would.
+        """
+        if not self._is_simple or not self.token_ids or self.sequence.draft or self._withheld:
+            return False
+        return token >= 0 and (is_drawn or self.sampler.takes_best)
+
+    def append(
+        self, token: int, logprobs: Scores | None, now: float, may_end: bool = True
+    ) -> Delta:
+        latency = now - self.last_token_time if self.token_ids else None
+        self.last_token_time = now
+        self.sequence.chain.tokens.append(token)
+        self.token_ids.append(token)
+        # The client's stops cut neither reasoning nor an answer that its grammar holds open.
+        text = self._decode_and_check_stop(token, self._has_stops and may_end)
+        finish, stop = self.finish_reason, self._stop_reason
+        return Delta(self.request.id, self.index, token, text, logprobs, finish, stop, now, latency)
 
     def _update_tier_tokens(self) -> None:
         size, sequence = self.request.chain.block_size, self.sequence
         sequence.tier_tokens = min(self._tier_blocks, sequence.reusable // size) * size
 
-    def _next_draft(self) -> list[int]:
+    def _prior_draft(self) -> list[int]:
+        """Generation is deterministic, so the prior tokens are a draft that is always right."""
         done = len(self.token_ids)
         room = self.request.max_tokens - done - 1
-        if self._drafter and not self.is_replaying:
-            return self._drafter.propose(self.sequence.chain.tokens, room)
-        # Generation is deterministic, so the prior tokens are a draft that is always right.
         return list(self._prior_tokens[done : done + min(room, MAX_LOGIT_ROWS)])
 
     def _generate(self, logits: Row, drawn: Drawn | None, now: float) -> Delta:
-        params = self.request.params
-        # The client's stops cut neither reasoning nor an answer that its grammar holds open.
-        may_stop = bool(params.stop or params.stop_token_ids) and self.sampler.may_end
+        params, may_end = self.request.params, self._has_stops and self.sampler.may_end
         token, logprobs = self.sampler.sample(logits, drawn), None
         if params.logprob_token_ids:
             logprobs = self._score(logits, token, 0, params.logprob_token_ids)
         elif params.logprobs is not None:
             logprobs = self._score(logits, token, params.logprobs)
-        latency = now - self.last_token_time if self.token_ids else None
-        self.last_token_time = now
-        self.sequence.chain.tokens.append(token)
-        self.token_ids.append(token)
-        text = self._decode_and_check_stop(token, may_stop)
-        finish, stop = self.finish_reason, self._stop_reason
-        delta = Delta(
-            self.request.id, self.index, token, text, logprobs, finish, stop, now, latency
-        )
-        outputs = self.request.options.outputs
+        delta, outputs = self.append(token, logprobs, now, may_end), self.request.options.outputs
         return delta if outputs is None else delta._replace(row=logits[outputs].copy())
 
     def _decode_and_check_stop(self, token: int, may_stop: bool) -> str:

@@ -41,7 +41,7 @@ class TokenCounts(Observer):
     def on_step(self, step: StepResult) -> None:
         self.generated += [delta.error for delta in step.deltas].count(None)
         self.computed += step.num_tokens
-        self.prompt_computed += step.num_tokens - sum(not delta.prefill for delta in step.deltas)
+        self.prompt_computed += step.num_tokens - [d.prefill for d in step.deltas].count(None)
         if step.num_tokens >= _PREFILL_TOKENS * len(step.spans):
             prefills = (span for span in step.spans if span.stop - span.start > 1)
             for tenant in {span.sequence.tenant for span in prefills}:

@@ -4,6 +4,7 @@ import time
 from collections import Counter, abc
 from concurrent.futures import wait
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from reprise.backends.base import Draw, Drawn, Floats, Runner
@@ -15,13 +16,16 @@ from reprise.engine.branch import Branch, RequestState
 from reprise.engine.counts import DraftCounts, TokenCounts
 from reprise.engine.delta import Delta
 from reprise.engine.interrupts import uninterrupted
+from reprise.engine.next_turns import NextTurns, Predictor
 from reprise.engine.observer import Observer, Observers, StepResult
 from reprise.engine.offload import Offload
 from reprise.engine.request import Request
 from reprise.engine.retention import Deletions, RetentionManager
+from reprise.engine.sampling import best_tokens
 from reprise.engine.scheduler import Plan, Scheduler, Span
 from reprise.engine.scores import ScoreCache
 from reprise.engine.sequence import Sequence
+from reprise.engine.speculation.speculator import Speculator
 from reprise.engine.step import PendingStep, launch
 from reprise.errors import GenerationError
 from reprise.text.tokenizing.tokenizer import Tokenizer
@@ -46,8 +50,10 @@ class Engine:
     ) -> None:
         self.config = config
         self.counts = TokenCounts()
-        self._speculation = config.speculation if pool.layout.can_rewind else None
-        longest = self._speculation.num_speculative_tokens if self._speculation else 0
+        self._branches: dict[Sequence, Branch] = {}
+        drafting = config.drafting
+        self._speculator = Speculator(drafting, pool, self._branches) if drafting else None
+        longest = drafting.num_speculative_tokens if drafting else 0
         self.draft_counts = DraftCounts(accepted=[0] * longest)
         self.step_tokens = runner.step_tokens - (features.overshoot if features else 0)
         self.scheduler = Scheduler(pool, config.max_num_seqs, self.step_tokens, config.max_loras)
@@ -59,9 +65,9 @@ class Engine:
         self.observers = Observers([self.counts, self.draft_counts, self.scores])
         self.retention = RetentionManager(self.scheduler, tiers, config.pin_quota, self.observers)
         self._offload = Offload(tiers, runner, self.retention, pool) if tiers else None
-        self.observers.extend(filter(None, (self._offload, features)))
+        self.observers.extend(filter(None, (self._offload, features, self._speculator)))
         self.tokenizer = tokenizer
-        self._branches: dict[Sequence, Branch] = {}
+        self.next_turns: NextTurns | None = None
         self._requests: dict[Request, RequestState] = {}
         self._run: list[Request] = []  # Those of the current call of `run`.
         self._ahead: PendingStep | None = None
@@ -82,6 +88,19 @@ class Engine:
         """Add an observer that needs the pool's changes, which are otherwise not recorded."""
         self.observers.append(observer)
         self.scheduler.pool.changes = []
+
+    def compute_next_turns(self, predict: Predictor) -> None:
+        """For a driver that gives `next_turns` a step whenever the engine is idle."""
+        self.next_turns = NextTurns(self, predict)
+        self.observers.append(self.next_turns)
+
+    def compute_unasked(self, plan: Plan, after: RequestState) -> None:
+        """Run another scheduler's plan, for the turn after a request that is over."""
+        self.observers.notify(lambda observer: observer.on_unasked_step(after))
+        self._copy(plan.copies)
+        if spans := list(plan.spans):
+            slots = self.adapters.of([after.request.options.adapter]) if self.adapters else []
+            launch(self.runner, self.scheduler.pool, spans, None, slots).wait()
 
     def submit(self, request: Request) -> None:
         state = self._requests[request] = RequestState(request)
@@ -168,7 +187,7 @@ class Engine:
 
     def _launch(self) -> PendingStep | None:
         # Sequences that share blocks become neighbours, so attention reads those blocks once.
-        spans = sorted(self._plan().spans, key=lambda span: span.sequence.table)
+        spans = sorted(self._plan().spans, key=attrgetter("sequence.table"))
         if self.adapters:  # Likewise for an adapter's weights.
             spans.sort(key=lambda span: span.sequence.adapter or "")
         return self._start(spans) if spans else None
@@ -187,7 +206,8 @@ class Engine:
     def _launch_ahead(self, pending: PendingStep) -> PendingStep | None:
         """Queue the next step behind this one, so that a GPU never waits for Python."""
         branches = [self._branches[sequence] for sequence in self.scheduler.running]
-        if not all(branch.can_run_ahead for branch in branches):
+        # A draft must wait for the token before it.
+        if any(branch.is_replaying for branch in branches) or self._drafts():
             return None
         ending = {branch.sequence for branch in branches if branch.is_at_last_token}
         plan = self.scheduler.plan_ahead(pending.spans, ending)
@@ -196,17 +216,36 @@ class Engine:
         self._copy(plan.copies)
         return self._start(list(plan.spans), pending)
 
+    def _drafts(self) -> dict[Sequence, list[int]]:
+        return self._speculator.drafts(self.scheduler.running) if self._speculator else {}
+
     def _complete(self, pending: PendingStep) -> list[Delta]:
         logits, drawn = pending.wait()
         deltas: list[Delta] = []
-        row, now = 0, time.monotonic()
+        row = num_tokens = drafted = discarded = 0
+        now, running = time.monotonic(), self.scheduler.running
+        ready = [own.token for own in drawn] if self.runner.draws else best_tokens(logits)
         for span in pending.spans:
-            rows = slice(row, row := row + span.num_logits)
-            # It may have stopped since the launch, or a sibling may have failed in this loop.
-            if span.sequence in self.scheduler.running:
-                deltas += self._commit(span, logits[rows], drawn[rows], now)
-        num_tokens = sum(span.stop - span.start for span in pending.spans)
-        result = StepResult(pending.spans, num_tokens, now - pending.start_time, deltas)
+            sequence, start, stop, num_logits = span
+            first, row, num_tokens = row, row + num_logits, num_tokens + stop - start
+            if sequence not in running:  # It has stopped since the launch, or a sibling has failed.
+                continue
+            branch, guessed = self._branches[sequence], stop - len(sequence.chain.tokens)
+            if num_logits == 1 and not guessed and branch.takes(ready[first], self.runner.draws):
+                deltas.append(branch.append(ready[first], None, now))
+                self.scheduler.commit(span)
+                if self._offload or branch.finish_reason:
+                    self._after_commit(branch, False)
+                continue
+            rows = slice(first, row)
+            deltas += (own := self._commit(span, logits[rows], drawn[rows], now))
+            if guessed > 0:
+                drafted += guessed
+                discarded += guessed if sequence.is_rewound else guessed + 1 - len(own)
+        seconds = now - pending.start_time
+        result = StepResult(
+            pending.spans, num_tokens - discarded, seconds, deltas, drafted, discarded
+        )
         self.observers.notify(lambda observer: observer.on_step(result))
         return deltas
 
@@ -228,27 +267,37 @@ class Engine:
         self.scheduler.commit(span)
         self.scores.save(branch, span.stop - span.num_logits + 1)
         is_first = not state.first_token_time and bool(deltas)
-        if self._offload:
-            self._offload.save(state, span.sequence, now=is_first)
         if speculated:
             self.observers.notify(lambda observer: observer.on_draft(drafted, len(deltas) - 1))
         if is_first:
             deltas[0] = deltas[0]._replace(prefill=state.prefill)
-            self._after_prefill(state, now)
+            state.first_token_time = now
+        self._after_commit(branch, is_first)
+        return deltas
+
+    def _after_commit(self, branch: Branch, is_first: bool) -> None:
+        state = self._requests[branch.request]
+        if self._offload:
+            self._offload.save(state, branch.sequence, now=is_first)
+        if is_first:
+            self._after_prefill(state)
         if branch.finish_reason:
             self._remove_branch(state, branch)
             if not self._unfinished(state.request):
                 self._finish(state, state.branches[0].finish_reason or "stop")
-        return deltas
 
     def _plan(self) -> Plan:
         """Plan the next step, and start the copies and fetches that it needs."""
+        if self.next_turns:
+            self.next_turns.pause()
         if offload := self._offload:
             offload.take_lookups()
         for sequence, stop, restored in offload.arrivals() if offload else ():
             self.scheduler.restore(sequence, stop)
             self._admit(self._branches[sequence], restored)
         self.scores.supply_waiting()
+        for sequence, draft in self._drafts().items():
+            sequence.draft = draft
         plan = self.scheduler.plan()
         for sequence in plan.admitted:
             self._admit(self._branches[sequence], Counter())
@@ -272,8 +321,8 @@ class Engine:
             state.admit()
             self.observers.notify(lambda observer: observer.on_admit(state, restored))
 
-    def _after_prefill(self, state: RequestState, now: float) -> None:
-        state.first_token_time, first = now, state.branches[0].sequence
+    def _after_prefill(self, state: RequestState) -> None:
+        first = state.branches[0].sequence
         self.observers.notify(lambda observer: observer.on_first_token(state))
         if first.writes_cache:
             self.retention.pin_requested(state.request)
@@ -293,7 +342,8 @@ class Engine:
 
     def _add_branch(self, state: RequestState, sibling: Sequence | None = None) -> None:
         caching, index = self.config.enable_prefix_caching, len(state.branches)
-        branch = Branch(state.request, index, self.tokenizer, caching, self._speculation)
+        can_rewind = self.scheduler.pool.layout.can_rewind
+        branch = Branch(state.request, index, self.tokenizer, caching, can_rewind)
         if sibling:
             branch.sequence.writes_cache = sibling.writes_cache
             branch.sequence.offloaded_blocks = sibling.offloaded_blocks

@@ -238,8 +238,6 @@ def _report_states(config: EngineConfig, layout: Layout, blocks: int) -> None:
         states,
         " Little can be reused: raise --kv-cache-memory-bytes." * (states < _FEW_STATES),
     )
-    if config.speculation:
-        log.warning("Speculation is off, since a recurrent state cannot be wound back.")
 
 
 def _open_tiers(

@@ -16,9 +16,11 @@ log = logging.getLogger(__name__)
 
 class StepResult(NamedTuple):
     spans: list[Span]
-    num_tokens: int  # In all the spans.
+    num_tokens: int  # In all the spans, but for those that were discarded.
     seconds: float
     deltas: list[Delta]
+    drafted: int = 0  # Rows that were guessed,
+    discarded: int = 0  # and those of them that were computed in vain.
 
 
 class Observer:
@@ -38,6 +40,9 @@ class Observer:
 
     def on_draft(self, proposed: int, accepted: int) -> None:
         """A draft has been checked. Both numbers are in tokens."""
+
+    def on_unasked_step(self, state: RequestState) -> None:
+        """Blocks are computed for the turn after this request, which is over. See next_turns.py."""
 
     def on_step(self, step: StepResult) -> None:
         """A step is committed. Its deltas have not gone out yet."""

@@ -42,6 +42,15 @@ def best_token(logits: Row) -> int:
     return token
 
 
+def best_tokens(rows: Row) -> list[int]:
+    """That of each row, or -1 where `best_token` would fail."""
+    if not rows.size:
+        return []
+    tokens = rows.argmax(1)
+    best: list[int] = np.where(np.isfinite(rows[np.arange(len(rows)), tokens]), tokens, -1).tolist()
+    return best
+
+
 def draw(logits: Row, params: SamplingParams, chance: float) -> int:
     """Apply temperature, min_p, top_k and top_p in vLLM's order, and pick by a uniform `chance`."""
     peak = logits[best_token(logits)]
@@ -110,11 +119,16 @@ class Sampler:
         self.forced: deque[int] = deque()  # The next tokens, whatever the logits say.
         self._grammar = request.grammar.copy() if request.grammar else None
         self._adjuster = Adjuster.of(request, answer)
+        self.takes_best = not self._adjuster and request.params.temperature < _GREEDY_BELOW
 
     @property
     def may_end(self) -> bool:
         """Whether the answer so far is one that its grammar allows."""
         return self._grammar is None or self._grammar.is_accepting
+
+    def certain_tokens(self) -> list[int]:
+        """The next ones, as far as they do not depend on the logits."""
+        return [*self.forced] or (self._grammar.forced_tokens() if self._grammar else [])
 
     def may_end_without(self, tail: str) -> bool:
         """Whether its grammar allows the answer so far, less that text at its end."""

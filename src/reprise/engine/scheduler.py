@@ -78,6 +78,7 @@ class Scheduler:
         self._waiting: dict[str, WaitingQueue] = {}
         self._max_sequences = min(max_sequences, step_tokens)
         self._step_tokens = step_tokens
+        self._has_only_blocks = pool.layout.resumes_anywhere
         self._turns = AdapterTurns(max_adapters)
         self._arrivals = itertools.count()
         self._running_by_tenant: Counter[str] = Counter()
@@ -116,19 +117,19 @@ class Scheduler:
         self._even_out_tenants()
         self._append_blocks()
         # A sequence with one pending token always runs, so no prefill holds up a stream.
-        spans = []
+        spans, spare = [], self._step_tokens - len(self.running)
         self._prefilling = []
         for sequence in self.running:
-            start = sequence.computed
-            if start + 1 == len(sequence.chain.tokens):
-                spans.append(Span(sequence, start, start + 1, 1))
+            start, stop = sequence.computed, len(sequence.chain.tokens)
+            if start + 1 == stop or (sequence.is_rewound and stop - start <= spare):
+                spans.append(Span(sequence, start, stop, 1))
+                spare -= stop - start - 1
             else:
                 self._prefilling.append(sequence)
-        planning = _Planning(self._step_tokens - len(spans))
+        planning = _Planning(spare + len(self._prefilling))
         self._share_budget(planning)
         self._keep_forks(planning.admitted)
-        if self.pool.layout.can_rewind:
-            self._add_drafts(spans, planning.budget)
+        self._add_drafts(spans, planning.budget)
         for sequence, tokens in planning.grants.items():
             start, stop = sequence.computed, sequence.computed + tokens
             spans.append(Span(sequence, start, stop, max(0, stop - sequence.logits_from)))
@@ -173,9 +174,14 @@ class Scheduler:
         Drafts that were rejected lie past the chain's end, so they never reach the cache.
         """
         sequence, start, chain = span.sequence, span.start, span.sequence.chain
-        computed = sequence.computed = min(span.stop, len(chain.tokens) - 1)
+        last = len(chain.tokens) - 1
+        if start + 1 == span.stop == last and last % chain.block_size and self._has_only_blocks:
+            sequence.computed = sequence.logits_from = last  # The usual case: nothing else changes.
+            return
+        computed = span.stop if span.stop <= last else self.pool.rewind(sequence, last)
+        sequence.computed, sequence.is_rewound = computed, computed < last < span.stop
         if span.num_logits:
-            sequence.logits_from = computed
+            sequence.logits_from = min(span.stop, last)
         if computed == len(sequence.table) * chain.block_size:
             self._need_block.append(sequence)
         # A prompt's last tokens are published at once. An answer's wait until a block is full.
@@ -358,15 +364,17 @@ class Scheduler:
 
     def _add_drafts(self, spans: list[Span], budget: int) -> None:
         """Lengthen decode spans by their drafts, with whatever budget and blocks are spare."""
-        for number, (sequence, start, stop, _) in enumerate(spans):
-            if sequence.draft and budget > 0:
+        for number in [number for number, span in enumerate(spans) if span.sequence.draft]:
+            sequence, start, stop, _ = spans[number]
+            if budget > 0:
                 size, table = sequence.chain.block_size, sequence.table
                 end = stop + min(len(sequence.draft), budget)
                 while len(table) * size < end and self.pool.available:
                     self.pool.append_blocks(sequence)
                 end = min(end, len(table) * size)
-                spans[number] = Span(sequence, start, end, end - start)
-                budget -= end - stop
+                if end > stop and self.pool.prepare_draft(sequence):
+                    spans[number] = Span(sequence, start, end, 1 + end - stop)
+                    budget -= end - stop
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -382,6 +390,6 @@ class Scheduler:
             self.pool.publish(sequence, stop - 1, stop, last=True)
         self.pool.free(sequence)
         del self.running[sequence]
-        sequence.fetching = False
+        sequence.fetching = sequence.is_rewound = False
         self._running_by_tenant[sequence.tenant] -= 1
         self._queue(*self._turns.leave(sequence))

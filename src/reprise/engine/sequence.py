@@ -27,6 +27,7 @@ class Sequence(BaseSequence):
     cached_tokens: int | None = None  # Fixed at the first admission.
     cached_length: int = 0  # That of its hit. See `Hit`.
     fetching: bool = False  # Admitted, but waiting for blocks from the tiers.
+    is_rewound: bool = False  # Whether it must compute the right part of its last draft again.
     arrival: int = 0
     preemptions: int = 0
     times_overtaken: int = 0

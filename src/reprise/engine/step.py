@@ -4,6 +4,7 @@ import time
 from array import array
 from collections.abc import Callable
 from itertools import accumulate
+from operator import sub
 from typing import TYPE_CHECKING, NamedTuple
 
 from reprise.backends.base import Batch, Outcome, Runner
@@ -31,27 +32,30 @@ def launch(
     after: PendingStep | None = None,
 ) -> PendingStep:
     """With `after`, each span is one token: the one that `after` has yet to draw."""
-    tokens, tables = array("i"), array("i")
+    tokens = array("i")
     if after:
         ends = accumulate(span.num_logits for span in after.spans)
         last = {span.sequence: end - 1 for span, end in zip(after.spans, ends, strict=True)}
         tokens.extend(~last[span.sequence] for span in spans)
     else:
-        for span in spans:
-            known = span.sequence.chain.tokens
-            tokens.frombytes(known[span.start : span.stop].tobytes())
-            if span.stop > len(known):
-                tokens.extend(span.sequence.draft[: span.stop - len(known)])
-    for span in spans:
-        tables += span.sequence.table
+        for sequence, start, stop, _ in spans:
+            known = sequence.chain.tokens
+            if start + 1 == stop:
+                tokens.append(known[start])
+                continue
+            tokens.frombytes(known[start:stop].tobytes())
+            tokens.extend(sequence.draft[: max(0, stop - len(known))])
+    sequences, starts, stops, num_logits = zip(*spans, strict=True)
+    own_tables = [sequence.table for sequence in sequences]
+    tables = array("i", b"".join(own_tables))
     batch = Batch(
         tokens=tokens,
-        starts=[span.start for span in spans],
-        counts=[span.stop - span.start for span in spans],
-        num_logits=[span.num_logits for span in spans],
-        table_sizes=[len(span.sequence.table) for span in spans],
+        starts=starts,
+        counts=list(map(sub, stops, starts)),
+        num_logits=num_logits,
+        table_sizes=list(map(len, own_tables)),
         tables=pool.slots.tables(tables),
-        state_plans=pool.state_plans(span.sequence for span in spans),
+        state_plans=pool.state_plans(sequences),
         adapters=adapters,
     )
     batch = features.fed(batch, spans) if features else batch

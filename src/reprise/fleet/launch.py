@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from reprise.backends.cpu.machine import usable_cores
+from reprise.backends.cpu.machine import cores_by_node, usable_cores
 from reprise.engine.device import choose_device
 from reprise.engine.loader import download, open_source, require_generating
 from reprise.errors import InvalidValue, ModelError
@@ -141,7 +141,7 @@ def _cpus_each(nodes: list[float], replicas: int) -> float:
 
 
 def _cores_each(count: int) -> list[list[int]]:
-    """Under a CPU quota there are more cores than can be used, and none is ours alone."""
-    cores = sorted(os.sched_getaffinity(0))
+    """Neighbours by NUMA node. Under a CPU quota, no core is ours alone."""
+    cores = [core for node in cores_by_node().values() for core in node]
     starts = range(0, len(cores) - count + 1, count) if len(cores) == usable_cores() else ()
-    return [cores[start : start + count] for start in starts]
+    return [[cpu for core in cores[start : start + count] for cpu in core] for start in starts]

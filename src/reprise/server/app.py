@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -33,6 +34,7 @@ from reprise.server.monitoring.advisor import Advisor
 from reprise.server.monitoring.metrics import Metrics
 from reprise.server.monitoring.outcomes import OutcomeMiddleware
 from reprise.server.monitoring.stats_log import log_recent_work
+from reprise.server.next_turn import predict_next_turn
 from reprise.server.pooling import AsyncPooler, run_poolers
 from reprise.server.protocols import (
     chat,
@@ -99,6 +101,8 @@ def create_service(
     )
     for name in settings.warm:
         prefixes.warm_at_start(service, Path(name).expanduser(), tenants(settings) or [""])
+    if settings.compute_next_turns:
+        engine.compute_next_turns(partial(predict_next_turn, processor))
     engine.observers += metrics, recent  # Only now, so that they leave out the warming.
     return service
 

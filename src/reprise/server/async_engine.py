@@ -21,6 +21,7 @@ from reprise.server.stream import Stream
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _IDLE_SECONDS = 1  # Between checks for expired pins, while no step runs.
+_PAUSE_SECONDS = 0.05  # A client that sends its next request at once leaves no such pause.
 CALLS_FOR_EACH_KEY = 4  # Between two steps. Some of them copy a list of all the cached blocks.
 
 
@@ -111,10 +112,17 @@ class AsyncEngine:
             yield self._jobs.get()
 
     def _await_job(self) -> Callable[[], object] | None:
+        turns = self._engine.next_turns
+        has_turns = bool(turns and turns.has_work and not self.failure)
         try:
-            return self._jobs.get(timeout=_IDLE_SECONDS)
+            return self._jobs.get(timeout=_PAUSE_SECONDS if has_turns else _IDLE_SECONDS)
         except Empty:
-            return self._engine.retention.expire_pins
+            return self._use_pause if has_turns else self._engine.retention.expire_pins
+
+    def _use_pause(self) -> None:
+        turns = self._engine.next_turns
+        while turns and turns.has_work and self._jobs.empty():
+            turns.step()
 
     def _abort(self, request: Request) -> None:
         if not self.failure:

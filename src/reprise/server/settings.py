@@ -38,6 +38,8 @@ class ServerSettings:
     """Seconds that running requests get to finish after SIGTERM."""
     warm: tuple[str, ...] = ()
     """Files of prefixes to compute before serving, for each key. See `reprise cache warm`."""
+    compute_next_turns: bool = True
+    """While idle, compute a reply as the template will rewrite it, so that the next turn hits."""
     request_log: str | None = None
     """A file to append each request to, prompt and all, for `reprise analyze`."""
     store_responses: bool = True

@@ -67,7 +67,7 @@ def test_rules_are_applied_on_the_gpu_while_the_next_step_is_queued(model):
     assert seen == [False, True, True, True]
 
 
-def test_speculation_and_preemption_change_nothing(model):
+def test_speculation_and_preemption_change_nothing(model, cheap_drafts):
     prompts = [[7, 8] * 7, [9, 8] * 7]
     params = [greedy(6, temperature=0.01, seed=3), greedy(6, allowed_token_ids=[8])]
     plain = answers(ask(load(model), prompts, params))

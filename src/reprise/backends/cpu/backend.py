@@ -1,5 +1,6 @@
 """The CPU as a backend: which kernels, how many threads, and where the memory goes."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,7 +19,7 @@ from reprise.backends.base import (
 )
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.adapters import CpuAdapters
-from reprise.backends.cpu.machine import memory_bytes, usable_cores
+from reprise.backends.cpu.machine import cores_by_node, memory_bytes, usable_cores
 from reprise.backends.cpu.outliers import even_out
 from reprise.backends.cpu.packing import Matrix, Packer
 from reprise.backends.cpu.recorder import Buffers, Recorder
@@ -134,6 +135,9 @@ class CpuBackend:
 @cache
 def _shared_device(instruction_set: str, threads: int, process: int) -> _native.Device:
     """The models of a process take turns on one set of threads. A fork has none of its parent's."""
+    if (nodes := len(cores_by_node())) > 1:
+        advice = "These cores are on %d NUMA nodes. With --replicas %d, each reads its own memory."
+        logging.getLogger(__name__).info(advice, nodes, nodes)
     return _native.Device(instruction_set, threads)
 
 

@@ -10,15 +10,31 @@ import psutil
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores of the CPU affinity mask, or fewer under a cgroup quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+    """The cores of the CPU affinity mask, or fewer under a cgroup quota.
+
+    Hardware threads of one core count once, since one of them keeps its multipliers busy.
+    """
+    limits = [sum(map(len, cores_by_node(root).values())) or psutil.cpu_count(logical=False) or 1]
     for group in _cgroups(root, "cpu"):
         words = _read(group, "cpu.max") or _read(group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if words and words[0].isdecimal():
             # Rounded down: a thread over the quota gets all of them throttled.
             limits.append(max(1, math.floor(int(words[0]) / int(words[1]))))
     return min(limits)
+
+
+def cores_by_node(root: Path = Path("/")) -> dict[int, list[list[int]]]:
+    """For each NUMA node, its cores in the affinity mask, each as its hardware threads.
+
+    Only Linux tells this, so anywhere else there are none.
+    """
+    nodes: dict[int, dict[str, list[int]]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+        (core,) = _read(folder, "topology/thread_siblings_list") or [str(cpu)]
+        nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
+    return {node: list(cores.values()) for node, cores in nodes.items()}
 
 
 def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:

@@ -54,6 +54,10 @@ class EventSource(Observer):
     def on_finish(self, state: RequestState, reason: str) -> None:
         self._finished.append(state)
 
+    def on_unasked_step(self, state: RequestState) -> None:
+        self.on_admit(state, Counter())
+        self._finished.append(state)
+
     def on_cache_changed(self, changes: Sequence[Change]) -> None:
         blocks = (change for change in changes if isinstance(change, BlockChange))
         if full := [block for block in blocks if length_of(block.label) == self._block_size]:

@@ -60,7 +60,7 @@ class GgufModel:
             try:
                 return overridden(dict(self._config), self.overrides)
             except InvalidValue:
-                self._require_support()  # That is the likelier cause.
+                self._require_architecture()  # That is the likelier cause.
                 raise
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
@@ -196,12 +196,15 @@ class GgufModel:
     def _weight_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
 
-    def _require_support(self) -> None:
+    def _require_architecture(self) -> None:
         if self._architecture not in ARCHITECTURES:
             raise InvalidValue(
                 f"the architecture {self._architecture!r:.40} is not supported. Use a model of one "
                 f"of these: {', '.join(ARCHITECTURES)}."
             )
+
+    def _require_support(self) -> None:
+        self._require_architecture()
         if any("hadamard" in key for key in self._header.metadata):
             raise InvalidValue("weights that were rotated are not supported. Use another file.")
         if "token_embd.weight" not in self._tensors:

@@ -9,7 +9,6 @@ import numpy as np
 from reprise.backends.base import Floats
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue, ModelError
-from reprise.json_settings import PoolerConfig
 from reprise.models.families import ENCODERS
 from reprise.models.source import ModelSource
 from reprise.models.spec import Output
@@ -62,7 +61,8 @@ def read_recipe(source: ModelSource, config: EngineConfig) -> Recipe | None:
         return None
     try:
         recipe = _by_kind(source, config.wants_pooling)
-        return recipe and _with_overrides(_with_input_rules(recipe, source), config.pooler)
+        recipe = recipe and _with_input_rules(recipe, source)
+        return _with_overrides(recipe, config) if recipe and config.pooler_config else recipe
     except InvalidValue as error:
         raise ModelError(f"Cannot run the model of {source.path}: {error}") from error
 
@@ -181,7 +181,8 @@ def _max_tokens(own: Mapping[str, Any], tokenizer: Mapping[str, Any]) -> int | N
     return int(most)
 
 
-def _with_overrides(recipe: Recipe, given: PoolerConfig) -> Recipe:
+def _with_overrides(recipe: Recipe, config: EngineConfig) -> Recipe:
+    given = config.pooler
     if (is_on := given.use_activation) is not None:
         embeds = recipe.task == "embed"
         recipe = replace(recipe, normalizes=is_on and embeds, by_sigmoid=is_on and not embeds)

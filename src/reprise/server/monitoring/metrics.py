@@ -149,6 +149,10 @@ class Metrics(Collector, Observer):
             "external_unspecified": counts.restored["valkey"],
         }
         yield self._counter_by("vllm:prompt_tokens_cached_by_source", text, "source", sources)
+        turns, text = self._engine.next_turns, "Tokens computed while idle, for a turn yet to come."
+        ahead = CounterMetricFamily("reprise:next_turn_tokens", text, labels=list(self._labels))
+        ahead.add_metric(list(self._labels.values()), turns.computed if turns else 0)
+        yield ahead
         text = "Prompt tokens that were computed, by why."
         yield self._counter_by("reprise:missed_tokens", text, "reason", self._miss_tracker.missed)
 

@@ -34,6 +34,10 @@ class GrammarMatcher:
         """Whether the end may follow."""
         return self._matcher.is_accepting()
 
+    def forced_tokens(self) -> list[int]:
+        """Those that must come next, if there is no choice."""
+        return self._matcher.compute_ff_tokens() if np.count_nonzero(self.allowed) == 1 else []
+
     def accepts_without(self, tokens: Sequence[int], tail: bytes) -> bool:
         """Whether the end may come before `tail`, which ends the tokens that were consumed."""
         matcher, taken, count = self._matcher.deep_copy(), b"", 0
