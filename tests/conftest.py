@@ -41,6 +41,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 BEST, *OTHER_INSTRUCTION_SETS = _native.instruction_sets()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tests need nothing that pip does not install."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if {"page", "store"} & {*item.fixturenames} or parameters.get("tier") == "valkey":
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     """PyTorch and the clients make a million objects, which each full collection would walk."""
     gc.freeze()

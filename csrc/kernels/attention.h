@@ -398,7 +398,8 @@ class HeadAttention {
       if (first <= base && last >= base + kChunk - 1) continue;
       for (int v = 0; v < vectors; ++v) {
         const Ints positions = base + v * kLanes + lane_numbers();
-        scores[r][v] = (positions >= first) & (positions <= last) ? scores[r][v] : splat(-INFINITY);
+        const Ints is_seen = (positions >= first) & (positions <= last);
+        scores[r][v] = is_seen ? scores[r][v] : splat(-INFINITY);
       }
     }
   }

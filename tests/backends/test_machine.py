@@ -1,8 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from reprise import LLM, InvalidValue
+from reprise.backends.cpu import _native
 from reprise.backends.cpu.machine import cores_by_node, memory_bytes, usable_cores
 
 MB = 2**20
@@ -14,6 +16,18 @@ def system(root, membership, files):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
     return root
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="Only Linux lists them.")
+def test_the_instruction_sets_are_those_that_the_system_reports():
+    """Or a build could run the portable kernels, correctly and five times as slowly."""
+    avx512 = "avx512f avx512bw avx512dq avx512vl"
+    needs = {"avx512_zen": f"{avx512} avx512_vnni AuthenticAMD"}
+    needs |= {"avx512_vnni": f"{avx512} avx512_vnni", "avx512": avx512, "avx2": "avx2 fma f16c"}
+    needs |= {"neon": "asimddp", "portable": ""}
+    reported = set(Path("/proc/cpuinfo").read_text().split())
+    expected = [name for name, flags in needs.items() if reported >= set(flags.split())]
+    assert _native.instruction_sets() == expected
 
 
 def test_hardware_threads_count_as_one_core_and_nodes_stay_together(tmp_path, monkeypatch):

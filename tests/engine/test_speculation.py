@@ -25,7 +25,7 @@ def steps_of(llm):
 
 
 @pytest.mark.parametrize(
-    ("family", "few"), [("llama", 9), ("gemma3_text", 14), ("qwen3_5_text", 70)]
+    ("family", "few"), [("llama", 9), ("gemma3_text", 14), ("qwen3_5_text", 120)]
 )
 @pytest.mark.parametrize("is_tight", [False, True])
 def test_the_output_is_the_undrafted_one(tiny_family, family, few, is_tight, cheap_drafts):

@@ -1,20 +1,23 @@
 """The pytest plugin of `make sanitize`: it loads that build, and gives mapped memory red zones."""
 
 import ctypes
+import mmap
 import sys
 import weakref
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 
-NAME, FOLDER = "reprise.backends.cpu._native", "build/sanitize/site/reprise/backends/cpu"
+import numpy as np
+
+NAME, FOLDER = "reprise.backends.cpu._native", "build/sanitize/reprise/backends/cpu"
 sys.modules[NAME] = module_from_spec(spec := PathFinder.find_spec(NAME, [FOLDER]))
 spec.loader.exec_module(sys.modules[NAME])
 
-from reprise.backends.cpu import memory  # noqa: E402
+from reprise.backends.cpu import memory, storage  # noqa: E402
 
 RED_BYTES = 4096
 process = ctypes.CDLL(None)
-allocate, make_slots = memory.Arena.allocate, memory.Slots.__init__
+allocate = memory.Arena.allocate
 
 
 def poison(zone):
@@ -31,10 +34,15 @@ def fenced_piece(arena, size):
     return whole[RED_BYTES : RED_BYTES + size]
 
 
-def fenced_slots(slots, count, size, sparse):
-    make_slots(slots, count + 1, size, sparse)
-    poison(slots.rows[count])
-    slots.memory, slots.rows = slots.memory[: count * size], slots.rows[:count]
+def fenced_region(size):
+    """A cache's memory. A map ends with a page, so the rest of that page is its red zone."""
+    region = memory.reserve(size)
+    if spare := -size % mmap.PAGESIZE:
+        end = np.frombuffer(region, np.uint8).ctypes.data + size
+        span = ctypes.c_void_p(end), ctypes.c_size_t(spare)
+        process["__asan_poison_memory_region"](*span)
+        weakref.finalize(region, process["__asan_unpoison_memory_region"], *span)
+    return region
 
 
-memory.Arena.allocate, memory.Slots.__init__ = fenced_piece, fenced_slots
+memory.Arena.allocate, storage.reserve = fenced_piece, fenced_region

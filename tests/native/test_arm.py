@@ -6,30 +6,27 @@ from pathlib import Path
 
 import pytest
 
+from csrc.build import SOURCES, Compiler
 from reprise.backends.cpu.backend import KERNEL_VERSION
 from tests.backends.test_kernel_version import DIGESTS
 from tests.backends.test_kernels import TOLERANCES
 
-COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-BUILD = Path(__file__).parents[2] / "build" / "arm"  # Kept between runs.
-needs_tools = pytest.mark.skipif(
-    not all(map(shutil.which, (COMPILER, EMULATOR, "cmake"))),
-    reason="needs Debian's g++-aarch64-linux-gnu, qemu-user and cmake",
-)
-pytestmark = [pytest.mark.slow, needs_tools]
+EMULATOR = "qemu-aarch64"
+needs_emulator = pytest.mark.skipif(not shutil.which(EMULATOR), reason="needs Debian's qemu-user")
+pytestmark = [pytest.mark.slow, needs_emulator]
 
 
 @pytest.fixture(scope="module")
-def program():
-    settings = ["SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", f"CXX_COMPILER={COMPILER}"]
-    options = [f"-DCMAKE_{setting}" for setting in settings] + ["-DREPRISE_WERROR=ON"]
-    subprocess.run(["cmake", "-S", Path(__file__).parent, "-B", BUILD, *options], check=True)
-    subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
-    return BUILD / "check"
+def program(tmp_path_factory):
+    compiler, path = Compiler("aarch64-linux-musl"), tmp_path_factory.mktemp("arm") / "check"
+    compiler.link(
+        [*compiler.kernels(), [Path(__file__).parent / "check.cpp", f"-I{SOURCES}"]], path
+    )
+    return path
 
 
 def results(program, processor):
-    command = [EMULATOR, "-L", "/usr/aarch64-linux-gnu", "-cpu", processor, program]
+    command = [EMULATOR, "-cpu", processor, program]
     return [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
 
 
