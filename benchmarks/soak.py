@@ -2,6 +2,11 @@
 
     python benchmarks/soak.py [MODEL] [--minutes 20] [-- FLAGS OF THE SERVER]
 
+To have pictures read and weights quantized too:
+
+    python benchmarks/soak.py HuggingFaceTB/SmolVLM-256M-Instruct -- --quantization int8 \\
+        --kv-cache-dtype fp8 --mm-processor-kwargs '{"do_image_splitting": false}'
+
 Each round is a burst of calls. Once the server is quiet, its counters must agree with its request
 log, and each answer with that of a second server, which runs one sequence and caches nothing.
 The server or Valkey is killed in mid-burst during the first third. The last process runs for
@@ -28,8 +33,10 @@ from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from soak_traffic import COMPLETIONS, KEYS, Call, Traffic
+from random_adapter import write_adapter
+from soak_traffic import ADAPTERS, COMPLETIONS, KEYS, Call, Traffic
 
+from reprise import LLM
 from reprise.bench.launch import launch
 from reprise.config import parse_size
 
@@ -37,7 +44,7 @@ CLIENTS, BURST = 8, 40
 COMMON = ("--max-model-len", "768", "--scheduling-policy", "priority", "--api-key", *KEYS)
 REFERENCE = ("--no-enable-prefix-caching", "--no-speculation", "--max-num-seqs", "1")
 SMALL_POOL = ("--num-gpu-blocks-override", "64", "--max-num-batched-tokens", "96")
-VOLATILE = {"id", "item_id", "call_id", "created", "created_at"}
+VOLATILE = {"id", "item_id", "call_id", "previous_response_id", "created", "created_at"}
 VOLATILE |= {"cached_tokens", "created_cache_tokens", "cache_write_tokens"}
 ANTHROPIC_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 ADMIN_ROUTES = ("/v1/cache/pin", "/v1/cache/unpin", "/v1/cache/drop", "/reset_prefix_cache")
@@ -130,6 +137,13 @@ def valkey(port, size):
             process.kill()
 
 
+def adapter_flags(model, folder):
+    """With one slot for the two, they must take turns."""
+    llm = LLM(model, enable_lora=True, load_format="dummy", max_model_len=64)
+    paths = [write_adapter(folder / name, llm, seed) for seed, name in enumerate(ADAPTERS)]
+    return "--enable-lora", "--lora-modules", *(f"{path.name}={path}" for path in paths)
+
+
 class ServerRun:
     """One process of the server, and its part of the request log."""
 
@@ -183,6 +197,7 @@ class Soak:
         self.counts, self.faults = Counter(), []
         self._traffic, self._rng = Traffic(seed), random.Random(seed)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        flags = [*adapter_flags(model, folder), *flags]
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._store_settings = probe.getsockname()[1], 2 * tier_bytes + 2**21
         self._log = stack.enter_context(open(folder / "log", "ab+"))  # noqa: SIM115
@@ -252,10 +267,13 @@ class Soak:
                 self.counts[f"calls of {route}"] += answer.get("success", "id" in answer)
             self._traffic.remember(call, answer)
             return None
-        reference = send(self._reference, call._replace(timeout=None, events=None))
+        reference = send(self._reference, call.for_reference())
         if not reference.complete or not reply.matches(reference):
             return f"{reply} differs from the reference {reference}"
         self._traffic.remember(call, reference.events[0])
+        if reply.complete:
+            self._traffic.remember_response(call, reply.events[0], reference.events[0])
+            self.counts["continued responses"] += bool(call.continues) and not reply.is_error
         kind = "refusals" if reference.is_error else "answers" if reply.complete else "cut answers"
         self.counts[kind] += 1
         if kind == "answers" and reply.cached_tokens() != self.run.cached[call.name]:

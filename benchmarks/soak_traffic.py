@@ -1,10 +1,15 @@
 """What soak.py sends: every protocol and option, bad requests, and calls to the cache API."""
 
+import base64
+import io
 import json
 import random
 from typing import NamedTuple
 
+from PIL import Image
+
 KEYS = ("key-a", "key-b", "key-c")
+ADAPTERS = ("adapter-a", "adapter-b")
 WORDS = "the a red old city river ship saw took gave north stone of and to bread , . 7 é 世界"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -42,6 +47,12 @@ class Call(NamedTuple):
     name: str | None = None  # Only generation requests have one. The request log has it as `user`.
     timeout: float | None = None  # The client hangs up after so many seconds,
     events: int | None = None  # or after so many events.
+    # A stored response that it continues: its id in the server, and in the reference.
+    continues: tuple[str, str] | None = None
+
+    def for_reference(self):
+        ours, theirs = (own.encode() for own in self.continues or ("", ""))
+        return self._replace(body=self.body.replace(ours, theirs), timeout=None, events=None)
 
 
 class Conversation(NamedTuple):
@@ -49,13 +60,23 @@ class Conversation(NamedTuple):
     salt: str | None
     system: str
     turns: tuple[str, ...]
+    adapter: str | None
+    picture: str | None
+
+
+def picture(rng):
+    """A model that reads no pictures gets a note in its place."""
+    Image.frombytes("RGB", (40, 30), rng.randbytes(3600)).save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 class Traffic:
     def __init__(self, seed):
         self._rng = random.Random(seed)
         self._documents = [self._text(self._rng.randint(40, 220)) for _ in range(5)]
+        self._pictures = [picture(self._rng) for _ in range(3)]
         self._conversations = []
+        self.stored = []  # Responses, as their key and their two ids.
         self._pending = {}  # Conversations, by the name of the call.
         self._ids = dict.fromkeys(KEYS, ("none",))
         self._count = 0
@@ -74,6 +95,10 @@ class Traffic:
             turns = (*conversation.turns, reply["choices"][0]["message"]["content"] or "?")
             self._conversations = [*self._conversations[-11:], conversation._replace(turns=turns)]
 
+    def remember_response(self, call, *replies):
+        if call.path == RESPONSES and all("id" in reply for reply in replies):
+            self.stored = [*self.stored[-5:], (call.key, tuple(own["id"] for own in replies))]
+
     def _text(self, words):
         return " ".join(self._rng.choices(WORDS.split(), k=words))
 
@@ -85,7 +110,9 @@ class Traffic:
             document = rng.choice(self._documents)
             if rng.random() < 0.3:
                 document = document[: rng.randrange(len(document))] + self._text(40)
-            start = Conversation(rng.choice(KEYS), rng.choice([None] * 5 + ["x"]), document, ())
+            salt, adapter = rng.choice([None] * 5 + ["x"]), rng.choice([None] * 6 + [*ADAPTERS])
+            shown = rng.choice([None] * 6 + self._pictures)
+            start = Conversation(rng.choice(KEYS), salt, document, (), adapter, shown)
         return start._replace(turns=(*start.turns, self._text(rng.choice([1, 1, 8, 25]))))
 
     def _request(self):
@@ -95,13 +122,20 @@ class Traffic:
         body = self._body(path, conversation) | rng.choice(OPTIONS[:3] * 2 + OPTIONS)
         body |= {"user": name, "seed": self._count, "priority": rng.randint(0, 2)}
         body |= {"stream": rng.random() < 0.5, "cache_salt": conversation.salt}
+        body |= {"model": conversation.adapter} if conversation.adapter else {}
+        key, continues = conversation.key, None
+        if path == RESPONSES and self.stored and rng.random() < 0.4:
+            key, continues = rng.choice(self.stored)
+            body |= {"previous_response_id": continues[0], "input": conversation.turns[-1]}
         if body["stream"]:
             body["stream_options"] = {"include_usage": True}
         elif path == CHAT:
             self._pending[name] = conversation
         chance = rng.random()
         encoded = json.dumps(body | (rng.choice(MISTAKES) if chance < 0.06 else {})).encode()
-        call = Call(conversation.key, path, encoded[:-9] if chance < 0.01 else encoded, name)
+        call = Call(
+            key, path, encoded[:-9] if chance < 0.01 else encoded, name, continues=continues
+        )
         if chance > 0.9:
             return call._replace(timeout=rng.choice([0.002, 0.02, 0.2]))
         return call._replace(events=rng.randint(1, 6)) if chance > 0.8 else call
@@ -143,6 +177,9 @@ class Traffic:
             {"structured_outputs": {"json": SCHEMA}},
             {"prompt_cache_retention": "24h"},
         ]
+        if conversation.picture:
+            shown = {"type": "image_url", "image_url": {"url": conversation.picture}}
+            turns[0]["content"] = [shown, {"type": "text", "text": turns[0]["content"]}]
         messages = [{"role": "system", "content": conversation.system}, *turns]
         return {"messages": messages, "max_tokens": tokens} | rng.choice([{}] * 3 + extras)
 

@@ -4,10 +4,12 @@ import random
 
 import pytest
 
-from tests.fuzz import entries, logs, replies
+from tests.fuzz import entries, headers, logs, replies, weights
 
 
-@pytest.mark.parametrize("harness", [replies, entries, logs], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "harness", [replies, entries, logs, headers, weights], ids=lambda module: module.__name__
+)
 def test_it_holds_for_seeded_inputs(harness):
     for seed in range(60):
         harness.check(random.Random(seed).randbytes(99))
