@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <chrono>
+#include <system_error>
+#include <thread>
 
 namespace reprise {
 namespace {
 
 // Long enough to bridge the gap between two kernels; after it a worker sleeps.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
+// Attention keeps its queries on the stack. By default macOS gives a thread 512 KiB, and musl 128.
+constexpr size_t kStackBytes = 8 << 20;
 // A worker steals from only so many, or each job would move every share's line to every core.
 constexpr int kNeighbours = 8;
 
@@ -26,14 +30,23 @@ void relax() {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
-  try {
-    for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back(&ThreadPool::serve, this, thread);
-    }
-  } catch (...) {
-    stop();
-    throw;
+  const auto start = [](void* self) -> void* {
+    ThreadPool& pool = *static_cast<ThreadPool*>(self);
+    pool.serve(++pool.started_);
+    return nullptr;
+  };
+  workers_.reserve(threads);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  int error = pthread_attr_setstacksize(&attributes, kStackBytes);
+  for (int thread = 1; thread < threads && !error; ++thread) {
+    pthread_t worker;
+    if (!(error = pthread_create(&worker, &attributes, start, this))) workers_.push_back(worker);
   }
+  pthread_attr_destroy(&attributes);
+  if (!error) return;
+  stop();
+  throw std::system_error(error, std::generic_category(), "cannot start a thread");
 }
 
 ThreadPool::~ThreadPool() { stop(); }
@@ -42,7 +55,7 @@ void ThreadPool::stop() {
   stopping_ = true;
   ++jobs_;
   jobs_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  for (const pthread_t worker : workers_) pthread_join(worker, nullptr);
 }
 
 std::byte* ThreadPool::scratch(size_t bytes) {

@@ -1,11 +1,12 @@
 // The thread pool that every kernel splits its work over.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -64,7 +65,8 @@ class ThreadPool {
   void stop();
 
   std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
+  std::vector<pthread_t> workers_;
+  std::atomic<int> started_ = 0;  // Each worker takes its number from this.
   std::vector<Line> scratch_;
   // Read only by a thread that holds an unfinished task, so never while the next job is set up.
   const void* task_ = nullptr;

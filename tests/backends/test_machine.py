@@ -1,11 +1,14 @@
+import mmap
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 
 from reprise import LLM, InvalidValue
 from reprise.backends.cpu import _native
 from reprise.backends.cpu.machine import cores_by_node, memory_bytes, usable_cores
+from tests.support import answers, ask, tokens
 
 MB = 2**20
 
@@ -28,6 +31,20 @@ def test_the_instruction_sets_are_those_that_the_system_reports():
     reported = set(Path("/proc/cpuinfo").read_text().split())
     expected = [name for name, flags in needs.items() if reported >= set(flags.split())]
     assert _native.instruction_sets() == expected
+
+
+def test_it_runs_without_what_only_linux_has(tiny, tmp_path, monkeypatch):
+    expected = answers(ask(LLM(tiny), [tokens(40)]))
+    monkeypatch.delenv("REPRISE_CPU_THREADS", raising=False)
+    for module, name in (
+        (os, "sched_getaffinity"),
+        (os, "sched_setaffinity"),
+        (mmap, "MADV_HUGEPAGE"),
+    ):
+        monkeypatch.delattr(module, name, raising=False)
+    assert usable_cores(tmp_path) == psutil.cpu_count(logical=False)
+    assert answers(ask(llm := LLM(tiny, cache_dir=tmp_path), [tokens(40)])) == expected
+    assert llm.reset_prefix_cache()
 
 
 def test_hardware_threads_count_as_one_core_and_nodes_stay_together(tmp_path, monkeypatch):

@@ -57,9 +57,10 @@ class ValkeyStore:
             names = list(self._client.scan_iter(f"{self._prefix(realm)}:{self._space.id}:*", 1000))
             for name in names:
                 batch.getrange(name, DIGEST_BYTES, end - 1)
-            # A state's label is shorter, so what is read of it does not hash to its name.
+            # A state's label is shorter, so that many bytes of it do not hash to its name.
             found = zip(names, batch.execute(), strict=True)
-            return [own for name, own in found if name.endswith(key_of(own).hex().encode())]
+            whole = ((name, own) for name, own in found if DIGEST_BYTES + len(own) == end)
+            return [own for name, own in whole if name.endswith(key_of(own).hex().encode())]
 
     def write(self, realm: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         with self._round_trip() as batch:
