@@ -88,11 +88,14 @@ def build_module(target: str, output: Path) -> None:
     headers, library = Path(sysconfig.get_path("include")), Path(nanobind.source_dir())
     if not (headers / "Python.h").exists():
         sys.exit("This Python lacks its C headers. Install python3-dev, or use one from uv.")
-    shared: Unit = ["-DNB_COMPACT_ASSERTIONS", *["-DPy_LIMITED_API=0x030C0000"] * HAS_STABLE_ABI]
+    shared: Unit = ["-DNB_COMPACT_ASSERTIONS"]
+    if HAS_STABLE_ABI:  # Python.h then leaves out stdio.h, which nanobind counts on.
+        shared += "-DPy_LIMITED_API=0x030C0000", "-include", "stdio.h"
     for folder in headers, nanobind.include_dir(), library.parent / "ext/robin_map/include":
         shared += "-isystem", folder
     compiler = Compiler(target)
-    units = [*compiler.kernels(), [library / "nb_combined.cpp", "-fno-strict-aliasing", *shared]]
+    units = compiler.kernels()
+    units.append([library / "nb_combined.cpp", "-DNB_BUILD", "-fno-strict-aliasing", *shared])
     for name in "module", "device", "program":
         units.append([SOURCES / f"{name}.cpp", "-Wall", "-Wextra", *shared])
     # Python's own functions are found when the module is loaded.

@@ -268,7 +268,9 @@ class EngineConfig:
     @property
     def pictures_per_prompt(self) -> int:
         """vLLM has spelled the limit as image=4, {"image": 4} and {"image": {"count": 4}}."""
-        found = re.search(r"image\W+(?:count\W+)?(\d{1,9})", str(self.limit_mm_per_prompt))
+        found = re.search(
+            r"image[^\w-]+(?:[^}]*count[^\w-]+)?(\d{1,9})", str(self.limit_mm_per_prompt)
+        )
         return 0 if self.language_model_only else int(found[1]) if found else 100
 
     @property

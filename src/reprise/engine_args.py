@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Self
 
-from reprise.compat import FIXED, IGNORED, SWITCHES, check_vllm_options, flag_of
+from reprise.compat import FIXED, IGNORED, LISTS, SWITCHES, check_vllm_options, flag_of
 from reprise.config import EngineConfig
 
 _OTHERS = sorted(IGNORED | FIXED.keys())
@@ -46,8 +46,9 @@ class EngineArgs(EngineConfig):
                 reading = {"nargs": "+"}
             parser.add_argument(flag_of(field.name), default=field.default, **reading)
         for name in _OTHERS:
-            action: Any = BooleanOptionalAction if name in SWITCHES else "store"
-            parser.add_argument(flag_of(name), action=action, help=SUPPRESS)
+            reading = {"action": BooleanOptionalAction} if name in SWITCHES else {}
+            reading = {"nargs": "+"} if name in LISTS else reading
+            parser.add_argument(flag_of(name), help=SUPPRESS, **reading)
         return parser
 
     @classmethod

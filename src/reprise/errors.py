@@ -1,5 +1,8 @@
 """The errors that users are meant to read. Each message names a cause and a remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InvalidValue(ValueError):
     """A request field or a setting that cannot be used. `field` names it."""
@@ -27,3 +30,12 @@ class GenerationError(RuntimeError):
 
 class Unsatisfiable(GenerationError):
     """A request whose own constraints leave it no way to go on."""
+
+
+@contextmanager
+def blaming_model(path: object) -> Iterator[None]:
+    """A bad value that is found meanwhile is a fault of that model's files."""
+    try:
+        yield
+    except InvalidValue as error:
+        raise ModelError(f"Cannot run the model of {path}: {error}") from error

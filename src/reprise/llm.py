@@ -201,7 +201,7 @@ class LLM:
             engine, store = self._any_engine, self._pooler and self._pooler.store
             outcomes = engine.reset_prefix_cache(force=reset_running_requests) if engine else []
             has_reset = outcomes is not None and all(outcome.result() for outcome in outcomes)
-            return has_reset and (not store or store.forget(None))
+            return has_reset and (not store or store.forget(""))
 
     @property
     def _processor(self) -> InputProcessor:

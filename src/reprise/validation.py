@@ -4,7 +4,7 @@ import math
 import re
 import reprlib
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from numbers import Integral, Real
 from types import NoneType
@@ -79,3 +79,9 @@ def parse_duration(field: str, given: object) -> float:
         f"{field} needs a time such as 90s, 5m or 1h, of at most 30d, not {reprlib.repr(given)}.",
         field,
     )
+
+
+def object_in(options: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A member of a JSON object that is an object itself. Empty if it is missing."""
+    require_type(name, value := options.get(name) or {}, dict, "an object")
+    return value

@@ -10,7 +10,7 @@ import pytest
 
 from reprise import InvalidValue
 from reprise.bench.launch import launch
-from reprise.cli.serve import _bind
+from reprise.server.listening import bind
 from reprise.server.settings import ServerSettings
 from tests.processes import run_reprise
 from tests.server.harness import cached, serving, wait_until
@@ -69,8 +69,8 @@ def test_a_port_that_is_taken(tiny):
 
 
 def test_a_port_is_held_while_the_model_loads():
-    with _bind(ServerSettings(port=0)) as first, pytest.raises(InvalidValue, match="Cannot listen"):
-        _bind(ServerSettings(port=first.getsockname()[1]))
+    with bind(ServerSettings(port=0)) as first, pytest.raises(InvalidValue, match="Cannot listen"):
+        bind(ServerSettings(port=first.getsockname()[1]))
 
 
 def test_what_the_shutdown_timeout_cuts_gets_an_error(babbler):

@@ -39,6 +39,7 @@ def test_the_output_is_the_undrafted_one(tiny_family, family, few, is_tight, che
     counts = llm._engine.draft_counts
     assert 0 < sum(counts.accepted) < counts.tokens
     assert answers(results) == answers(ask(plain, prompts, params))
+    assert is_tight or llm._engine.counts.prompt_computed == sum(map(len, prompts))
     assert not plain._engine.draft_counts.drafts
 
     # No rejected draft has reached the cache.
@@ -76,6 +77,7 @@ def test_a_repeated_request_takes_few_steps(tiny, temperature, cheap_drafts):
     first, steps = ask(llm, [tokens(30)], params), steps_of(llm)
     assert answers(ask(llm, [tokens(30)], params)) == answers(first)
     assert len(steps) <= 10
+    assert llm._engine.counts.prefilled.total() == 30
 
 
 def test_only_the_same_tenant_and_salt_draft_from_an_answer(tiny, cheap_drafts):

@@ -50,10 +50,14 @@ def test_adapters_and_embeddings_outlast_a_replica(embedder, babbler, island, tm
         homes = [{replica_that_answers(own, n) for n in range(5)} for own in (first, second)]
         assert (list(map(len, homes)), homes[0] != homes[1]) == ([1, 1], True)
 
+        assert fleet.http.post(
+            "/v1/cache/pin", json={"model": "b", "prompt": tokens(40)}
+        ).is_success
         before, old = embedded(), set(replicas(fleet))
         for pid in re.findall(r"has joined: process (\d+)", "".join(fleet.launched.log)):
             os.kill(int(pid), signal.SIGKILL)
         wait_until(lambda: set(replicas(fleet)) - old)
+        wait_until(lambda: fleet.http.get("/v1/cache").json().get("pinned_tokens"))
         assert replica_that_answers(second, 9) not in old
         assert embedded() == before
         assert fleet.http.post("/v1/unload_lora_adapter", json=named).is_success

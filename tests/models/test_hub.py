@@ -16,7 +16,7 @@ from huggingface_hub import constants
 
 from reprise import LLM
 from reprise.config import EngineConfig
-from reprise.engine.loader import download
+from reprise.engine.opening import download
 from reprise.errors import InvalidValue, ModelError
 from reprise.models import size
 from reprise.models.hub import open_model

@@ -126,7 +126,7 @@ def test_a_bad_picture_is_named(given, reason):
 
 def test_too_many_pictures_or_pixels_are_refused_before_any_is_decoded(monkeypatch):
     monkeypatch.setattr(reader, "identify", None)
-    for limit in {"image": 2}, '{"video": 9, "image": {"count": 2}}', "image=2":
+    for limit in {"image": 2}, '{"video": 9, "image": {"width": 512, "count": 2}}', "image=2":
         with pytest.raises(InvalidValue, match="has 3 pictures, and may have 2"):
             read(*[IMAGE] * 3, limit_mm_per_prompt=limit)
     with pytest.raises(InvalidValue, match="Picture 11 of messages brings them to over"):

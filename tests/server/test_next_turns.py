@@ -4,7 +4,9 @@ import pytest
 
 from reprise import LLM
 from reprise.cache.chain import Chain
+from reprise.cache.labels import Namespace
 from reprise.engine.request import RawRequest, RequestOptions
+from reprise.server.next_turn import _as_received
 from tests.server.harness import MARKS, THINKS_BRIEFLY, cached, serving, wait_until
 from tests.support import answers, ask, greedy, tokens, with_special_tokens
 from tests.templates import TEMPLATES
@@ -55,10 +57,9 @@ class Predicting:
         options = RequestOptions(raw_request=RawRequest("", {}))
         list(self.engine.run([self.llm._processor.request(tokens(20), greedy(60), options)]))
 
-    def idle(self, steps=1000):
-        for _ in range(steps):
-            if self.engine.next_turns.has_work:
-                self.engine.next_turns.step()
+    def idle(self, tokens=1000):
+        while self.engine.next_turns.has_work and self.engine.next_turns.computed < tokens:
+            self.engine.next_turns.step()
 
     def reused(self, prompt):
         return ask(self.llm, [[*prompt, 7]], greedy(1))[0].num_cached_tokens
@@ -68,7 +69,7 @@ class Predicting:
 def test_it_gives_way_to_a_request_and_goes_on_later(tiny_family, family):
     model = Predicting(tiny_family(family))
     model.converse()
-    model.idle(4)
+    model.idle(48)
     model.reused(tokens(30, 2))
     assert model.engine.scheduler.pool.in_use == 0
     model.idle()
@@ -87,10 +88,37 @@ def test_in_a_full_pool_it_takes_only_the_place_of_the_old_reply(tiny):
     assert model.reused(other) == len(other)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_whatever_room_there_is_it_evicts_nothing_else_and_nothing_in_vain(tiny_family, family):
+    def outcome(blocks, length, idles):
+        model = Predicting(tiny_family(family), num_gpu_blocks_override=blocks)
+        model.reused(other := tokens(length, 3))
+        model.converse()
+        before = (pool := model.engine.scheduler.pool).evictions
+        model.idle(1000 * idles)
+        assert model.engine.next_turns.computed or pool.evictions == before
+        return pool.match(Chain(Namespace().root, other, 16), length).tokens
+
+    for blocks, length in (7, 10), (16, 200), (30, 32), (36, 32), (42, 90):
+        if family == "llama" or blocks >= 30:
+            assert outcome(blocks, length, True) == outcome(blocks, length, False)
+
+
+def test_the_text_that_a_stop_has_cut_is_not_expected_back(babbler):
+    llm, params = LLM(babbler), greedy(9)
+    whole = ask(llm, "Hi", params)[0].outputs[0].text
+    request = llm._processor.request("Hi", greedy(9, stop=[whole[-6:-3]]), RequestOptions())
+    llm._engine.submit(request)
+    state, text = llm._engine._requests[request], ""
+    while llm._engine.has_work:
+        text += "".join(delta.text for delta in llm._engine.step())
+    assert _as_received(llm._processor, state) == text != whole
+
+
 def test_a_reset_ends_it(tiny):
     model = Predicting(tiny)
     model.converse()
-    model.idle(4)
+    model.idle(48)
     assert model.llm.reset_prefix_cache()
     model.idle()
     assert model.reused(model.TURN) == 0

@@ -84,6 +84,12 @@ def test_a_pin_blocks_no_request_and_has_a_quota(tight):
     assert tight.complete(tokens(630, 2)).choices
 
 
+def test_openais_parts_are_warmed_as_chat_renders_them(tight):
+    asked = {"role": "user", "content": [{"type": "input_text", "text": "Why? " * 20}]}
+    warmed = post(tight, "warm", messages=[asked])
+    assert cached(tight.chat([asked])) >= warmed["tokens"] - 2 > 40
+
+
 def test_cache_control_pins_up_to_its_mark(tight):
     long_question = {"role": "user", "content": "Why? " * 60}
     system = [{"type": "text", "text": RULES, **MARK}]

@@ -190,3 +190,9 @@ def _e4m3() -> Floats:
 E4M3 = _e4m3()  # The value of each byte as an FP8.
 # Twice the value of each FP4 (E2M1), to make them integers.
 FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
+
+
+def with_halves_paired(weight: Weight, head_dim: int) -> Weight:
+    """Of queries or keys in which the dimensions that turn together are neighbours."""
+    rows = np.arange(weight.shape[0]).reshape(-1, head_dim // 2, 2)
+    return weight.rows(rows.swapaxes(1, 2).ravel())

@@ -173,18 +173,28 @@ class BlockPool:
         """The planned span is void from here on. Returns how far the sequence is then computed."""
         return self._states.rewind(sequence) if self._states else position
 
-    def room_instead_of(self, old: Chain, new: Chain, hit: Hit) -> int:
-        """How many of a new chain's tokens fit, if nothing is evicted but the end of an old one."""
-        size, own = new.block_size, sum(group.sequence_bytes for group in self._groups)
-        wanted = (len(new.tokens) // size + 1 - len(hit.blocks)) * self._whole_bytes + own
-        spare = self._match_blocks(old, len(old.tokens) - 1)
-        for block in (
-            spare.partial_block,
-            *spare.blocks[: new.common(old, len(new.tokens)) // size : -1],
-        ):
-            if self.free_bytes < wanted and block in self._leaves and block != hit.partial_block:
-                self._evict([block])
-        return (len(hit.blocks) + (self.free_bytes - own) // self._whole_bytes) * size - 1
+    def make_room_instead_of(self, old: Chain, new: Chain, hit: Hit, least: int) -> int:
+        """Evict only the end of an old chain, and say how many of a new one's tokens then fit.
+
+        If that could not be `least` more than its hit, nothing is evicted.
+        """
+        size, reserved = new.block_size, sum(group.sequence_bytes for group in self._groups)
+
+        def fitting(nbytes: int) -> int:
+            blocks = len(hit.blocks) + (nbytes - reserved) // self._whole_bytes
+            return min(len(new.tokens), blocks * size - 1)
+
+        _, blocks, last, _ = self._match_blocks(old, len(old.tokens) - 1)
+        end = [*blocks, *([] if last is None else [last])][
+            new.common(old, len(new.tokens)) // size :
+        ]
+        idle = [end[-1], *self._next_leaves(end[-1])] if end and end[-1] in self._leaves else []
+        spare = [block for block in idle[: len(end)] if block != hit.partial_block]
+        if fitting(self.free_bytes + len(spare) * self._block_bytes) >= hit.tokens + least:
+            for block in spare:
+                if fitting(self.free_bytes) < len(new.tokens) and block in self._leaves:
+                    self._evict([block])
+        return fitting(self.free_bytes)
 
     def advance(self, sequence: BaseSequence, restored: bool = False) -> None:
         """Follow a sequence's `computed`, once the blocks up to there are published."""

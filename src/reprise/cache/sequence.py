@@ -36,6 +36,7 @@ class BaseSequence:
     _: KW_ONLY
     tenant: str = ""
     writes_cache: bool = True
+    may_evict: bool = True  # To save a state that it does not need itself.
     # Positions where later prompts are likely to resume, so that windows and states are kept there.
     resume_points: Mapping[int, RetentionPriority] = field(default_factory=dict)
 

@@ -87,7 +87,8 @@ class StateGroup(LayerGroup):
         for position, priority in sorted(self._wanted(sequence, start, stop).items()):
             is_drafted = position > len(sequence.chain.tokens)
             is_new = is_drafted or (position and self._at(sequence.chain, position) is None)
-            if is_new and self._pool.available_bytes >= self.entry_bytes:
+            room = self._pool.available_bytes if sequence.may_evict else self._pool.free_bytes
+            if is_new and room >= self.entry_bytes:
                 running.planned[position] = self._new_state(), priority
 
     def keep_way_back(self, sequence: BaseSequence) -> bool:

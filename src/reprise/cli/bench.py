@@ -79,7 +79,7 @@ def bench(
 def _servers(targets: tuple[str, ...], stack: ExitStack) -> dict[str, str]:
     """Each server's URL by its name. For a model, two servers are started."""
     from reprise.config import EngineConfig
-    from reprise.engine.loader import download
+    from reprise.engine.opening import download
     from reprise.models.hub import open_model
 
     found = [re.fullmatch(r"(?:([^=/]+)=)?(https?://.+)", target) for target in targets]

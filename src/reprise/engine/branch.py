@@ -65,12 +65,10 @@ class Branch:
         self._budget = params.thinking_token_budget
         self._encode = partial(tokenizer.encode, add_special_tokens=False) if tokenizer else None
         self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output)
-        self._stop_reason: int | str | None = None
+        self.stop_reason: int | str | None = None
         self._check_budget()
-        wants_logits = params.logprobs is not None or params.logprob_token_ids
-        wants_logits = wants_logits or request.options.outputs is not None
         may_overrule = request.grammar or self._budget is not None or self._prior_tokens
-        self._is_simple = not (wants_logits or may_overrule)
+        self._is_simple = not (request.needs_logits or may_overrule)
         self._has_stops = bool(params.stop or params.stop_token_ids)
 
     @property
@@ -156,7 +154,7 @@ class Branch:
         self.token_ids.append(token)
         # The client's stops cut neither reasoning nor an answer that its grammar holds open.
         text = self._decode_and_check_stop(token, self._has_stops and may_end)
-        finish, stop = self.finish_reason, self._stop_reason
+        finish, stop = self.finish_reason, self.stop_reason
         return Delta(self.request.id, self.index, token, text, logprobs, finish, stop, now, latency)
 
     def _update_tier_tokens(self) -> None:
@@ -186,7 +184,7 @@ class Branch:
         is_end = token in self.request.end_tokens
         is_end |= is_stop and may_stop and not self._reasoning.is_reasoning
         if is_end:
-            self.finish_reason, self._stop_reason = "stop", token if is_stop else None
+            self.finish_reason, self.stop_reason = "stop", token if is_stop else None
         elif len(self.token_ids) == self.request.max_tokens:
             self.finish_reason = "length"
         if self._detokenizer is None:
@@ -206,7 +204,7 @@ class Branch:
         final = self.finish_reason is not None
         answer, stop = self._stops.scan(answer, final, self.sampler.may_end_without)
         if stop is not None:
-            self.finish_reason, self._stop_reason = "stop", stop
+            self.finish_reason, self.stop_reason = "stop", stop
         return reasoning + answer if params.detokenize else ""
 
     def _check_budget(self) -> None:

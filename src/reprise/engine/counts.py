@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from reprise.engine.branch import RequestState
 from reprise.engine.observer import Observer, StepResult
 
-# A step is timed as prefill if it has this many tokens for each of its sequences.
+# A step is timed as prefill if it has this many prompt tokens for each of its sequences.
 _PREFILL_TOKENS = 16
 
 
@@ -41,8 +41,8 @@ class TokenCounts(Observer):
     def on_step(self, step: StepResult) -> None:
         self.generated += [delta.error for delta in step.deltas].count(None)
         self.computed += step.num_tokens
-        self.prompt_computed += step.num_tokens - [d.prefill for d in step.deltas].count(None)
-        if step.num_tokens >= _PREFILL_TOKENS * len(step.spans):
+        self.prompt_computed += step.prompt_tokens
+        if step.prompt_tokens >= _PREFILL_TOKENS * len(step.spans):
             prefills = (span for span in step.spans if span.stop - span.start > 1)
             for tenant in {span.sequence.tenant for span in prefills}:
                 self.prefilled[tenant] += step.num_tokens

@@ -96,6 +96,7 @@ class Engine:
 
     def compute_unasked(self, plan: Plan, after: RequestState) -> None:
         """Run another scheduler's plan, for the turn after a request that is over."""
+        self._drop_ahead()  # All its sequences have stopped, or the engine would not be idle.
         self.observers.notify(lambda observer: observer.on_unasked_step(after))
         self._copy(plan.copies)
         if spans := list(plan.spans):
@@ -216,13 +217,18 @@ class Engine:
         self._copy(plan.copies)
         return self._start(list(plan.spans), pending)
 
+    def _drop_ahead(self) -> None:
+        if self._ahead:
+            self._ahead.wait()
+        self._ahead = None
+
     def _drafts(self) -> dict[Sequence, list[int]]:
         return self._speculator.drafts(self.scheduler.running) if self._speculator else {}
 
     def _complete(self, pending: PendingStep) -> list[Delta]:
         logits, drawn = pending.wait()
         deltas: list[Delta] = []
-        row = num_tokens = drafted = discarded = 0
+        row = num_tokens = in_prompts = drafted = discarded = 0
         now, running = time.monotonic(), self.scheduler.running
         ready = [own.token for own in drawn] if self.runner.draws else best_tokens(logits)
         for span in pending.spans:
@@ -230,22 +236,20 @@ class Engine:
             first, row, num_tokens = row, row + num_logits, num_tokens + stop - start
             if sequence not in running:  # It has stopped since the launch, or a sibling has failed.
                 continue
-            branch, guessed = self._branches[sequence], stop - len(sequence.chain.tokens)
-            if num_logits == 1 and not guessed and branch.takes(ready[first], self.runner.draws):
+            branch, known = self._branches[sequence], len(sequence.chain.tokens)
+            if num_logits == 1 and stop == known and branch.takes(ready[first], self.runner.draws):
                 deltas.append(branch.append(ready[first], None, now))
                 self.scheduler.commit(span)
                 if self._offload or branch.finish_reason:
                     self._after_commit(branch, False)
                 continue
-            rows = slice(first, row)
-            deltas += (own := self._commit(span, logits[rows], drawn[rows], now))
-            if guessed > 0:
+            deltas += (own := self._commit(span, logits[first:row], drawn[first:row], now))
+            in_prompts += max(0, min(stop, len(branch.request.chain.tokens)) - start)
+            if (guessed := stop - known) > 0:
                 drafted += guessed
                 discarded += guessed if sequence.is_rewound else guessed + 1 - len(own)
-        seconds = now - pending.start_time
-        result = StepResult(
-            pending.spans, num_tokens - discarded, seconds, deltas, drafted, discarded
-        )
+        counts = num_tokens - discarded, in_prompts, drafted, discarded
+        result = StepResult(pending.spans, deltas, now - pending.start_time, *counts)
         self.observers.notify(lambda observer: observer.on_step(result))
         return deltas
 
@@ -256,19 +260,19 @@ class Engine:
         branch = self._branches[span.sequence]
         state = self._requests[branch.request]
         drafted = span.stop - len(span.sequence.chain.tokens)
-        speculated = drafted > 0 and not branch.is_replaying
+        speculated, before = drafted > 0 and not branch.is_replaying, len(branch.token_ids)
         deltas = branch.advance(span.stop - span.num_logits, logits, drawn, now)
         if deltas and deltas[-1].error:
             self._finish(state, "error")
             return deltas
         if self._ahead and deltas and span.sequence.chain.tokens[-1] != drawn[-1].token:
-            self._ahead.wait()  # It has taken a token that was then overruled, so it is void.
-            self._ahead = None
+            self._drop_ahead()  # It has taken a token that was then overruled.
         self.scheduler.commit(span)
         self.scores.save(branch, span.stop - span.num_logits + 1)
         is_first = not state.first_token_time and bool(deltas)
         if speculated:
-            self.observers.notify(lambda observer: observer.on_draft(drafted, len(deltas) - 1))
+            accepted = len(branch.token_ids) - before - 1
+            self.observers.notify(lambda observer: observer.on_draft(drafted, accepted))
         if is_first:
             deltas[0] = deltas[0]._replace(prefill=state.prefill)
             state.first_token_time = now

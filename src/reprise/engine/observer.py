@@ -16,11 +16,17 @@ log = logging.getLogger(__name__)
 
 class StepResult(NamedTuple):
     spans: list[Span]
-    num_tokens: int  # In all the spans, but for those that were discarded.
-    seconds: float
     deltas: list[Delta]
-    drafted: int = 0  # Rows that were guessed,
-    discarded: int = 0  # and those of them that were computed in vain.
+    seconds: float
+    num_tokens: int  # In all the spans, but for those that were discarded.
+    prompt_tokens: int
+    drafted: int  # Rows that were guessed,
+    discarded: int  # and those of them that were computed in vain.
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether each span was one token and its draft."""
+        return self.num_tokens + self.discarded == len(self.spans) + self.drafted
 
 
 class Observer:

@@ -73,6 +73,12 @@ class Request:
     prior_tokens: tuple[tuple[int, ...], ...] = ()
 
     @property
+    def needs_logits(self) -> bool:
+        """Whether its deltas tell more of a row than the token that was drawn."""
+        is_scored = self.params.logprobs is not None or bool(self.params.logprob_token_ids)
+        return is_scored or self.options.outputs is not None
+
+    @property
     def tokenized(self) -> Illustrated:
         """From which a request for the same prompt can be made."""
         return Illustrated(self.chain.tokens, self.pictures, self.prompt)

@@ -140,8 +140,6 @@ class Sampler:
         Those past the answer's end follow from the draft, and count only if it is right.
         """
         params, grammar, draws = self._request.params, self._grammar, []
-        is_scored = params.logprobs is not None or bool(params.logprob_token_ids)
-        is_scored |= self._request.options.outputs is not None
         for position in positions:
             if (generated := position + 1 - len(self._request.chain.tokens)) < 0:
                 draws.append(Draw(needs_logits=True))
@@ -156,7 +154,7 @@ class Sampler:
             if params.temperature >= _GREEDY_BELOW:
                 chance, top_k = uniform(self._request.seed, self._branch, generated), params.top_k
                 rule = params.temperature, _cutoff(params), min(top_k, 2**31), params.top_p, chance
-            draws.append(Draw(*rule, is_scored, adjustment))
+            draws.append(Draw(*rule, self._request.needs_logits, adjustment))
         return draws
 
     def sample(self, logits: Row, drawn: Drawn | None = None) -> int:

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from reprise.engine.input_processor import InputProcessor
-from reprise.engine.loader import load_tokenizer, open_source
+from reprise.engine.opening import load_tokenizer, open_source
 from reprise.fleet import routes
 from reprise.fleet.adapters import FleetCatalog
 from reprise.fleet.dispatcher import FleetDispatcher

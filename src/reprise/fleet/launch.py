@@ -17,11 +17,12 @@ from typing import Any
 
 from reprise.backends.cpu.machine import cores_by_node, usable_cores
 from reprise.engine.device import choose_device
-from reprise.engine.loader import download, open_source, require_generating
+from reprise.engine.opening import download, open_source, require_generating
 from reprise.errors import InvalidValue, ModelError
 from reprise.fleet.ray_isolation import isolated_environment
 from reprise.fleet.settings import LaunchSettings
 from reprise.models.spec import ModelSpec
+from reprise.server.listening import run
 
 log = logging.getLogger(__name__)
 _STOP_SECONDS = 30  # For Ray to stop the replicas, beyond the time that it gives them.
@@ -52,7 +53,6 @@ def serve_fleet(launch: LaunchSettings, listener: socket.socket) -> None:
 
         from reprise.fleet.application import replicas
         from reprise.fleet.gateway import create_gateway
-        from reprise.server.app import run
 
         launch = _on_device(launch, spec, int(ray.cluster_resources().get("GPU", 0)))
         cpus = _cpus_each(nodes, fleet.replicas)

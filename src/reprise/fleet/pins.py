@@ -5,14 +5,19 @@ import logging
 import pickle
 import time
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from fastapi import HTTPException
 
+from reprise.fleet.adapters import with_weights
 from reprise.fleet.registry import ReplicaRegistry, Route
+from reprise.models.adapters.reader import Adapter
 from reprise.server import operations
 from reprise.server.cache_api import prefixes
 from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
+from reprise.server.http.threads import in_thread
+from reprise.server.service import EngineService
 
 log = logging.getLogger(__name__)
 TENANT_BYTES = 64 << 20  # Of bodies, which may be far larger than the prefixes that they pin.
@@ -26,6 +31,7 @@ class _Key(NamedTuple):
 class _Pin(NamedTuple):
     pickled_body: bytes  # So that its size in memory is known.
     expires: float
+    adapter: Adapter | None
 
 
 class FleetPins:
@@ -37,12 +43,14 @@ class FleetPins:
         self._pins: dict[_Key, _Pin] = {}  # The oldest first.
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def warm(self, tenant: str, body: PrefixBody) -> dict[str, Any]:
+    async def warm(
+        self, tenant: str, body: PrefixBody, adapter: Adapter | None = None
+    ) -> dict[str, Any]:
         asked = set(self._registry.members.values())
-        answers = [own for _, own in await self._registry.ask(prefixes.warm, tenant, body=body)]
-        coldest: dict[str, Any] = min(answers, key=lambda answer: answer["cached_tokens"])
+        answers = await self._registry.ask(_warm, tenant, body=body, adapter=adapter)
+        coldest: dict[str, Any] = min((own for _, own in answers), key=itemgetter("cached_tokens"))
         if coldest["pinned_until"]:
-            pin = _Pin(pickle.dumps(body), coldest["pinned_until"])
+            pin = _Pin(pickle.dumps(body), coldest["pinned_until"], adapter)
             self._remember(_Key(tenant, coldest["id"]), pin)
             if not asked.issuperset(self._registry.members.values()):
                 self._registry.joined.set()  # One joined meanwhile, and has not got this pin.
@@ -85,10 +93,11 @@ class FleetPins:
         self._expire()
         for key in list(self._pins):
             async with self._lock_of(key.tenant):
-                if key in self._pins:  # It may have been removed while this loop waited.
-                    body = pickle.loads(self._pins[key].pickled_body)
-                    again = body.model_copy(update={"ttl": self._pins[key].expires - time.time()})
-                    await self._registry.call_all(prefixes.warm, key.tenant, {"body": again})
+                if pin := self._pins.get(key):  # It may have been removed while this loop waited.
+                    body = pickle.loads(pin.pickled_body)
+                    again = body.model_copy(update={"ttl": pin.expires - time.time()})
+                    arguments = {"body": again, "adapter": pin.adapter}
+                    await self._registry.call_all(_warm, key.tenant, arguments)
 
     def _lock_of(self, tenant: str) -> asyncio.Lock:
         """So that a renewal cannot undo a removal. Each cache has one, and waits for no other."""
@@ -130,3 +139,10 @@ class FleetPins:
 
     def _expire(self) -> None:
         self._pins = {key: pin for key, pin in self._pins.items() if pin.expires > time.time()}
+
+
+async def _warm(body: PrefixBody, adapter: Adapter | None, service: EngineService) -> Any:
+    """For each replica. One that has joined since the adapter was loaded must read it first."""
+    if adapter:
+        await in_thread(with_weights, adapter, service)
+    return await prefixes.warm(body, service)

@@ -23,9 +23,9 @@ from reprise.server.cache_api.prefixes import ChosenBody, PrefixBody
 from reprise.server.http.json_io import Json, json_router
 from reprise.server.http.threads import in_thread
 from reprise.server.monitoring import dashboard
+from reprise.server.protocols.adapters import LoadBody, UnloadBody
 from reprise.server.protocols.body import Object
 from reprise.server.protocols.detection import parse_body
-from reprise.server.protocols.models import LoadBody, UnloadBody
 from reprise.server.protocols.responses.body import ResponsesBody
 from reprise.server.service import EngineService, Service, service_of
 
@@ -61,7 +61,8 @@ async def reset_prefix_cache(
 
 @router.post("/v1/cache/warm")
 async def warm(body: PrefixBody, fleet: GatewayDep) -> dict[str, Any]:
-    return await fleet.ledger.pins.warm(fleet.tenant, body)
+    adapter = await in_thread(fleet.adapter, body.model)
+    return await fleet.ledger.pins.warm(fleet.tenant, body, adapter)
 
 
 @router.post("/v1/cache/pin")

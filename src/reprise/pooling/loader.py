@@ -10,8 +10,9 @@ from reprise.config import EngineConfig
 from reprise.engine.device import choose_device, open_backend
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
-from reprise.engine.loader import load_source, load_tokenizer, open_source
-from reprise.errors import InvalidValue, ModelError
+from reprise.engine.loader import load_source
+from reprise.engine.opening import load_tokenizer, open_source
+from reprise.errors import InvalidValue, ModelError, blaming_model
 from reprise.models.digest import model_digest
 from reprise.models.dummy import DummyCheckpoint
 from reprise.models.pooling.bert import Bert, read_bert_spec
@@ -46,7 +47,7 @@ def load_any(model: str, config: EngineConfig, rank: int = 0, share: float = 1) 
 
 
 def load_beside(model: str, main: EngineConfig) -> Pooler:
-    """It shares the main model's device, threads and folder, and none of its other settings."""
+    """It shares the main model's threads and folder, and of its settings only `_INHERITED`."""
     inherited = {name: getattr(main, name) for name in _INHERITED}
     config = EngineConfig(kv_cache_memory_bytes=_SIDE_CACHE, **inherited)
     source = open_source(model, config)
@@ -96,10 +97,8 @@ class _Parts(NamedTuple):
 
 
 def _load_encoder(source: ModelSource, recipe: Recipe, config: EngineConfig) -> _Parts:
-    try:
+    with blaming_model(source.path):
         spec = read_bert_spec(source.config())
-    except InvalidValue as error:
-        raise ModelError(f"Cannot run the model of {source.path}: {error}") from error
     limit = config.context_tokens or min(recipe.max_tokens or 2**30, spec.max_positions)
     require_integer("max_model_len", limit, 1, spec.max_positions)
     tokenizer = _required(load_tokenizer(source, config), source)

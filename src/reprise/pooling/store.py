@@ -25,7 +25,7 @@ CREATE INDEX IF NOT EXISTS eviction ON results (realm, used);
 CREATE TABLE IF NOT EXISTS realms (realm TEXT PRIMARY KEY, bytes INTEGER) WITHOUT ROWID;
 CREATE TRIGGER IF NOT EXISTS charge AFTER INSERT ON results BEGIN
     INSERT INTO realms VALUES (new.realm, length(new.sealed) + {_ROW_BYTES})
-    ON CONFLICT DO UPDATE SET bytes = bytes + excluded.bytes;
+    ON CONFLICT (realm) DO UPDATE SET bytes = bytes + excluded.bytes;
 END;
 CREATE TRIGGER IF NOT EXISTS refund AFTER DELETE ON results BEGIN
     UPDATE realms SET bytes = bytes - length(old.sealed) - {_ROW_BYTES} WHERE realm = old.realm;
@@ -73,10 +73,10 @@ class ResultStore:
                 ).rowcount:
                     db.execute("DELETE FROM realms WHERE realm = ?", (realm,))  # It was damaged.
 
-    def forget(self, realm: str | None) -> bool:
-        """One realm's results, or everybody's. False if that has failed."""
+    def forget(self, realm: str) -> bool:
+        """False if that has failed."""
         with self._tolerating(), self._database.transaction(write=True) as db:
-            db.execute("DELETE FROM results WHERE ?1 IS NULL OR realm = ?1", (realm,))
+            db.execute("DELETE FROM results WHERE realm = ?", (realm,))
             shrink(db)
             return True
         return False

@@ -1,16 +1,12 @@
-"""The application, and running it."""
+"""Putting the application together from a loaded model and the routes."""
 
 import asyncio
 import logging
-import signal
-import socket
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from types import FrameType
 
-import uvicorn
 from anyio.to_thread import current_default_thread_limiter
 from fastapi import APIRouter, FastAPI
 from starlette.middleware.cors import CORSMiddleware
@@ -18,7 +14,6 @@ from starlette.routing import Route
 
 from reprise.engine.engine import Engine
 from reprise.engine.input_processor import InputProcessor
-from reprise.errors import InvalidValue
 from reprise.insight.live.tracker import MissTracker
 from reprise.server import operations
 from reprise.server.adapters import LocalCatalog
@@ -37,6 +32,7 @@ from reprise.server.monitoring.stats_log import log_recent_work
 from reprise.server.next_turn import predict_next_turn
 from reprise.server.pooling import AsyncPooler, run_poolers
 from reprise.server.protocols import (
+    adapters,
     chat,
     completions,
     embeddings,
@@ -57,11 +53,13 @@ from reprise.version import __version__
 log = logging.getLogger(__name__)
 _PROTOCOLS = completions, chat, messages, responses, ollama, invocations, tokenization, dashboard
 GENERATING_ROUTERS = tuple(protocol.router for protocol in _PROTOCOLS)
-_ENGINE_ROUTERS = prefixes.router, explain.router, dashboard.engine_router, models.engine_router
+_ENGINE_ROUTERS = prefixes.router, explain.router, dashboard.engine_router, adapters.router
 
 
 def create_app(model: str, settings: ServerSettings, served: Served) -> FastAPI:
     if not served.generator:
+        if settings.request_log or settings.warm:
+            log.warning("--request-log and --warm need a model that generates, so are ignored.")
         alone = BaseService(model=model, settings=settings, poolers=_async_poolers(served, None))
         refusals = operations.refusing((*GENERATING_ROUTERS, *_ENGINE_ROUTERS))
         return build_app(alone, run_poolers(alone.poolers), [operations.pooling_router, refusals])
@@ -165,48 +163,3 @@ async def _prepare_grammars(processor: InputProcessor, engine: Engine) -> None:
         await asyncio.sleep(0.5)
     with suppress(ValueError):  # A model that cannot have grammars says so when asked for one.
         await asyncio.to_thread(lambda: processor.grammars.prepare())
-
-
-def run(
-    app: FastAPI,
-    settings: ServerSettings,
-    listener: socket.socket,
-    on_signal: Callable[[], object] = lambda: None,
-) -> None:
-    """Serve until a signal comes, and then until the running requests have finished."""
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        ws="none",
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=settings.shutdown_timeout,
-        ssl_certfile=settings.ssl_certfile,
-        ssl_keyfile=settings.ssl_keyfile,
-    )
-    try:
-        config.load()
-    except OSError as error:
-        raise InvalidValue(f"Cannot use --ssl-certfile and --ssl-keyfile: {error}") from error
-
-    class Server(uvicorn.Server):
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            if not self.should_exit:
-                app.state.is_stopping = True
-                on_signal()
-            super().handle_exit(sig, frame)
-
-    server = Server(config)
-    # Uvicorn raises the signal again once it has stopped, which would make the exit code nonzero.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
-    # Connections inherit this, and so do not keep the next server from the port.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    host, port = listener.getsockname()[:2]
-    try:
-        listener.listen()
-    except OSError as error:
-        raise InvalidValue(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
-    scheme = "https" if config.is_ssl else "http"
-    log.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
-    server.run([listener])

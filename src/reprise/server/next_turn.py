@@ -33,9 +33,7 @@ def _rewritten(processor: InputProcessor, state: RequestState) -> Chain | None:
         return None
     if isinstance(body := parse_body(fields, url), CompletionBody):
         return None
-    said = [token for token in state.branches[0].token_ids if token not in request.end_tokens]
-    text = processor.tokenizer.decode(said, request.params.skip_special_tokens)
-    root = request.chain.root
+    text, root = _as_received(processor, state), request.chain.root
     asked = processor.fitted(body.conversation(), body.answer_limit, root)
     if asked.continue_final_message or not (reply := _as_message(text, state)):
         return None
@@ -46,6 +44,15 @@ def _rewritten(processor: InputProcessor, state: RequestState) -> Chain | None:
         return None
     start = processor.prefix(answered, request.options)
     return processor.chain(start, start.tokens, root)
+
+
+def _as_received(processor: InputProcessor, state: RequestState) -> str:
+    (branch,), params = state.branches, state.request.params
+    stop = None if params.include_stop_str_in_output else branch.stop_reason
+    said = branch.token_ids[:-1] if isinstance(stop, int) else branch.token_ids
+    said = [token for token in said if token not in state.request.end_tokens]
+    text = processor.tokenizer.decode(said, params.skip_special_tokens)
+    return text.rpartition(stop)[0] if isinstance(stop, str) else text
 
 
 def _as_message(text: str, state: RequestState) -> Message | None:

@@ -70,7 +70,7 @@ class AsyncPooler:
         store, own = self._pooler.store, self._own_client
         reset = partial(Engine.reset_prefix_cache, tenant=owner, force=force)
         has_reset = not own or await succeeded(await own.call(owner or "", reset))
-        return has_reset and (not store or await in_thread(store.forget, owner))
+        return has_reset and (not store or await in_thread(store.forget, owner or ""))
 
     async def _decode(self, model: DecoderModel, chunk: Chunk, job: Job) -> list[Result]:
         assert self._client

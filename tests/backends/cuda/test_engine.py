@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from reprise import LLM
 from reprise.backends.cuda import step, tiles
-from reprise.engine.request import RequestOptions
+from reprise.cache.chain import Chain
+from reprise.engine.request import RawRequest, RequestOptions
 from reprise.errors import GenerationError
 from tests.backends.cuda.test_models import CUDA, KINDS
 from tests.engine.collect import collect
@@ -49,6 +50,21 @@ def test_batched_and_cached(model, expected):
     assert [result.num_cached_tokens for result in together] == [0, 69, 35]
     assert [result.num_cached_tokens for result in again] == [72, 71, 37]
     assert answers(together) == answers(again) == expected
+
+
+def test_a_next_turn_is_computed_after_a_step_that_was_queued_in_vain(model):
+    engine = (llm := load(model, speculation=False))._engine
+    said = ask(llm, [tokens(5)], greedy(2))[0].outputs[0].token_ids
+    engine.compute_next_turns(lambda state: Chain(state.request.chain.root, tokens(33, 1), 16))
+    options = RequestOptions(raw_request=RawRequest("", {}))
+    list(
+        engine.run([llm._processor.request(tokens(5), greedy(9, stop_token_ids=said[1:]), options)])
+    )
+    assert engine._ahead
+    while engine.next_turns.has_work:
+        engine.next_turns.step()
+    assert engine.next_turns.computed == 33
+    assert ask(llm, [tokens(5)], greedy(2))[0].outputs[0].token_ids == said
 
 
 def test_rules_are_applied_on_the_gpu_while_the_next_step_is_queued(model):

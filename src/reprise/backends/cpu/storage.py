@@ -1,6 +1,7 @@
 """The cache's memory: one buffer, which each layer group views in slots of its own size."""
 
 import mmap
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -72,7 +73,8 @@ class Storage:
                 row[:] = np.frombuffer(data, np.uint8)
 
     def clear(self) -> None:
-        self.buffer.madvise(mmap.MADV_DONTNEED)
+        # On macOS, the second would only lower the pages' priority.
+        self.buffer.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED)
 
     def _row(self, slot: Slot) -> Bytes:
         if min(slot) < 0:  # NumPy would count it from the end.

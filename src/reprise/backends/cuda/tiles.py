@@ -111,7 +111,7 @@ class AttentionTiles(NamedTuple):
 class Tuning:
     """The tile of each product, by its name and batch size, and those of each group of layers.
 
-    Whatever it does not list gets the tile that suits its size, unchecked. On a GPU it lists all.
+    Whatever it does not list gets the tile that suits its size, unchecked. A decoder's lists all.
     """
 
     products: dict[str, list[linear.Tile]] = field(default_factory=dict)

@@ -45,7 +45,7 @@ class Speculator(Observer):
         now = time.monotonic()
         # A step that was queued behind another began only once that one had ended.
         seconds, self._last_step_end = min(step.seconds, now - self._last_step_end), now
-        if step.num_tokens + step.discarded == len(step.spans) + step.drafted:
+        if step.only_decodes:
             self._prices.note(len(step.spans), step.drafted, seconds)
 
     def on_sequence_end(self, state: RequestState, sequence: Sequence) -> None:

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from reprise.backends.weights import DenseWeight, Floats, Weight
+from reprise.backends.weights import DenseWeight, Floats, Weight, with_halves_paired
 from reprise.errors import ModelError
 from reprise.models.gguf.architectures import ARCHITECTURES
 from reprise.models.gguf.blocks import read_weight
@@ -156,12 +156,6 @@ class GgufCheckpoint:
         rows = weight.shape[0]
         start = rows - delta.values if rows == delta.channels else 0
         return weight.rows(np.concatenate([np.arange(start), start + stored_at(rows - start)]))
-
-
-def with_halves_paired(weight: Weight, head_dim: int) -> Weight:
-    """Of queries or keys in which the dimensions that turn together are neighbours."""
-    rows = np.arange(weight.shape[0]).reshape(-1, head_dim // 2, 2)
-    return weight.rows(rows.swapaxes(1, 2).ravel())
 
 
 def map_rows(tensor: Tensor, first: int, count: int) -> Weight:

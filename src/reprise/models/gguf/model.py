@@ -4,14 +4,13 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import truediv
 from pathlib import Path
 from typing import Any, Self
 
-from reprise.errors import InvalidValue, ModelError
+from reprise.errors import InvalidValue, ModelError, blaming_model
 from reprise.files import Json
 from reprise.models.families import read_spec
 from reprise.models.gguf.architectures import ARCHITECTURES
@@ -56,7 +55,7 @@ class GgufModel:
         return self.files[0].path
 
     def config(self) -> dict[str, Any]:
-        with self._explaining_errors():
+        with blaming_model(self.path):
             try:
                 return overridden(dict(self._config), self.overrides)
             except InvalidValue:
@@ -67,7 +66,7 @@ class GgufModel:
         return replace(self, overrides=overrides)
 
     def spec(self) -> ModelSpec:
-        with self._explaining_errors():
+        with blaming_model(self.path):
             self._require_support()
             spec = read_spec(self.config())
             layers = tuple(self._with_rope_divided(spec.layers))
@@ -171,7 +170,7 @@ class GgufModel:
 
     @cached_property
     def _mmproj(self) -> Mmproj | None:
-        with self._explaining_errors():
+        with blaming_model(self.path):
             tags, padding = self._vocabulary.tags, self._vocabulary.padding_token
             text = TextModel(Options(self._header), self._config, tags, padding)
         return choose_mmproj(self.mmproj_finder, text)
@@ -233,13 +232,6 @@ class GgufModel:
     @cached_property
     def _rope_divisors(self) -> list[float] | None:
         return Options(self._header).divisors(DIVISORS)
-
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidValue as error:
-            raise ModelError(f"Cannot run the model of {self.path}: {error}") from error
 
 
 def _is_widened(tensor: Tensor) -> bool:

@@ -6,10 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from reprise.backends.weights import Weight
-from reprise.errors import InvalidValue, ModelError
+from reprise.backends.weights import Weight, with_halves_paired
+from reprise.errors import blaming_model
 from reprise.files import read_json
 from reprise.models.huggingface.checkpoint import SafetensorsCheckpoint, text_tensors
 from reprise.models.huggingface.folder import ModelFolder
@@ -55,10 +53,8 @@ class ConsolidatedFolder(ModelFolder):
         return _Checkpoint(self.path, self.weight_files(), quantization, attention.head_dim)
 
     def _stored_config(self) -> dict[str, Any]:
-        try:
+        with blaming_model(self.path / PARAMS):
             return translate_params(read_json(self.path / PARAMS))
-        except InvalidValue as error:
-            raise ModelError(f"Cannot run the model of {self.path / PARAMS}: {error}") from error
 
 
 class _Checkpoint(SafetensorsCheckpoint):
@@ -75,9 +71,7 @@ class _Checkpoint(SafetensorsCheckpoint):
         weight = super().take(name, *shape)
         if not name.endswith(("q_proj.weight", "k_proj.weight")):
             return weight
-        # The dimensions that turn together are neighbours here, and half a head apart for us.
-        rows = np.arange(weight.shape[0]).reshape(-1, self._head_dim // 2, 2)
-        return weight.rows(rows.swapaxes(1, 2).ravel())
+        return with_halves_paired(weight, self._head_dim)
 
 
 def _renamed(name: str) -> str:

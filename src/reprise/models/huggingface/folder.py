@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from reprise.errors import InvalidValue, ModelError
+from reprise.errors import ModelError, blaming_model
 from reprise.files import Json, read_json, read_json_of
 from reprise.models.families import ENCODERS, read_spec
 from reprise.models.huggingface.checkpoint import (
@@ -122,11 +122,9 @@ class ModelFolder:
         if not (path := self.path / self.CONFIG).exists():
             self._refuse_adapter()
         config = self.config() or read_json(path)  # The second says why there is none.
-        try:
+        with blaming_model(path):
             # The architecture comes first, since no other format would help one that is unknown.
             spec, quantization = read_spec(config), read_quantization(config)
-        except InvalidValue as error:
-            raise ModelError(f"Cannot run the model of {path}: {error}") from error
         if quantization:
             spec = replace(spec, quantization=quantization.name, quant_method=quantization.method)
         return spec, quantization

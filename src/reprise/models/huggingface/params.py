@@ -4,6 +4,7 @@ from typing import Any
 
 from reprise.errors import InvalidValue
 from reprise.models.families.config import FULL, SLIDING
+from reprise.validation import object_in
 
 _Options = dict[str, Any]
 _SIZES = {
@@ -35,8 +36,8 @@ def translate_params(params: _Options) -> _Options:
     """Raises InvalidValue for a model that the result would not describe."""
     if (kind := params.get("model_type", "transformer")) != "transformer":
         raise InvalidValue(f"the model_type {kind!r} is not supported.")
-    experts = _object(params, "moe")
-    stated = params | experts | _object(params, "multimodal")
+    experts = object_in(params, "moe")
+    stated = params | experts | object_in(params, "multimodal")
     if found := next(filter(stated.get, _UNSUPPORTED), None):
         raise InvalidValue(
             f"it has {_UNSUPPORTED[found]} ({found}), which cannot be read from Mistral's own "
@@ -55,7 +56,7 @@ def translate_params(params: _Options) -> _Options:
     if experts:
         names = {"num_experts": "num_local_experts", "num_experts_per_tok": "num_experts_per_tok"}
         config |= _renamed(experts, names)
-    if options := _object(params, "quantization_config") or _object(params, "quantization"):
+    if options := object_in(params, "quantization_config") or object_in(params, "quantization"):
         is_fp8 = options.get("qformat_weight") == "fp8_e4m3"
         config["quantization_config"] = {"quant_method": "fp8"} if is_fp8 else options
     return config
@@ -75,7 +76,7 @@ def _windows(params: _Options) -> _Options:
 
 def _rope(params: _Options) -> _Options:
     rope = {"rope_type": "default", "rope_theta": params.get("rope_theta") or 10_000.0}
-    yarn, queries = _object(params, "yarn"), _object(params, "llama_4_scaling")
+    yarn, queries = object_in(params, "yarn"), object_in(params, "llama_4_scaling")
     start = "original_max_position_embeddings"
     if queries and queries.get(start) != yarn.get(start):
         raise InvalidValue(f"llama_4_scaling must have the same {start} as yarn.")
@@ -91,9 +92,3 @@ def _renamed(options: _Options, names: dict[str, str]) -> _Options:
     if missing := [name for name in names if options.get(name) is None]:
         raise InvalidValue(f"{missing[0]} is missing. Download the model again.")
     return {new: options[old] for old, new in names.items()}
-
-
-def _object(params: _Options, name: str) -> _Options:
-    if not isinstance(value := params.get(name) or {}, dict):
-        raise InvalidValue(f"{name} must be an object.")
-    return value

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from reprise.errors import InvalidValue
 from reprise.files import read_json
-from reprise.validation import require_integer, require_type
+from reprise.validation import object_in, require_integer, require_type
 
 _Options = dict[str, Any]
 # Some tools keep their options beside config.json.
@@ -59,7 +59,7 @@ def with_quantization(config: _Options, folder: Path) -> _Options:
 
 def read_quantization(config: _Options) -> Quantization | None:
     """None if the weights are not quantized, though the KV cache was meant to be."""
-    options = _object(config, "quantization_config")
+    options = object_in(config, "quantization_config")
     if config.get("quantization") and "quant_method" not in options:
         _refuse("is quantized for MLX")
     if not options:
@@ -133,8 +133,8 @@ def _gptq_groups(options: _Options) -> list[_Options]:
         _refuse(f"rotates its activations ({options['rotation']})")
     if options.get("adapter"):
         _refuse("needs an adapter that corrects its weights")
-    dynamic = _object(options, "dynamic")
-    return [options, *(options | _object(dynamic, pattern) for pattern in dynamic)]
+    dynamic = object_in(options, "dynamic")
+    return [options, *(options | object_in(dynamic, pattern) for pattern in dynamic)]
 
 
 def _group_size(options: _Options) -> object:
@@ -142,13 +142,13 @@ def _group_size(options: _Options) -> object:
 
 
 def _compressed_tensors(options: _Options) -> Quantization:
-    if (sparsity := _object(options, "sparsity_config").get("format", "dense")) != "dense":
+    if (sparsity := object_in(options, "sparsity_config").get("format", "dense")) != "dense":
         _refuse(f"is sparse ({sparsity})")
-    _refuse_transforms(_object(options, "transform_config"))
+    _refuse_transforms(object_in(options, "transform_config"))
     groups = [group for group in _objects(options, "config_groups") if group.get("weights")]
     for group in groups:
         _require(group if group.get("format") else options, "format", _PACKINGS)
-    weights = [_object(group, "weights") for group in groups]
+    weights = [object_in(group, "weights") for group in groups]
     return Quantization(
         method="compressed-tensors",
         formats=frozenset(map(_compressed_format, weights)),
@@ -186,7 +186,7 @@ def _refuse_transforms(options: _Options) -> None:
 
 
 def _modelopt(options: _Options) -> Quantization:
-    options = options | _object(options, "quantization")
+    options = options | object_in(options, "quantization")
     mixed = str(options.get("quant_algo")).upper() == "MIXED_PRECISION"
     layers = _objects(options, "quantized_layers") if mixed else [options]
     names = {str(layer["quant_algo"]).upper() for layer in layers if layer.get("quant_algo")}
@@ -207,14 +207,9 @@ def _spans(sizes: Iterable[Any]) -> frozenset[int]:
     return frozenset(spans)
 
 
-def _object(options: _Options, name: str) -> _Options:
-    require_type(name, value := options.get(name) or {}, dict, "an object")
-    return value
-
-
 def _objects(options: _Options, name: str) -> list[_Options]:
-    each = _object(options, name)
-    return [_object(each, key) for key in each]
+    each = object_in(options, name)
+    return [object_in(each, key) for key in each]
 
 
 def _list(options: _Options, name: str) -> list[Any]:

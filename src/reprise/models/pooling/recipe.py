@@ -8,11 +8,11 @@ import numpy as np
 
 from reprise.backends.base import Floats
 from reprise.config import EngineConfig
-from reprise.errors import InvalidValue, ModelError
+from reprise.errors import InvalidValue, blaming_model
 from reprise.models.families import ENCODERS
 from reprise.models.source import ModelSource
 from reprise.models.spec import Output
-from reprise.validation import require_choice, require_integer, require_type
+from reprise.validation import object_in, require_choice, require_integer, require_type
 
 Task = Literal["embed", "score"]
 # From a row for each token to one row.
@@ -59,12 +59,10 @@ def read_recipe(source: ModelSource, config: EngineConfig) -> Recipe | None:
     """None for a model that only generates text."""
     if config.runner == "generate":
         return None
-    try:
+    with blaming_model(source.path):
         recipe = _by_kind(source, config.wants_pooling)
         recipe = recipe and _with_input_rules(recipe, source)
         return _with_overrides(recipe, config) if recipe and config.pooler_config else recipe
-    except InvalidValue as error:
-        raise ModelError(f"Cannot run the model of {source.path}: {error}") from error
 
 
 def _by_kind(source: ModelSource, is_asked: bool) -> Recipe | None:
@@ -146,9 +144,7 @@ def _with_input_rules(recipe: Recipe, source: ModelSource) -> Recipe:
         source.side_file(f"{name}.json", dict)
         for name in ("sentence_bert_config", "config_sentence_transformers", "tokenizer_config")
     )
-    prompts = model.get("prompts") or {}
-    require_type("prompts", prompts, dict, "an object")
-    prompt = str(prompts.get(str(model.get("default_prompt_name"))) or "")
+    prompt = str(object_in(model, "prompts").get(str(model.get("default_prompt_name"))) or "")
     if prompt and not _modules(source).get("Pooling", {}).get("include_prompt", True):
         raise InvalidValue("include_prompt = false is not supported.")
     if (dimensions := model.get("truncate_dim")) is not None:
@@ -165,12 +161,8 @@ def _with_input_rules(recipe: Recipe, source: ModelSource) -> Recipe:
 
 
 def _max_tokens(own: Mapping[str, Any], tokenizer: Mapping[str, Any]) -> int | None:
-    given = own.get("processing_kwargs") or {}
-    require_type("processing_kwargs", given, dict, "an object")
-    options: dict[str, Any] = {}
-    for kind in "common", "text":
-        require_type(f"processing_kwargs.{kind}", given.get(kind, {}), dict, "an object")
-        options |= given.get(kind, {})
+    given = object_in(own, "processing_kwargs")
+    options = object_in(given, "common") | object_in(given, "text")
     for name in sorted(options.keys() - {"max_length", "padding", "padding_side", "truncation"}):
         raise InvalidValue(f"{name:.50} in processing_kwargs is not supported.")
     most = options.get("max_length") or own.get("max_seq_length")

@@ -35,6 +35,7 @@ from reprise.validation import parse_duration
 log = logging.getLogger(__name__)
 router = json_router()
 DEFAULT_TTL = "1h"
+_OPENAI_FIELDS = {"tool_calls", "name", "reasoning", "reasoning_content"}
 
 
 class PrefixBody(ChatFields, ModelBody):
@@ -101,11 +102,17 @@ def _as_chat(messages: list[Object]) -> list[Object]:
     converted = []
     for message in messages:
         chats = [message]
-        if isinstance(message.get("content"), list) and "tool_calls" not in message:
+        if isinstance(message.get("content"), list) and not _is_openais(message):
             with suppress(ValidationError):
                 chats = Message.model_validate(message).as_chat(Toolbox())
         converted += chats
     return converted
+
+
+def _is_openais(message: Object) -> bool:
+    kinds = [part.get("type") for part in message["content"] if isinstance(part, dict)]
+    has_own_part = any(kind in ("input_text", "output_text", "input_image") for kind in kinds)
+    return has_own_part or bool(message.keys() & _OPENAI_FIELDS)
 
 
 def warm_at_start(service: EngineService, path: Path, tenants: Iterable[str]) -> None:

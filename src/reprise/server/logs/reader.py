@@ -82,17 +82,17 @@ class LogReader:
     def _read(self, line: int, record: Object) -> Iterator[Entry]:
         own, time = own_line(record), time_of(record)
         for exchange in exchanges(record, self._field):
-            for entry in self._requests(line, exchange):
+            for entry in self._requests(line, exchange, not own):
                 entry = rendered(entry._replace(time=time), self._processor)
                 if not (entry.text or entry.tokens):
                     raise InvalidValue("The prompt is empty.")
                 yield self._with_own_fields(entry, own) if own else entry
 
-    def _requests(self, line: int, exchange: Exchange) -> Iterator[Entry]:
+    def _requests(self, line: int, exchange: Exchange, is_foreign: bool) -> Iterator[Entry]:
         if is_too_deep(exchange.logged):  # Later code walks the body recursively.
             raise InvalidValue(_TOO_DEEP)
         body, processor = parse_body(exchange.body, exchange.url), self._processor
-        if body.model:
+        if body.model and is_foreign:  # Our own log has one model, whatever it was called.
             self.models[body.model[:100]] += 1
         truncate = body.truncate_prompt_tokens
         if truncate is not None:

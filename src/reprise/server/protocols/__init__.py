@@ -1,1 +1,1 @@
-"""The APIs that generate text. Each turns a body into a `Request`, and deltas into a reply."""
+"""The APIs. Each turns a body into a `Request`, and deltas into a reply."""

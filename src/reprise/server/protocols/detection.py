@@ -26,7 +26,7 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "document", "redacted_thinking")
 def parse_body(fields: Mapping[str, Any], url: str = "") -> AnyBody:
     route = url.partition("?")[0]
     if route.endswith("/embeddings"):
-        raise InvalidValue("It asks for embeddings, and those have no prefix cache.")
+        raise InvalidValue("It asks for embeddings, which cannot be replayed.")
     kind = next((kind for end, kind in _BY_ROUTE.items() if route.endswith(end)), None)
     return parsed(kind or _by_shape(fields), fields)
 

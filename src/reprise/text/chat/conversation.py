@@ -9,6 +9,7 @@ from typing import Any
 from reprise.pictures.picture import Picture
 
 Message = Mapping[str, Any]
+SYSTEM_ROLES = ("system", "developer")
 Tool = Mapping[str, Any]
 
 
@@ -34,7 +35,7 @@ class Conversation:
     def system_messages(self) -> int:
         """How many it starts with."""
         roles = (message.get("role") for message in self.messages)
-        return len(list(takewhile(("system", "developer").__contains__, roles)))
+        return len(list(takewhile(SYSTEM_ROLES.__contains__, roles)))
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from reprise.text.chat.conversation import Conversation
+from reprise.text.chat.conversation import SYSTEM_ROLES, Conversation
 from reprise.text.chat.roles import Messages, result_as_text
 from reprise.text.formats.arguments import to_json
 from reprise.text.formats.calls import HARMONY
@@ -16,7 +16,6 @@ from reprise.text.formats.harmony import ASSISTANT, CALL, CHANNEL, END, MESSAGE,
 from reprise.text.formats.reasoning import ANALYSIS_CHANNEL
 from reprise.text.formats.schema import ANYTHING, keyword
 
-_INSTRUCTING = ("system", "developer")
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -90,4 +89,4 @@ def _turns(messages: Messages, is_finished: bool) -> Iterator[str]:
             yield f"{START}{author} to=assistant{CHANNEL}commentary{MESSAGE}{text}{END}"
         else:
             text = result_as_text(text) if role == "tool" else text
-            yield f"{START}{'developer' if role in _INSTRUCTING else 'user'}{MESSAGE}{text}{END}"
+            yield f"{START}{'developer' if role in SYSTEM_ROLES else 'user'}{MESSAGE}{text}{END}"

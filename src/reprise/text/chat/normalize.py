@@ -7,7 +7,7 @@ from typing import Any
 
 from reprise.errors import InvalidValue
 from reprise.notices import left_out
-from reprise.text.chat.conversation import Message, Tool
+from reprise.text.chat.conversation import SYSTEM_ROLES, Message, Tool
 from reprise.text.chat.pictures import joined
 from reprise.text.formats.arguments import VerbatimNumber, VerbatimObject, to_json
 from reprise.text.formats.reasoning import THINK_BRACKETS
@@ -50,7 +50,7 @@ def normalize_message(message: Message) -> dict[str, Any] | None:
         if thoughts
         else fields.get("content", "")
     )
-    if fields["role"] in ("system", "developer"):
+    if fields["role"] in SYSTEM_ROLES:
         texts = [kept for text in texts if (kept := _BILLING_LINE.sub("", text)) or not text]
         if not texts:
             return None
@@ -134,7 +134,7 @@ def _text(part: object) -> str:
         )
     left_out("Content of type", kind)
     noun = next((noun for word, noun in _MEDIA.items() if word in kind), "An attachment")
-    return f"[{noun} was here. It is left out, since you can read only text.]"
+    return f"[{noun} was here. It is left out, since you cannot read it.]"
 
 
 def _normalize_call(call: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ did, and still hits.
 from typing import Any
 
 from reprise.text.chat.capabilities import Capabilities
+from reprise.text.chat.conversation import SYSTEM_ROLES
 
 Messages = list[dict[str, Any]]
 _ROLES = ("system", "user", "assistant", "tool")
@@ -46,9 +47,9 @@ def _with_supported_roles(messages: Messages, caps: Capabilities) -> Messages:
         last = adapted[-1] if adapted else {"role": None}
         role, joins, joins_next = message["role"], joins_next, False
         is_expected = last["role"] == "tool" or "tool_calls" in last
-        if role in ("system", "developer") and adapted and not caps.supports_late_system:
+        if role in SYSTEM_ROLES and adapted and not caps.supports_late_system:
             joins = joins_next = True
-            message["role"] = last["role"] if last["role"] in ("system", "developer") else "user"
+            message["role"] = last["role"] if last["role"] in SYSTEM_ROLES else "user"
         elif role == "tool" and not (
             caps.supports_results and (is_expected or caps.supports_results_without_calls)
         ):
@@ -81,7 +82,7 @@ def _join(last: dict[str, Any], message: dict[str, Any]) -> None:
 
 def _with_user_first(messages: Messages, caps: Capabilities) -> Messages:
     """An empty turn stands in for a user who has not spoken."""
-    spoken = (at for at, own in enumerate(messages) if own["role"] not in ("system", "developer"))
+    spoken = (at for at, own in enumerate(messages) if own["role"] not in SYSTEM_ROLES)
     at = next(spoken, len(messages))
     if not messages or (at < len(messages) and messages[at]["role"] == "user"):
         return messages

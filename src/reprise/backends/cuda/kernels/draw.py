@@ -73,7 +73,7 @@ def draw(
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A row's rule is the first five fields of a `Draw`. Failures are as in `Outcome`."""
+    """A row's rule is the first five fields of a `Draw`. It may fail: see `NONE_ALLOWED`."""
     index = tl.program_id(0).to(tl.int64)
     row, rule, lane = logits + index * WIDTH, rules + 5 * index, tl.arange(0, CHUNK)
     peaks, leaders = tl.full((CHUNK,), -float("inf"), tl.float32), lane

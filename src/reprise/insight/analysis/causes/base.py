@@ -13,7 +13,6 @@ from reprise.text.diff import common_prefix_len
 
 # Less repeated text than this is a stock phrase, and not worth moving anything for.
 MIN_TOKENS = 32
-SYSTEM_ROLES = ("system", "developer")
 _CHARS_BEFORE, _CHARS_AFTER = 40, 60  # In an excerpt.
 
 

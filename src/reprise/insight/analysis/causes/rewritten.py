@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from reprise.insight.analysis.causes.base import (
-    SYSTEM_ROLES,
     Detector,
     Example,
     Fix,
@@ -15,7 +14,7 @@ from reprise.insight.analysis.causes.base import (
 from reprise.insight.analysis.causes.invisible import canonical
 from reprise.insight.replay.entries import Entry, Spool
 from reprise.insight.replay.log import LogReplay
-from reprise.text.chat.conversation import Message
+from reprise.text.chat.conversation import SYSTEM_ROLES, Message
 from reprise.text.chat.renderer import ChatRenderer
 from reprise.text.diff import common_prefix_len, common_suffix_len
 from reprise.text.formats.reply import ReplyFormat

@@ -4,7 +4,6 @@ import json
 from functools import partial
 
 from reprise.insight.analysis.causes.base import (
-    SYSTEM_ROLES,
     Detector,
     Example,
     Fix,
@@ -14,7 +13,7 @@ from reprise.insight.analysis.causes.base import (
 from reprise.insight.analysis.causes.invisible import canonical
 from reprise.insight.replay.entries import Entry
 from reprise.insight.replay.log import LogReplay
-from reprise.text.chat.conversation import Tool
+from reprise.text.chat.conversation import SYSTEM_ROLES, Tool
 from reprise.text.chat.normalize import normalize_tool
 
 

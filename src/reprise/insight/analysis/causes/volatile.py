@@ -9,7 +9,6 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from reprise.insight.analysis.causes.base import (
-    SYSTEM_ROLES,
     Example,
     Fix,
     MessageDetector,
@@ -19,6 +18,7 @@ from reprise.insight.analysis.causes.base import (
 )
 from reprise.insight.replay.entries import PROMPT_ROLE, Entry, Spool
 from reprise.insight.replay.log import LogReplay
+from reprise.text.chat.conversation import SYSTEM_ROLES
 from reprise.text.diff import RESYNC_CHARS, gaps
 
 _SENTINEL = "\0"  # Stands before and after a text.

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from reprise.backends.weights import DenseWeight, Floats, Weight
+from reprise.backends.weights import DenseWeight, Floats, Weight, with_halves_paired
 from reprise.errors import ModelError
-from reprise.models.gguf.checkpoint import map_rows, with_halves_paired
+from reprise.models.gguf.checkpoint import map_rows
 from reprise.models.gguf.header import File, Header
 from reprise.models.gguf.mmproj.projectors import TowerOptions, projector_type
 
