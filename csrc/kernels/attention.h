@@ -225,7 +225,9 @@ class HeadAttention {
   }
 
   void attend(const Visit& visit, const Chunk& next) const {
-    if (visit.count > kMemoryBoundRows) {
+    if (!Latent && pass_ != Pass::kWhole) {
+      attend<Latent ? kPageStreams : kChunkPages, 0>(visit, next);
+    } else if (visit.count > kMemoryBoundRows) {
       attend<1, Latent ? 0 : kWinogradVectors<Format>>(visit, next);
     } else {
       attend<kPageStreams, 0>(visit, next);
@@ -269,6 +271,10 @@ class HeadAttention {
       Prefetcher<Streams> ahead{.streams = {}, .stride = kVector * kTileVectors / 4};
       for (auto& stream : ahead.streams) stream = next[fetched++ % kChunkPages];
       if (fetched > kChunkPages) ahead.stride = 0;
+      if constexpr (Streams == kChunkPages) {  // One pass reads only the keys, or only the values.
+        ahead.stride /= 2;
+        ahead.offset = pass_ == Pass::kValues ? pages_.values_at : 0;
+      }
       return ahead;
     };
     for_each_tile(visit.count, [&](int row, auto rows) {

@@ -17,8 +17,10 @@ int64_t spin(int rounds) {
   // The empty statements hide the operands from the compiler and make it keep the results.
   asm volatile("" : : "r"(rows), "r"(zeros) : "memory");
   auto none = [] {};
+  int stride = 0, length = 64;  // Were these constants, the loop would be unlike the kernels'.
+  asm("" : "+r"(stride), "+r"(length));
   for (int round = 0; round < rounds; ++round)
-    accumulate<Format, kWinogradVectors<Format>>(sums, rows, 0, columns, 0, 64, none);
+    accumulate<Format, kWinogradVectors<Format>>(sums, rows, 0, columns, stride, length, none);
   Floats total{};
   REPRISE_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
