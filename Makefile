@@ -45,8 +45,8 @@ format: setup
 # Instrumented kernels take several times as long to compile at -O3. The tiny models add windows,
 # experts, the delta rule, adapters and encoders as the engine drives them. Red zones change sizes.
 sanitize: SANITIZERS = -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-sanitize: SANITIZED = (backends and not bytes_of_its_file) or share_out or same_bits_alone or (adapters and test_caching) \
-	or (arrangement and (gemma4_text or qwen3_5_moe))
+sanitize: SANITIZED = (backends and not (bytes_of_its_file or keep_their_size)) or share_out \
+	or same_bits_alone or (adapters and test_caching) or (arrangement and (gemma4_text or qwen3_5_moe))
 sanitize: setup
 	CXX=g++ CXXFLAGS="$(SANITIZERS)" $(BIN)/pip install --quiet --no-build-isolation --no-deps \
 		--upgrade --target build/sanitize .

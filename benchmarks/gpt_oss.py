@@ -102,7 +102,9 @@ def main():
     if not (arguments.folder / "config.json").exists():
         write_model(arguments.folder)
     start = time.perf_counter()
-    llm = LLM(arguments.folder, skip_tokenizer_init=True, kv_cache_memory_bytes="512M")
+    llm = LLM(
+        arguments.folder, skip_tokenizer_init=True, kv_cache_memory_bytes="512M", speculation=False
+    )
     loading = time.perf_counter() - start
     ask(llm, tokens(32), 2)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -54,6 +54,7 @@ class Bench:
         gc.collect()
         blocks = self.sizes.prefix // 2 + 8  # Eight prefixes.
         fixed = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True}
+        fixed["speculation"] = False  # Random weights repeat themselves.
         return LLM(self.folder, dtype=self.dtype, num_gpu_blocks_override=blocks, **fixed | options)
 
     def tokens(self, count):
@@ -161,7 +162,7 @@ def against_library(bench, llm, rows):
     """The time of our products over that of PyTorch's, on the MLP's shapes."""
     runner, hidden = llm._engine.runner, bench.config["hidden_size"]
     (mlp,), every = runner._forward.__self__.body.layers[0].feed_forwards, runner._step.all
-    gate_up, down = mlp.gate_up, mlp.down.matrix
+    gate_up, down = mlp.gate_up.matrix, mlp.down.matrix
     ops, x, inner = runner._launcher, bench.random(rows, hidden), bench.config["intermediate_size"]
     first, second = bench.random(2 * inner, hidden), bench.random(hidden, inner)
     every.count.fill_(rows)

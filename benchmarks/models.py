@@ -103,7 +103,13 @@ def race(kind, rounds):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        llm = LLM(folder, device="cpu", skip_tokenizer_init=True, kv_cache_memory_bytes="1G")
+        llm = LLM(
+            folder,
+            device="cpu",
+            skip_tokenizer_init=True,
+            kv_cache_memory_bytes="1G",
+            speculation=False,
+        )
     ours(llm, tokens(PROMPT), 2), theirs(model, tokens(PROMPT), 2)
 
     samples = []

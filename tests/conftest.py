@@ -15,6 +15,7 @@ from reprise import LLM
 from reprise.backends.cpu import _native
 from reprise.engine import device
 from reprise.engine.speculation.prices import RowPrices
+from reprise.engine.speculation.speculator import Speculator
 from reprise.models.hub import locate
 from tests.support import HARMONY_TAGS, SMALL, TAGS, with_special_tokens, write_model
 from tests.tiers.valkey_server import Valkey
@@ -27,6 +28,8 @@ else:
 # Only a test that asks for the GPU gets it. To the rest and their servers, auto means the CPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 device.count_gpus = lambda: 0
+# In this process, drafts keep their first price, so that no test depends on how long a step took.
+Speculator.on_step = lambda self, step: None
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
@@ -155,7 +158,7 @@ def instruction_set(request, monkeypatch):
 
 @pytest.fixture
 def cheap_drafts(monkeypatch):
-    """What is drafted then depends on no timing."""
+    """Nearly every guess is then checked."""
     monkeypatch.setattr(RowPrices, "of", lambda self, sequences: 0.01)
 
 

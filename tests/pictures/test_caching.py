@@ -70,7 +70,9 @@ def test_every_arrangement(seeing, name, monkeypatch, tmp_path):
     layout, longest = llm._engine.runner.layout, max(len(r.prompt_token_ids) for r in alone)
     states = -(-4 * layout.state * 128 // (16 * layout.whole))
     long = [greedy(90)] * 4
-    tight = load(num_gpu_blocks_override=longest // 16 + 8 + states, mm_processor_cache_gb=0)
+    # With drafts, one answer may end before the next needs room.
+    blocks = longest // 16 + 8 + states
+    tight = load(num_gpu_blocks_override=blocks, mm_processor_cache_gb=0, speculation=False)
     assert answers(chat(tight, params=long)) == answers(chat(llm, params=long))
     assert tight._engine.scheduler.preemptions
 
