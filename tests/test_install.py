@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import tomllib
 import venv
@@ -10,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 from reprise.bench.launch import launch
 from tests.pictures.drawing import address, drawn
-from tests.pictures.models import KINDS
 from tests.pooling.texts import EMBEDDER
 from tests.server.harness import serving
 from tests.templates import TEMPLATES, TOOLS
@@ -49,9 +50,19 @@ def exercise(server):
     return [*said, server.metric("prompt_tokens_total"), server.reset()]
 
 
+def with_an_end_token(model, folder):
+    """A copy of a random model, which can then end a grammar."""
+    shutil.copytree(model, folder)
+    end = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<|end|>")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
+    return folder
+
+
 @pytest.mark.parametrize("kind", ["pictures", "gguf"])
 def test_a_server_with_everything_on(oldest, seeing, ggufs, store, tmp_path, kind):
-    model = ggufs / "qwen3.gguf" if kind == "gguf" else seeing(next(iter(KINDS)))
+    model = ggufs / "qwen3.gguf"
+    if kind == "pictures":
+        model = with_an_end_token(seeing("smolvlm"), tmp_path / "model")
     events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{tmp_path}/events"}
     (config := tmp_path / "config.yaml").write_text(f"kv-events-config: {json.dumps(events)}")
     flags = ["--config", str(config), "--cache-dir", str(tmp_path), "--cache-url", store.url]
