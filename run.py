@@ -20,8 +20,8 @@ PYTEST = "--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile", "--durati
 
 
 def install(what, inputs, *commands):
-    """Runs pip with each list of arguments, unless that was done for these very files."""
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
+    """Runs pip with each list of arguments, unless that was done for these very inputs."""
+    digest = hashlib.sha256(b"".join(inputs)).hexdigest()
     stamp = VENV / f".installed-{what}"
     if stamp.exists() and stamp.read_text() == digest:
         return
@@ -43,9 +43,11 @@ def set_up(for_tests):
     # The compiler stays in the environment, so that its cache of what it has built stays valid.
     tools = tomllib.loads(project.read_text())["build-system"]["requires"]
     editable = ["--no-build-isolation", "--editable", "."]
-    install("server", [project, *sorted(sources)], [*tools, "editables"], editable)
+    inputs = [path.read_bytes() for path in (project, *sorted(sources))]
+    inputs += (os.fsencode(os.environ.get(name, "")) for name in ("CXX", "CXXFLAGS"))
+    install("server", inputs, [*tools, "editables"], editable)
     if for_tests:
-        install("test-tools", [requirements], ["--requirement", requirements])
+        install("test-tools", [requirements.read_bytes()], ["--requirement", requirements])
 
 
 def main(command="", *arguments):
@@ -55,10 +57,9 @@ def main(command="", *arguments):
         sys.exit("Reprise needs Python 3.11 or later.")
     set_up(for_tests=command != "serve")
     if command == "serve":
-        names_one = any(word.split("=")[0] in ("--model", "--config") for word in arguments)
-        names_one = names_one or (arguments and not arguments[0].startswith("-"))
-        model = [] if names_one else [MODEL]
-        os.execv(VENV / "bin/reprise", ["reprise", "serve", *model, *arguments])
+        # Any other way of naming a model overrides the first --config.
+        (defaults := VENV / "defaults.yaml").write_text(f"model: {MODEL}\n")
+        os.execv(VENV / "bin/reprise", ["reprise", "serve", "--config", defaults, *arguments])
     if command == "test":
         # Without bytecode, every process that a test starts would compile the package again.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

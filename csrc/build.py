@@ -10,12 +10,14 @@ machine can build for any other. These variables change a build:
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +64,7 @@ class Compiler:
         given = shlex.split(os.environ.get("CXX", "")) if target == this_machine() else []
         zig = [sys.executable, "-m", "ziglang", "c++", "-target", target, "-g0"]
         self._command = [*(given or zig), *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        self.is_portable = not given  # Another compiler links this machine's own libraries.
         self._neon = "-march=armv8.2-a+dotprod" if given else "-mcpu=generic+v8_2a+dotprod"
 
     def kernels(self) -> list[Unit]:
@@ -76,30 +79,39 @@ class Compiler:
     def link(self, units: Sequence[Unit], output: Path, *flags: str) -> None:
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [Path(folder, f"{number}.o") for number in range(len(units))]
-            list(pool.map(lambda unit, to: self._run(*unit, "-c", "-o", to), units, objects))
+            list(pool.map(lambda unit, to: self.run(*unit, "-c", "-o", to), units, objects))
             # A warning about the C++ library, which Zig compiles now, is not ours to mend.
-            self._run(*objects, *flags, "-pthread", "-w", "-o", output)
+            self.run(*objects, *flags, "-pthread", "-w", "-o", output)
 
-    def _run(self, *arguments: str | Path) -> None:
+    def run(self, *arguments: str | Path) -> None:
         subprocess.run([*self._command, *arguments], check=True)
 
 
-def build_module(target: str, output: Path) -> None:
-    headers, library = Path(sysconfig.get_path("include")), Path(nanobind.source_dir())
-    if not (headers / "Python.h").exists():
+@contextmanager
+def python_headers(installed: Path) -> Iterator[Path]:
+    """A copy that stands alone. Debian's pyconfig.h only includes one that Zig would not find."""
+    if not (installed / "Python.h").exists():
         sys.exit("This Python lacks its C headers. Install python3-dev, or use one from uv.")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(installed, folder, dirs_exist_ok=True)
+        for own in installed.parent.glob(f"{platform.machine()}-*/{installed.name}/pyconfig.h"):
+            shutil.copy(own, folder)
+        yield Path(folder)
+
+
+def build_module(compiler: Compiler, headers: Path, output: Path) -> None:
+    library = Path(nanobind.source_dir())
     shared: Unit = ["-DNB_COMPACT_ASSERTIONS"]
     if HAS_STABLE_ABI:  # Python.h then leaves out stdio.h, which nanobind counts on.
         shared += "-DPy_LIMITED_API=0x030C0000", "-include", "stdio.h"
     for folder in headers, nanobind.include_dir(), library.parent / "ext/robin_map/include":
         shared += "-isystem", folder
-    compiler = Compiler(target)
     units = compiler.kernels()
     units.append([library / "nb_combined.cpp", "-DNB_BUILD", "-fno-strict-aliasing", *shared])
     for name in "module", "device", "program":
         units.append([SOURCES / f"{name}.cpp", "-Wall", "-Wextra", *shared])
     # Python's own functions are found when the module is loaded.
-    lookup = ["-undefined", "dynamic_lookup"] if "macos" in target else []
+    lookup = ["-undefined", "dynamic_lookup"] if "macos" in compiler.target else []
     compiler.link(units, output, "-shared", "-Wl,-S", *lookup)
 
 
@@ -112,11 +124,13 @@ class Hook(BuildHookInterface[Any]):
         output.parent.mkdir(parents=True, exist_ok=True)
         for stale in output.parent.glob("_native*.so"):  # A running server keeps its own.
             stale.unlink()
-        build_module(target, output)
+        compiler = Compiler(target)
+        with python_headers(Path(sysconfig.get_path("include"))) as headers:
+            build_module(compiler, headers, output)
         if not is_editable:
             build_data["force_include"][str(output)] = name
         build_data["pure_python"], build_data["infer_tag"] = False, True
-        if target in WHEELS and not sys.abiflags:
+        if target in WHEELS and compiler.is_portable and not sys.abiflags:
             python = f"cp3{sys.version_info.minor}"
             abi = "cp312-abi3" if HAS_STABLE_ABI else f"{python}-{python}"
             build_data["tag"] = f"{abi}-{WHEELS[target]}"

@@ -15,7 +15,7 @@ EXPOSE 8000
 # The first start downloads the model.
 HEALTHCHECK --start-period=30m \
   CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
-ENTRYPOINT ["reprise", "serve", "--host", "0.0.0.0", "--cache-dir", "/data/prefixes"]
+ENTRYPOINT ["reprise", "serve", "--host", "0.0.0.0", "--cache-dir", "/data/prefixes", "--exit-on-failure"]
 CMD ["HuggingFaceTB/SmolLM2-360M-Instruct"]
 
 FROM base AS cuda

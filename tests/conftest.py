@@ -4,6 +4,7 @@ import shutil
 import signal
 import tarfile
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 # A shell starts a job in the background with Ctrl-C ignored, and its children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+collect_ignore = [] if find_spec("triton") else ["backends/cuda"]  # There is none for macOS.
 BEST, *OTHER_INSTRUCTION_SETS = _native.instruction_sets()
 
 

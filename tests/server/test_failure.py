@@ -1,6 +1,9 @@
-"""An engine that is slow or broken, in a server that runs in this process."""
+"""An engine that is slow or broken."""
 
+import re
 import socket
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -69,3 +72,16 @@ def test_when_the_engine_dies_everybody_hears_of_it(stuck):
     assert (health.status_code, "secret" in health.text) == (503, False)
     with pytest.raises(openai.InternalServerError, match="Restart the server"):
         stuck.complete("Hi")
+
+
+def test_a_server_can_be_told_to_exit_when_its_engine_dies(tiny):
+    broken = "import reprise.cli, reprise.engine.engine as e; del e.Engine.step; reprise.cli.main()"
+    command = [sys.executable, "-c", broken, "serve", tiny, "--port", "0", "--exit-on-failure"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            found = next(filter(None, (re.search(r"Serving on (\S+)", s) for s in process.stderr)))
+            with pytest.raises(openai.InternalServerError, match="engine has failed"):
+                Server(SimpleNamespace(url=found[1])).complete([1, 2, 3])
+            assert process.wait(120) == 1
+        finally:
+            process.kill()

@@ -35,7 +35,7 @@ def bench(
 
     Args:
         targets: OpenAI-compatible servers, as URL or NAME=URL. Or a model, to run with caching on
-            and off.
+            and off, and no drafts.
         workloads: Which workloads to run.
         model: The model to ask the servers for. By default, the first that each lists.
         rounds: How many times to run each.
@@ -90,8 +90,9 @@ def _servers(targets: tuple[str, ...], stack: ExitStack) -> dict[str, str]:
             "Give one model, or the URLs of running servers, such as http://127.0.0.1:8000."
         )
     download(source := open_model(targets[0]), EngineConfig(), copies=2)
-    path = str(source.path)
+    # With drafts, what the answers happen to repeat would count as well.
+    command = str(source.path), "--no-speculation"
     return {
-        "caching on": stack.enter_context(launch(path)).url,
-        "caching off": stack.enter_context(launch(path, "--no-enable-prefix-caching")).url,
+        "caching on": stack.enter_context(launch(*command)).url,
+        "caching off": stack.enter_context(launch(*command, "--no-enable-prefix-caching")).url,
     }

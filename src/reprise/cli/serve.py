@@ -14,7 +14,7 @@ from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.fleet.settings import FleetSettings, LaunchSettings
 from reprise.server.gil import switch_threads_quickly
-from reprise.server.listening import allow_many_files, bind, exit_within, run
+from reprise.server.listening import allow_many_files, bind, exit_within, heed_sigterm, run
 from reprise.server.served import check_served, load_served
 from reprise.server.settings import ServerSettings
 
@@ -43,6 +43,7 @@ def serve(
     """
     settings = server or ServerSettings()
     listener = bind(settings)
+    heed_sigterm()
     switch_threads_quickly()
     allow_many_files()
     config = engine or EngineConfig()
@@ -66,7 +67,13 @@ def serve(
     app = create_app(model, settings, served)
     gc.freeze()
     gc.enable()
-    return run(app, settings, listener, partial(exit_within, settings.shutdown_timeout + _GRACE))
+    return run(
+        app,
+        settings,
+        listener,
+        on_signal=partial(exit_within, settings.shutdown_timeout + _GRACE),
+        has_failed=lambda: settings.exit_on_failure and bool(app.state.service.failure),
+    )
 
 
 def _require_files(settings: ServerSettings) -> None:

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,13 +53,20 @@ def allow_many_files() -> None:
             return
 
 
+def heed_sigterm() -> None:
+    """Linux drops a signal to a container's first process, unless that has a handler for it."""
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
 def run(
     app: "FastAPI",
     settings: ServerSettings,
     listener: socket.socket,
     on_signal: Callable[[], object] = lambda: None,
+    has_failed: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Serve until a signal comes, and then until the running requests have finished."""
+    """Serve until a signal or a failure comes, and then until the running requests have ended."""
     import uvicorn
 
     config = uvicorn.Config(
@@ -83,6 +91,11 @@ def run(
                 on_signal()
             super().handle_exit(sig, frame)
 
+        async def on_tick(self, counter: int) -> bool:
+            if has_failed():
+                self.handle_exit(signal.SIGTERM, None)
+            return await super().on_tick(counter)
+
     server = Server(config)
     # Uvicorn raises the signal again once it has stopped, which would make the exit code nonzero.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -97,6 +110,8 @@ def run(
     scheme = "https" if config.is_ssl else "http"
     log.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
     server.run([listener])
+    if has_failed():
+        sys.exit(1)
 
 
 def exit_within(seconds: float) -> None:

@@ -36,6 +36,8 @@ class ServerSettings:
     """Most requests of one key that run or wait. More get 503."""
     shutdown_timeout: int = 120
     """Seconds that running requests get to finish after SIGTERM."""
+    exit_on_failure: bool = False
+    """Exit if the engine fails, to be restarted. Otherwise the server stays up and answers 503."""
     warm: tuple[str, ...] = ()
     """Files of prefixes to compute before serving, for each key. See `reprise cache warm`."""
     compute_next_turns: bool = True
