@@ -13,8 +13,8 @@ from cyclopts import Group, Parameter
 from reprise.config import EngineConfig
 from reprise.errors import InvalidValue
 from reprise.fleet.settings import FleetSettings, LaunchSettings
-from reprise.server.gil import switch_threads_quickly
 from reprise.server.listening import allow_many_files, bind, exit_within, heed_sigterm, run
+from reprise.server.process import tune_process
 from reprise.server.served import check_served, load_served
 from reprise.server.settings import ServerSettings
 
@@ -44,7 +44,7 @@ def serve(
     settings = server or ServerSettings()
     listener = bind(settings)
     heed_sigterm()
-    switch_threads_quickly()
+    tune_process()
     allow_many_files()
     config = engine or EngineConfig()
     check_served(model, config, settings)

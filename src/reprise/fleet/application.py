@@ -16,7 +16,7 @@ from reprise.fleet.ray_isolation import keep_replica_on_loopback
 from reprise.fleet.registry import ReplicaRegistry
 from reprise.fleet.replica import Replica
 from reprise.fleet.settings import LaunchSettings
-from reprise.server.gil import switch_threads_quickly
+from reprise.server.process import tune_process
 
 
 class ServedReplica(Replica):
@@ -79,7 +79,7 @@ def application(launch: LaunchSettings) -> serve.Application:
 def _prepare_process() -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     logging.getLogger("reprise").setLevel(logging.INFO)
-    switch_threads_quickly()
+    tune_process()
     if ray.util.get_node_ip_address() == "127.0.0.1":
         keep_replica_on_loopback()
 
