@@ -78,6 +78,11 @@ class Reply:
     def matches(self, reference):
         """Whether it equals the reference server's reply, as far as it got."""
         own, expected = self.by_choice(), reference.by_choice()
+        if len(own.keys() - {None}) > 1 and reference.is_error:
+            # A branch that fails cuts the others wherever they are, so only the error is fixed.
+            for index in (own.keys() | expected.keys()) - {None}:
+                both = min(len(own[index]), len(expected[index]))
+                own[index], expected[index] = own[index][:both], expected[index][:both]
         if not self.complete:
             expected = {index: expected[index][: len(events)] for index, events in own.items()}
         return self.status in (None, reference.status) and own == expected
