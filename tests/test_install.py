@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import tomllib
 import venv
@@ -17,6 +16,7 @@ from reprise.bench.launch import launch
 from tests.pictures.drawing import address, drawn
 from tests.pooling.texts import EMBEDDER
 from tests.server.harness import serving
+from tests.support import altered
 from tests.templates import TEMPLATES, TOOLS
 
 ROOT = Path(__file__).parents[1]
@@ -52,10 +52,8 @@ def exercise(server):
 
 def with_an_end_token(model, folder):
     """A copy of a random model, which can then end a grammar."""
-    shutil.copytree(model, folder)
-    end = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<|end|>")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
-    return folder
+    end = Tokenizer.from_file(str(model / "tokenizer.json")).token_to_id("<|end|>")
+    return altered(model, folder, "generation_config.json", eos_token_id=end)
 
 
 @pytest.mark.parametrize("kind", ["pictures", "gguf"])

@@ -1,9 +1,7 @@
 """An engine that is slow or broken."""
 
-import re
+import os
 import socket
-import subprocess
-import sys
 import threading
 from types import SimpleNamespace
 
@@ -12,13 +10,14 @@ import openai
 import pytest
 import uvicorn
 
+from reprise.bench.launch import launch
 from reprise.config import EngineConfig
 from reprise.engine.loader import load
 from reprise.server.app import create_app
 from reprise.server.http import reply
 from reprise.server.served import Served
 from reprise.server.settings import ServerSettings
-from tests.server.harness import Server
+from tests.server.harness import Server, serving
 
 
 @pytest.fixture
@@ -74,14 +73,11 @@ def test_when_the_engine_dies_everybody_hears_of_it(stuck):
         stuck.complete("Hi")
 
 
-def test_a_server_can_be_told_to_exit_when_its_engine_dies(tiny):
-    broken = "import reprise.cli, reprise.engine.engine as e; del e.Engine.step; reprise.cli.main()"
-    command = [sys.executable, "-c", broken, "serve", tiny, "--port", "0", "--exit-on-failure"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            found = next(filter(None, (re.search(r"Serving on (\S+)", s) for s in process.stderr)))
-            with pytest.raises(openai.InternalServerError, match="engine has failed"):
-                Server(SimpleNamespace(url=found[1])).complete([1, 2, 3])
-            assert process.wait(120) == 1
-        finally:
-            process.kill()
+def test_a_server_can_be_told_to_exit_when_its_engine_dies(tiny, tmp_path, monkeypatch):
+    sabotage = "from reprise.engine.engine import Engine; del Engine.step"
+    (tmp_path / "sitecustomize.py").write_text(sabotage)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with serving(tiny, "--exit-on-failure", start=launch) as server:
+        with pytest.raises(openai.InternalServerError, match="engine has failed"):
+            server.complete([1, 2, 3])
+        assert server.launched.process.wait(120) == 1
